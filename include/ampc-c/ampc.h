@@ -17,7 +17,7 @@ extern "C" {
 #define AMPC_API __attribute__((visibility("default")))
 
 /* Rises when functions are added. Existing ones never change. */
-#define AMPC_API_VERSION 3
+#define AMPC_API_VERSION 4
 AMPC_API uint32_t ampc_api_version(void);
 
 /* Errors */
@@ -249,6 +249,86 @@ ampc_trainer_backward(ampc_trainer *trainer, const ampc_program *program,
                       const ampc_tensor *input_gradients, size_t input_count,
                       const ampc_tensor *output_gradients, size_t output_count,
                       const void *saved, size_t saved_bytes);
+
+/* Overflows
+ *
+ * docs/precision.md explains the causes and the repairs. */
+
+/* What the latest step, or the latest forward pass of a region, noticed. */
+typedef enum ampc_symptom {
+  AMPC_HEALTHY = 0,
+  AMPC_FORWARD_NOT_FINITE = 1, /* the loss, or a value stored in f16 */
+  AMPC_GRADIENT_NOT_FINITE = 2 /* a gradient, after a healthy forward pass */
+} ampc_symptom;
+
+/* Waits for the verdict, as ampc_trainer_verdict does. A region is checked only
+ * if it uses f16. One that is not is healthy, and is not waited for. */
+AMPC_API ampc_error *ampc_trainer_symptom(ampc_trainer *trainer,
+                                          ampc_symptom *symptom);
+
+typedef enum ampc_cause {
+  AMPC_GRADIENT_OVERFLOW = 0, /* a scaled gradient is beyond 16 bits */
+  AMPC_FORWARD_OVERFLOW = 1,  /* a forward value fails only in 16 bits */
+  AMPC_NOT_FINITE_IN_FP32 = 2,
+  AMPC_UNDECIDED = 3
+} ampc_cause;
+
+/* A text that does not apply is empty. */
+typedef struct ampc_finding {
+  ampc_cause cause;
+  int32_t in_gradient; /* whether the value is one of the backward pass */
+  const char *op;      /* such as "matmul" or "log"; or "input", or a role */
+  const char *name;    /* of a matrix op, an input or a state */
+  const char *module;
+  const char *source; /* "file:line" */
+  double magnitude;   /* the largest in fp32, times the scale for a gradient */
+  /* The pipeline option that mends it when given `name`, if one does: "widen"
+   * or "widen-result". */
+  const char *repair;
+} ampc_finding;
+
+/* What to replay. Only a region's backward pass has `output_gradients`, which
+ * are as in ampc_trainer_backward. */
+typedef struct ampc_batch {
+  const ampc_tensor *inputs;
+  size_t input_count;
+  const ampc_tensor *output_gradients;
+  size_t output_count;
+} ampc_batch;
+
+/* Replays the latest step or pass slowly, with the same random numbers, to find
+ * what was not finite. It changes no state, and frees its memory again. `batch`
+ * may be NULL for a step: CUDA has copies of its inputs, and on the CPU they
+ * must still be in place. The findings have one cause and come in the order of
+ * the ops. There is at least one, and they last until the next diagnosis. */
+AMPC_API ampc_error *ampc_trainer_diagnose(ampc_trainer *trainer,
+                                           const ampc_program *program,
+                                           const ampc_batch *batch,
+                                           const ampc_finding **findings,
+                                           size_t *finding_count);
+
+/* Says that the latest step's gradient was not the loss scale's fault. A
+ * dynamic scale and its count of clean updates go back to what they were. */
+AMPC_API ampc_error *ampc_trainer_excuse_scale(ampc_trainer *trainer);
+
+/* Explaining
+ *
+ * Both functions give JSON, which docs/c-api.md describes. Free it with
+ * ampc_text_destroy. */
+
+/* Each matrix op's types and their reason, the commands, and the memory beside
+ * that of fp32. It generates no machine code. */
+AMPC_API ampc_error *ampc_explain(const char *source, size_t size,
+                                  const char *name, const char *options,
+                                  char **json);
+
+/* Replays as ampc_trainer_diagnose does, in fp32 and with today's weights, and
+ * gives the range and the exponents of each matrix op's values and gradients.
+ * With `every_op`, it gives just the ranges, of all values. */
+AMPC_API ampc_error *ampc_trainer_measure(ampc_trainer *trainer,
+                                          const ampc_program *program,
+                                          const ampc_batch *batch,
+                                          int32_t every_op, char **json);
 
 /* Fills host memory with the numbers in [0, 1) that a step draws for a stream,
  * given the states "amp:seed" and "amp:counter" before it. Dropout keeps an

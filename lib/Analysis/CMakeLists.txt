@@ -1,1 +1,6 @@
-ampc_compiler_library(ampc-analysis Activity.cpp Batches.cpp IndexSpace.cpp)
+ampc_compiler_library(ampc-analysis
+  Activity.cpp
+  Batches.cpp
+  Digits.cpp
+  IndexSpace.cpp
+  Ranges.cpp)

@@ -128,14 +128,28 @@ void ampc_program_destroy(ampc_program *program) {
     program->hostShare.reset();
 }
 
+/// Gives the host a copy of what `make` returns.
+template <typename Make>
+static ampc_error *giveText(char **place, const char *argument, Make make) {
+  return guarded([&] {
+    *required(place, argument) = nullptr;
+    std::string text = make();
+    *place = new char[text.size() + 1];
+    std::memcpy(*place, text.c_str(), text.size() + 1);
+  });
+}
+
 ampc_error *ampc_lower(const char *source, size_t size, const char *name,
                        const char *options, char **text) {
-  return guarded([&] {
-    *required(text, "text") = nullptr;
-    std::string lowered =
-        unwrap(ampc::lower(makeRequest(source, size, name, options)));
-    *text = new char[lowered.size() + 1];
-    std::memcpy(*text, lowered.c_str(), lowered.size() + 1);
+  return giveText(text, "text", [&] {
+    return unwrap(ampc::lower(makeRequest(source, size, name, options)));
+  });
+}
+
+ampc_error *ampc_explain(const char *source, size_t size, const char *name,
+                         const char *options, char **json) {
+  return giveText(json, "json", [&] {
+    return unwrap(ampc::explain(makeRequest(source, size, name, options)));
   });
 }
 
@@ -309,6 +323,54 @@ ampc_trainer_backward(ampc_trainer *trainer, const ampc_program *program,
             requiredSpan(inputGradients, inputCount, "input_gradients"),
             requiredSpan(outputGradients, outputCount, "output_gradients"),
             savedMemory(saved, savedBytes));
+  });
+}
+
+ampc_error *ampc_trainer_symptom(ampc_trainer *trainer, ampc_symptom *symptom) {
+  return guarded([&] {
+    *required(symptom, "symptom") =
+        required(trainer, "trainer")->awaitSymptom();
+  });
+}
+
+static const ampc_batch *checkedBatch(const ampc_batch *batch) {
+  if (batch) {
+    requiredSpan(batch->inputs, batch->input_count, "batch->inputs");
+    requiredSpan(batch->output_gradients, batch->output_count,
+                 "batch->output_gradients");
+  }
+  return batch;
+}
+
+ampc_error *ampc_trainer_diagnose(ampc_trainer *trainer,
+                                  const ampc_program *program,
+                                  const ampc_batch *batch,
+                                  const ampc_finding **findings,
+                                  size_t *findingCount) {
+  return guarded([&] {
+    *required(findings, "findings") = nullptr;
+    *required(findingCount, "finding_count") = 0;
+    std::span<const ampc_finding> found =
+        required(trainer, "trainer")
+            ->diagnose(required(program, "program")->program,
+                       checkedBatch(batch));
+    *findings = found.data();
+    *findingCount = found.size();
+  });
+}
+
+ampc_error *ampc_trainer_excuse_scale(ampc_trainer *trainer) {
+  return guarded([&] { required(trainer, "trainer")->excuseScale(); });
+}
+
+ampc_error *ampc_trainer_measure(ampc_trainer *trainer,
+                                 const ampc_program *program,
+                                 const ampc_batch *batch, int32_t everyOp,
+                                 char **json) {
+  return giveText(json, "json", [&] {
+    return ampc::toJson(required(trainer, "trainer")
+                            ->measure(required(program, "program")->program,
+                                      checkedBatch(batch), everyOp != 0));
   });
 }
 

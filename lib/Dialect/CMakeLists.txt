@@ -11,9 +11,13 @@ ampc_compiler_library(ampc-dialect
   NetworkOps.cpp
   NormOps.cpp
   OrderOps.cpp
+  Origin.cpp
   PartialSums.cpp
   PoolRules.cpp
+  ProbeOps.cpp
   RandomRules.cpp
+  Range.cpp
+  RangeRules.cpp
   RecurrentOps.cpp
   RecurrentRules.cpp
   ResizeRules.cpp

@@ -8,6 +8,7 @@
 namespace ampc {
 
 void registerElementwiseGradients(mlir::DialectRegistry &registry);
+void registerRangeRules(mlir::DialectRegistry &registry);
 
 /// Reports what was expected and what was found, unless they agree.
 mlir::LogicalResult expectShape(mlir::Operation *op, llvm::StringRef what,

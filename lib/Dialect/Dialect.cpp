@@ -32,4 +32,5 @@ void ampc::registerAmpDialect(DialectRegistry &registry) {
   registry.insert<AmpDialect, arith::ArithDialect, func::FuncDialect,
                   math::MathDialect>();
   registerElementwiseGradients(registry);
+  registerRangeRules(registry);
 }

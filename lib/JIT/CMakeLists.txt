@@ -2,6 +2,8 @@ ampc_compiler_library(ampc-jit
   Compiler.cpp
   Diagnostics.cpp
   EntryBuilder.cpp
+  Explanation.cpp
+  Json.cpp
   Loops.cpp
   Notes.cpp
   Pipeline.cpp

@@ -1,5 +1,6 @@
 #include "ampc/JIT/Compiler.h"
 #include "Diagnostics.h"
+#include "Json.h"
 #include "ProgramBuilder.h"
 #include "ampc/Codegen/Codegen.h"
 #include "ampc/JIT/Pipeline.h"
@@ -33,18 +34,25 @@ static OwningOpRef<ModuleOp> parse(const CompileRequest &request,
   return parseSourceFile<ModuleOp>(sources, ParserConfig(&context));
 }
 
-/// Runs the pipeline, and hands the module and its target to `finish`. Each
-/// call has its own context, so threads may compile at once.
+/// Each call has its own context, so threads may compile at once.
 template <typename T>
-static Compiled<T>
-runPipeline(const CompileRequest &request, Through through,
-            function_ref<FailureOr<T>(ModuleOp, StringRef)> finish) {
+static Compiled<T> inNewContext(function_ref<FailureOr<T>(MLIRContext &)> run) {
   DialectRegistry registry;
   registerDialects(registry);
   MLIRContext context(registry, MLIRContext::Threading::DISABLED);
   ErrorLog log(&context);
+  FailureOr<T> result = run(context);
+  if (failed(result))
+    return {std::nullopt, log.str()};
+  return {std::move(result), ""};
+}
 
-  auto run = [&]() -> FailureOr<T> {
+/// Runs the pipeline, and hands the module and its target to `finish`.
+template <typename T>
+static Compiled<T>
+runPipeline(const CompileRequest &request, Through through,
+            function_ref<FailureOr<T>(ModuleOp, StringRef)> finish) {
+  return inNewContext<T>([&](MLIRContext &context) -> FailureOr<T> {
     auto passes = PassManager::on<ModuleOp>(&context);
     FailureOr<std::string> target = buildPipeline(
         passes, request.options,
@@ -58,11 +66,7 @@ runPipeline(const CompileRequest &request, Through through,
     if (!module || failed(passes.run(*module)))
       return failure();
     return finish(*module, *target);
-  };
-  FailureOr<T> result = run();
-  if (failed(result))
-    return {std::nullopt, log.str()};
-  return {std::move(result), ""};
+  });
 }
 
 Compiled<runtime::Program> compile(const CompileRequest &request) {
@@ -85,6 +89,19 @@ Compiled<std::string> lower(const CompileRequest &request) {
         llvm::raw_string_ostream out(text);
         module.print(out, OpPrintingFlags().enableDebugInfo().assumeVerified());
         return FailureOr<std::string>(std::move(text));
+      });
+}
+
+Compiled<std::string> explain(const CompileRequest &request) {
+  return inNewContext<std::string>(
+      [&](MLIRContext &context) -> FailureOr<std::string> {
+        OwningOpRef<ModuleOp> module = parse(request, context);
+        if (!module)
+          return failure();
+        FailureOr<Explanation> found = explainModule(*module, request.options);
+        if (failed(found))
+          return failure();
+        return toJson(*found);
       });
 }
 

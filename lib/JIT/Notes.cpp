@@ -2,6 +2,7 @@
 
 #include "ProgramBuilder.h"
 #include "ampc/Analysis/Batches.h"
+#include "ampc/Dialect/Origin.h"
 #include "ampc/Runtime/Convolution.h"
 
 using namespace mlir;
@@ -57,14 +58,6 @@ static int64_t flopsOf(const runtime::Attention &attention, int64_t keyProducts,
           valueProducts * attention.valueWidth);
 }
 
-static std::string sourceOf(Operation *op) {
-  auto line = op->getLoc()->findInstanceOf<FileLineColRange>();
-  return line ? (line.getFilename().getValue() + ":" +
-                 Twine(line.getStartLine()))
-                    .str()
-              : "";
-}
-
 /// A batch takes its name and source from its largest launch.
 static Note describeLaunches(ArrayRef<LaunchOp> launches,
                              SymbolTable &symbols) {
@@ -77,7 +70,8 @@ static Note describeLaunches(ArrayRef<LaunchOp> launches,
     if (bytes > most) {
       most = bytes;
       note.name = launch.getKernel();
-      note.source = sourceOf(launch);
+      note.source = sourceOf(launch.getLoc());
+      note.module = moduleOf(launch.getLoc());
     }
   }
   if (launches.size() > 1)
@@ -93,8 +87,9 @@ Note describeCommand(const runtime::Command &command, Operation *op,
     return describeLaunches(batchAt(op), symbols);
   Note note{.kind = "kernel",
             .name = op->getName().getStringRef().str(),
-            .source = sourceOf(op),
-            .bytes = bytesTouchedBy(op)};
+            .source = sourceOf(op->getLoc()),
+            .bytes = bytesTouchedBy(op),
+            .module = moduleOf(op->getLoc()).str()};
   if (const auto *copy = std::get_if<runtime::Copy>(&command)) {
     note.kind = "copy";
     note.bytes = 2 * copy->bytes;

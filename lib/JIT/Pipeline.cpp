@@ -1,5 +1,6 @@
 #include "ampc/JIT/Pipeline.h"
 
+#include "Explanation.h"
 #include "ampc/Codegen/Codegen.h"
 #include "ampc/Transforms/Passes.h"
 #include "mlir/Pass/PassOptions.h"
@@ -31,46 +32,91 @@ struct Options : PassPipelineOptions<Options> {
       *this, "epilogues",
       llvm::cl::desc("Let cuBLASLt add biases and apply GELU"),
       llvm::cl::init(true)};
+  Option<bool> checks{*this, "checks",
+                      llvm::cl::desc("Notice f16 overflows that an op hides"),
+                      llvm::cl::init(true)};
+  Option<bool> fusion{*this, "fusion",
+                      llvm::cl::desc("Let ops share kernels and launches"),
+                      llvm::cl::init(true)};
   Option<bool> exposeGradients{
       *this, "expose-gradients",
       llvm::cl::desc("Return the gradients instead of applying them")};
   ListOption<int64_t> unusedOutputs{
       *this, "unused-outputs",
       llvm::cl::desc("The outputs of @forward that get no gradient")};
+  ListOption<std::string> widen{
+      *this, "widen", llvm::cl::desc("The matrix ops that are all f32")};
+  ListOption<std::string> widenResult{
+      *this, "widen-result",
+      llvm::cl::desc("The matrix ops whose result is f32")};
+  Option<std::string> probes{
+      *this, "probes",
+      llvm::cl::desc("For a replay: none, matrix, samples or every"),
+      llvm::cl::init("none")};
+  Option<bool> probeInF32{*this, "probe-in-f32",
+                          llvm::cl::desc("For a replay: narrow nothing")};
 };
+
+using Passes = SmallVector<std::unique_ptr<Pass>>;
 } // namespace
 
-static SmallVector<std::unique_ptr<Pass>> graphPasses(const Options &options) {
-  auto level = OptLevel(options.level.back() - '0');
-  NarrowType dtype =
-      options.dtype == "f16" ? NarrowType::F16 : NarrowType::BF16;
-  SmallVector<std::unique_ptr<Pass>> passes;
-  passes.push_back(createSpecialize({options.sizes}));
-  passes.push_back(createVerifyInput());
-  passes.push_back(createSimplify());
-  passes.push_back(createPropagateLayout());
-  passes.push_back(createExpandAttention(
-      {options.attention == "generated", options.target, level}));
+/// From chosen widths to a whole step, or to both passes of a region.
+static void addTraining(Passes &passes, const Options &options, OptLevel level,
+                        NarrowType dtype) {
   passes.push_back(createCheckIndices());
   passes.push_back(createAssignPrecision({level, dtype}));
+  if (options.checks)
+    passes.push_back(createCheckOverflow());
   passes.push_back(createDifferentiate());
   passes.push_back(createInsertLossScaling());
   passes.push_back(options.exposeGradients
                        ? createExposeGradients()
                        : createExpandOptimizer({level, dtype}));
   passes.push_back(createReportFaults());
+}
+
+/// From chosen widths to a function that only measures.
+static void addProbing(Passes &passes, const Options &options, OptLevel level,
+                       NarrowType dtype) {
+  passes.push_back(
+      createInsertProbes({options.probes == "every", dtype, options.target,
+                          llvm::to_vector(options.unusedOutputs)}));
+  passes.push_back(options.probeInF32 ? createExpandAttention(
+                                            {options.attention == "generated",
+                                             options.target, OptLevel::O0})
+                                      : createAssignPrecision({level, dtype}));
+  passes.push_back(createDifferentiate());
+  passes.push_back(createCollectProbes({options.probes == "samples"}));
+}
+
+static Passes graphPasses(const Options &options) {
+  auto level = OptLevel(options.level.back() - '0');
+  NarrowType dtype =
+      options.dtype == "f16" ? NarrowType::F16 : NarrowType::BF16;
+  Passes passes;
+  passes.push_back(createSpecialize({options.sizes}));
+  passes.push_back(createVerifyInput());
+  passes.push_back(createSimplify());
+  passes.push_back(createPropagateLayout());
+  passes.push_back(createChoosePrecision(
+      {level, dtype, options.target, llvm::to_vector(options.widen),
+       llvm::to_vector(options.widenResult)}));
+  passes.push_back(createExpandAttention(
+      {options.attention == "generated", options.target, level}));
+  (options.probes == "none" ? addTraining : addProbing)(passes, options, level,
+                                                        dtype);
   passes.push_back(createDecompose());
   passes.push_back(createSimplify());
   if (options.target != "cpu") {
     passes.push_back(createAssignLayout());
-    if (options.epilogues)
+    if (options.epilogues && options.fusion)
       passes.push_back(createFuseEpilogues());
     passes.push_back(createSimplify());
   }
   passes.push_back(
       createSplitBackward({llvm::to_vector(options.unusedOutputs)}));
-  passes.push_back(createFuse());
-  if (options.target != "cpu")
+  passes.push_back(createFuse({!options.fusion}));
+  if (options.target != "cpu" && options.fusion)
     passes.push_back(createBatchLaunches());
   passes.push_back(createPlanMemory());
   passes.push_back(createGeneralizeKernels({options.target}));
@@ -87,7 +133,8 @@ ampc::buildPipeline(OpPassManager &passes, StringRef text,
   if (failed(options.parseFromString(text, problems)))
     return onError("cannot read the options \"" + text +
                    "\": expected NAME=VALUE, with the names target, opt-level, "
-                   "dtype, sizes, attention, epilogues, "
+                   "dtype, sizes, attention, epilogues, checks, fusion, widen, "
+                   "widen-result, "
                    "stop-after, unused-outputs and expose-gradients");
   auto check = [&](const Options::Option<std::string> &option,
                    ArrayRef<StringRef> choices) {
@@ -100,7 +147,8 @@ ampc::buildPipeline(OpPassManager &passes, StringRef text,
   if (failed(check(options.target, {"cpu", "sm_80", "sm_90"})) ||
       failed(check(options.level, {"O0", "O1", "O2", "O3"})) ||
       failed(check(options.dtype, {"f16", "bf16"})) ||
-      failed(check(options.attention, {"library", "generated"})))
+      failed(check(options.attention, {"library", "generated"})) ||
+      failed(check(options.probes, {"none", "matrix", "samples", "every"})))
     return failure();
   const std::string &target = options.target;
 
@@ -127,6 +175,7 @@ void ampc::registerDialects(DialectRegistry &registry) {
 void ampc::registerPasses() {
   registerTransformPasses();
   registerCodegenPasses();
+  registerExplainPass();
   registerPassPipeline(
       "amp-pipeline", "Compiles a training step to planned, lowered kernels",
       [](OpPassManager &passes, StringRef options,

@@ -218,6 +218,26 @@ static LogicalResult buildRegion(func::FuncOp forward, func::FuncOp backward,
   return buildEntry(backward, own, region.backward);
 }
 
+static runtime::Probe readProbe(DictionaryAttr entry) {
+  auto text = [&](StringRef key) {
+    auto found = entry.getAs<StringAttr>(key);
+    return found ? found.str() : "";
+  };
+  ArrayRef<int64_t> parents = entry.getAs<DenseI64ArrayAttr>("parents");
+  auto range = entry.getAs<DenseF64ArrayAttr>("range");
+  return {.role = runtime::Probe::Role(numberIn(entry, "role").value_or(0)),
+          .isGradient = entry.contains("gradient"),
+          .isNarrow = entry.contains("narrow"),
+          .op = text("op"),
+          .name = text("subject"),
+          .module = text("module"),
+          .source = text("source"),
+          .parents = {parents.begin(), parents.end()},
+          .low = range ? range[0] : 0,
+          .high = range ? range[1] : 0,
+          .sampleSize = numberIn(entry, "sample").value_or(0)};
+}
+
 LogicalResult buildProgram(ModuleOp module, Program &program) {
   auto arenaBytes = module->getAttrOfType<IntegerAttr>(names::kArenaBytes);
   auto forward = module.lookupSymbol<func::FuncOp>(names::kForward);
@@ -227,6 +247,14 @@ LogicalResult buildProgram(ModuleOp module, Program &program) {
     return module.emitError("a program needs the whole pipeline; only "
                             "ampc_lower takes the option stop-after");
   program.arenaBytes = arenaBytes.getInt();
+
+  if (auto probes = module->getAttrOfType<ArrayAttr>(names::kProbes)) {
+    llvm::append_range(
+        program.probes,
+        llvm::map_range(probes.getAsRange<DictionaryAttr>(), readProbe));
+    program.narrowLimit = module->getAttrOfType<FloatAttr>(names::kNarrowLimit)
+                              .getValueAsDouble();
+  }
 
   Numbering numbering;
   for (auto [index, entry] : llvm::enumerate(listEntries(module)))

@@ -1,8 +1,7 @@
 #include "Step.h"
 #include "ampc/Analysis/IndexSpace.h"
-#include "ampc/Dialect/Names.h"
 #include "ampc/Dialect/TensorBuilder.h"
-#include "ampc/Transforms/Passes.h"
+#include "ampc/Transforms/Widths.h"
 
 using namespace mlir;
 
@@ -60,19 +59,13 @@ private:
 struct AssignPrecisionPass : impl::AssignPrecisionBase<AssignPrecisionPass> {
   using Base::Base;
 
-  /// Changes the op's types, and says why they are what they are.
-  StringRef assign(MatrixOp op, Narrower &narrower) {
-    if (!elementOf(op->getOperand(0)).isF32())
-      return "16-bit in the input";
-    if (op->hasAttr("pinned"))
-      return "pinned to f32";
-    if (level == OptLevel::O0)
-      return "O0 is f32";
-    for (OpOperand &operand :
-         op->getOpOperands().take_front(op.getNumMatrixOperands()))
+  static void assign(MatrixOp op, Narrower &narrower) {
+    if (widthOf(op) == Width::Wide || !elementOf(op->getOperand(0)).isF32())
+      return;
+    for (OpOperand &operand : matrixOperandsOf(op))
       operand.set(narrower.narrow(operand.get()));
-    if (level == OptLevel::O1)
-      return "matrix operands are 16-bit, and O1 stores f32";
+    if (widthOf(op) == Width::Wide_Result)
+      return;
 
     Value result = op->getResult(0);
     result.setType(typeOf(result).clone(elementOf(op->getOperand(0))));
@@ -80,16 +73,15 @@ struct AssignPrecisionPass : impl::AssignPrecisionBase<AssignPrecisionPass> {
     b.setInsertionPointAfter(op);
     Value wide = b(result).widened();
     result.replaceAllUsesExcept(wide, wide.getDefiningOp());
-    return "matrix operands and results are 16-bit";
   }
 
   void runOnOperation() override {
+    chooseWidths(getOperation(), {level, dtype, "cpu", {}, {}});
     for (auto function : getOperation().getOps<func::FuncOp>()) {
       for (Block &block : function) {
         Narrower narrower(getFloatType(&getContext(), dtype));
         for (MatrixOp op : block.getOps<MatrixOp>())
-          op->setAttr(names::kReason,
-                      StringAttr::get(&getContext(), assign(op, narrower)));
+          assign(op, narrower);
         eraseDeadOps(block);
       }
     }

@@ -3,6 +3,9 @@ ampc_compiler_library(ampc-transforms
   AssignPrecision.cpp
   BatchLaunches.cpp
   CheckIndices.cpp
+  CheckOverflow.cpp
+  ChoosePrecision.cpp
+  CollectProbes.cpp
   Decompose.cpp
   Differentiate.cpp
   ExpandAttention.cpp
@@ -16,6 +19,7 @@ ampc_compiler_library(ampc-transforms
   Fusion/StoredValues.cpp
   GeneralizeKernels.cpp
   InsertLossScaling.cpp
+  InsertProbes.cpp
   PlanMemory.cpp
   PropagateLayout.cpp
   RecognizeAttention.cpp

@@ -1,6 +1,6 @@
 #include "ampc/Analysis/Activity.h"
 #include "ampc/Dialect/Adjoints.h"
-#include "ampc/Transforms/Passes.h"
+#include "ampc/Transforms/Widths.h"
 
 #include <limits>
 
@@ -16,6 +16,8 @@ static Value expand(AttentionOp op) {
   TensorBuilder b(op);
   auto multiply = [&](Tensor lhs, Tensor rhs) {
     Tensor product = b.matmul(lhs, rhs.widened(), b.getF32Type());
+    product.getDefiningOp()->setDiscardableAttrs(
+        op->getDiscardableAttrDictionary());
     product.getDefiningOp<MatmulOp>().setPinned(op.getPinned());
     return product;
   };
@@ -54,7 +56,8 @@ static bool staysNarrow(AttentionOp op, OptLevel level) {
     return false;
   if (!elementOf(op.getQuery()).isF32())
     return !elementOf(op).isF32();
-  return !op.getPinned() && level >= OptLevel::O2;
+  return !op.getPinned() && level >= OptLevel::O2 &&
+         widthOf(op).value_or(Width::Narrow) == Width::Narrow;
 }
 
 /// Whether cuDNN computes the same function. It has its own random numbers, and

@@ -12,6 +12,8 @@ namespace ampc {
 #include "ampc/Transforms/Passes.h.inc"
 
 namespace {
+using Window = runtime::WindowCondition;
+
 class Expander {
 public:
   Expander(ModuleOp module, OptLevel level, FloatType narrowType)
@@ -60,6 +62,10 @@ private:
     return llvm::filter_to_vector(body.getOps<StoreOp>(), [&](StoreOp store) {
       return states.lookup(store.getState()).getRole() == Role::Buffer;
     });
+  }
+  Tensor windowIs(TensorBuilder &b, Window condition) {
+    return equal(b.load(states.declareCounter(names::kSpoiled)),
+                 double(condition));
   }
   StateOp staged(StoreOp store) {
     return states.declare(Role::Control, store.getState() + ":staged",
@@ -126,8 +132,7 @@ void Expander::expand(Block &body, Ending ending) {
   TensorBuilder b(update);
   Verdict verdict(b, update);
   if (window > 1)
-    verdict.sound = verdict.sound &
-                    equal(b.load(states.declareCounter(names::kSpoiled)), 0);
+    verdict.sound = verdict.sound & logicalNot(windowIs(b, Window::Unsound));
   (this->*ending)(b, update, verdict);
   StateOp counter = states.declareCounter(names::kCounter);
   b.store(counter, b.load(counter) + 1);
@@ -135,8 +140,13 @@ void Expander::expand(Block &body, Ending ending) {
   eraseDeadOps(body);
 }
 
-/// A gradient that is not finite stays so in the sum, and skips the window.
+/// A gradient that is not finite stays so in the sum, and skips the window. It
+/// is noticed here all the same, while its batch is at hand for a diagnosis.
 void Expander::accumulate(TensorBuilder &b, UpdateOp update, Verdict &verdict) {
+  verdict.inspect(llvm::map_to_vector(
+      update.getGradients(), [&](Value gradient) { return b(gradient); }));
+  Tensor wasClean = windowIs(b, Window::Clean);
+  verdict.hasBadGradient = verdict.hasBadGradient & wasClean;
   verdict.publish();
   for (auto [parameter, gradient] :
        llvm::zip(parametersOf(update), update.getGradients())) {
@@ -147,8 +157,12 @@ void Expander::accumulate(TensorBuilder &b, UpdateOp update, Verdict &verdict) {
     store.setState(staged(store).getSymName());
   StateOp position = states.declareCounter(names::kWindow);
   b.store(position, b.load(position) + 1);
-  b.store(states.lookup(names::kSpoiled),
-          logicalNot(verdict.sound).to(b.getI64Type()));
+  StateOp condition = states.lookup(names::kSpoiled);
+  b.store(condition,
+          select(verdict.sound,
+                 select(verdict.hasBadGradient, double(Window::Overflowed),
+                        b.load(condition)),
+                 double(Window::Unsound)));
 }
 
 void Expander::commit(TensorBuilder &b, UpdateOp update, Verdict &verdict) {
@@ -169,6 +183,9 @@ void Expander::commit(TensorBuilder &b, UpdateOp update, Verdict &verdict) {
       b.store(states.declareCounter(name), b.scalar(b.getI64Type(), 0));
 
   verdict.judge(gradients);
+  if (window > 1)
+    verdict.hasBadGradient =
+        verdict.hasBadGradient & windowIs(b, Window::Clean);
   // The guard against a zero norm is that of PyTorch's clip_grad_norm_.
   Tensor clip =
       maxNorm ? minimum(maxNorm->convertToDouble() / (verdict.norm + 1e-6), 1)

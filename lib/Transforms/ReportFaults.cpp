@@ -1,6 +1,5 @@
 #include "Step.h"
 #include "Verdict.h"
-#include "ampc/Runtime/Program.h"
 #include "ampc/Transforms/Passes.h"
 
 using namespace mlir;
@@ -27,21 +26,27 @@ namespace {
 struct ReportFaultsPass : impl::ReportFaultsBase<ReportFaultsPass> {
   void runOnOperation() override {
     func::FuncOp forward = findForward(getOperation());
-    if (!forward || !findOp<AssertOp>(forward.front()))
+    if (!forward || (!findOp<AssertOp>(forward.front()) &&
+                     !findOp<CheckOp>(forward.front())))
       return;
+    bool isChecked = findOp<CheckOp>(forward.front());
     TensorBuilder b(forward.front().getTerminator());
     Faults faults = takeAssertions(b);
-    // The other fields of the verdict mean nothing here.
-    Value verdict =
-        faults.first.broadcast({int64_t(runtime::VerdictField::Size)});
-    // The host waits for it, and should not wait for the rest.
-    hoist(PublishOp::create(b, verdict, b.getArrayAttr(faults.messages)));
+    Tensor isFinite = takeChecks(b);
+    Tensor symptom = select(isFinite, faults.first.filled(AMPC_HEALTHY),
+                            AMPC_FORWARD_NOT_FINITE);
+    PublishOp publish =
+        publishFields(b, faults, {{runtime::VerdictField::Symptom, symptom}});
+    // The host waits for it, and should not wait for the rest. Checks come last
+    // anyway, and must leave the kernels before them open to their users.
+    if (!isChecked)
+      hoist(publish);
 
     StateTable states(getOperation());
     for (StoreOp store : llvm::to_vector(forward.getOps<StoreOp>())) {
       StateOp buffer = states.lookup(store.getState());
-      b.store(buffer, select(equal(faults.first, 0), b(store.getValue()),
-                             b.load(buffer)));
+      b.store(buffer, select(equal(faults.first, 0) & isFinite,
+                             b(store.getValue()), b.load(buffer)));
       store.erase();
     }
   }

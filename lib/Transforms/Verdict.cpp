@@ -1,7 +1,9 @@
 #include "Verdict.h"
 
 #include "Step.h"
-#include "ampc/Runtime/Program.h"
+#include "ampc/Dialect/Names.h"
+#include "ampc/Dialect/Origin.h"
+#include "llvm/ADT/MapVector.h"
 
 #include <limits>
 
@@ -9,12 +11,8 @@ using namespace mlir;
 using namespace ampc;
 
 static std::string describe(AssertOp assertion) {
-  std::string text;
-  llvm::raw_string_ostream stream(text);
-  if (auto line = assertion.getLoc()->findInstanceOf<FileLineColLoc>())
-    stream << line.getFilename().strref() << ':' << line.getLine() << ": ";
-  stream << assertion.getMessage();
-  return text;
+  std::string source = sourceOf(assertion.getLoc());
+  return (source + (source.empty() ? "" : ": ") + assertion.getMessage()).str();
 }
 
 Faults ampc::takeAssertions(TensorBuilder &b) {
@@ -31,45 +29,100 @@ Faults ampc::takeAssertions(TensorBuilder &b) {
   return {first, messages};
 }
 
+/// No sum of 16-bit numbers overflows f32, so only a bad term makes it bad.
+static Tensor partialSumsFor(CheckOp check, TensorBuilder &b) {
+  // A long row is likely a softmax's or a norm's, whose kernel can then sum it.
+  constexpr int64_t kLongRow = 32;
+  Tensor terms = b(check.getValue()).widened();
+  Tensor sums = !shapeOf(terms).empty() && shapeOf(terms).back() >= kLongRow
+                    ? terms.reduceRows(Combiner::Sum)
+                    : terms.reduceAll(Combiner::Sum);
+  return sums.reshape({sizeOf(sums)});
+}
+
+Tensor ampc::takeChecks(TensorBuilder &b) {
+  SmallVector<CheckOp> checks(b.getBlock()->getOps<CheckOp>());
+  if (checks.empty())
+    return b.scalar(b.getI1Type(), 1);
+  // Partial sums of one length are finished together, in one kernel.
+  TensorBuilder atLast(checks.back());
+  llvm::MapVector<int64_t, Tensor> byLength;
+  for (CheckOp check : checks) {
+    TensorBuilder atCheck(check);
+    Tensor sums = atLast(partialSumsFor(check, atCheck));
+    Tensor &earlier = byLength[sizeOf(sums)];
+    earlier = earlier ? earlier + sums : sums;
+  }
+  Tensor total = b.scalar(b.getF32Type(), -0.0);
+  for (auto [length, sums] : byLength)
+    total = total + b(sums.reduceAll(Combiner::Sum));
+  for (CheckOp check : checks)
+    check.erase();
+  return isFinite(total);
+}
+
+PublishOp
+ampc::publishFields(TensorBuilder &b, const Faults &faults,
+                    ArrayRef<std::pair<runtime::VerdictField, Value>> fields) {
+  using Field = runtime::VerdictField;
+  SmallVector<Value> numbers(size_t(Field::Size),
+                             b.scalar(b.getF32Type(), 0).reshape({1}));
+  numbers[size_t(Field::Fault)] = faults.first.reshape({1});
+  for (auto [field, value] : fields)
+    numbers[size_t(field)] = b(value).widened().reshape({1});
+  return PublishOp::create(b, b.concat(numbers, 0),
+                           b.getArrayAttr(faults.messages));
+}
+
 Verdict::Verdict(TensorBuilder &b, UpdateOp update) : b(b), update(update) {
   if (auto seed = update.getScale().getDefiningOp<SeedOp>()) {
     TensorBuilder atSeed(seed);
     seed.replaceAllUsesWith(atSeed.scalar(b.getF32Type(), 1));
   }
-  applied = skipped = overflowed = b.scalar(b.getI1Type(), 0);
+  applied = skipped = overflowed = hasBadGradient = b.scalar(b.getI1Type(), 0);
   norm = b.scalar(b.getF32Type(), std::numeric_limits<double>::quiet_NaN());
 
   faults = takeAssertions(b);
-  sound = isFinite(b(update.getLoss())) & equal(faults.first, 0);
+  isForwardFinite = isFinite(b(update.getLoss())) & takeChecks(b);
+  sound = isForwardFinite & equal(faults.first, 0);
 }
 
-void Verdict::judge(ArrayRef<Tensor> gradients) {
+Tensor Verdict::inspect(ArrayRef<Tensor> gradients) {
   Tensor squares = norm.filled(-0.0);
   for (Tensor gradient : gradients) {
     b.setLoc(gradient.getLoc());
     squares = squares + (gradient * gradient).reduceAll(Combiner::Sum);
   }
   b.setLoc(update.getLoc());
-  norm = squares.apply<math::SqrtOp>();
+  Tensor length = squares.apply<math::SqrtOp>();
   // One NaN or infinity in any gradient makes the norm one.
-  Tensor finite = isFinite(norm);
-  applied = sound & finite;
+  hasBadGradient = sound & logicalNot(isFinite(length));
+  return length;
+}
+
+void Verdict::judge(ArrayRef<Tensor> gradients) {
+  norm = inspect(gradients);
+  overflowed = hasBadGradient;
+  applied = sound & logicalNot(overflowed);
   skipped = logicalNot(applied);
-  overflowed = sound & logicalNot(finite);
 }
 
 void Verdict::publish() {
-  using Field = runtime::VerdictField;
-  SmallVector<Value> fields(static_cast<size_t>(Field::Size));
-  auto set = [&](Field field, Value value) {
-    fields[size_t(field)] = b(value).widened().reshape({1});
-  };
-  set(Field::Loss, update.getLoss());
-  set(Field::Scale, update.getScale());
-  set(Field::GradNorm, norm);
-  set(Field::Applied, applied);
-  set(Field::Skipped, skipped);
-  set(Field::Fault, faults.first);
-  PublishOp::create(b, b.concat(fields, 0), b.getArrayAttr(faults.messages));
+  using enum runtime::VerdictField;
+  Tensor symptom =
+      select(isForwardFinite,
+             select(hasBadGradient, norm.filled(AMPC_GRADIENT_NOT_FINITE),
+                    AMPC_HEALTHY),
+             AMPC_FORWARD_NOT_FINITE);
+  StateOp tracker = StateTable(update->getParentOfType<ModuleOp>())
+                        .lookup(names::kGrowthTracker);
+  publishFields(b, faults,
+                {{Loss, update.getLoss()},
+                 {Scale, update.getScale()},
+                 {GradNorm, norm},
+                 {Applied, applied},
+                 {Skipped, skipped},
+                 {Symptom, symptom},
+                 {Streak, tracker ? b.load(tracker) : norm.filled(0)}});
   update->replaceAllUsesWith(ValueRange{applied, overflowed});
 }

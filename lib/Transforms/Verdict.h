@@ -4,6 +4,7 @@
 #define AMPC_LIB_TRANSFORMS_VERDICT_H
 
 #include "ampc/Dialect/TensorBuilder.h"
+#include "ampc/Runtime/Program.h"
 
 namespace ampc {
 
@@ -16,26 +17,41 @@ struct Faults {
 /// Erases the assertions of the block that `b` stands in.
 Faults takeAssertions(TensorBuilder &b);
 
+/// Erases the checks of the block that `b` stands in. Returns whether they all
+/// hold.
+Tensor takeChecks(TensorBuilder &b);
+
+/// Publishes these fields of a verdict, and zeros for the others.
+PublishOp publishFields(
+    TensorBuilder &b, const Faults &faults,
+    llvm::ArrayRef<std::pair<runtime::VerdictField, mlir::Value>> fields);
+
 class Verdict {
 public:
-  /// Takes over the function's assertions. `b` stands at the update.
+  /// Takes over the function's assertions and checks. `b` stands at the update.
   Verdict(TensorBuilder &b, UpdateOp update);
 
-  /// Judges these gradients. Without this call, the step only accumulates.
+  /// Notes whether these gradients are finite, and returns their norm.
+  Tensor inspect(llvm::ArrayRef<Tensor> gradients);
+
+  /// Decides on an update with these gradients. Without this call, the step
+  /// only accumulates.
   void judge(llvm::ArrayRef<Tensor> gradients);
 
   /// Publishes the verdict, and gives it to the users of the update's results.
   void publish();
 
-  /// The loss is finite and no assertion failed, so a gradient that is not
-  /// finite is the scale's fault.
+  /// The forward pass is finite and no assertion failed, so a gradient that is
+  /// not finite may be the scale's fault.
   Tensor sound;
+  /// Whether a gradient is not finite, and no earlier call has shown that.
+  Tensor hasBadGradient;
   Tensor applied, norm;
 
 private:
   TensorBuilder &b;
   UpdateOp update;
-  Tensor skipped, overflowed;
+  Tensor isForwardFinite, skipped, overflowed;
   Faults faults;
 };
 

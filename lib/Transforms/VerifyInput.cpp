@@ -20,7 +20,8 @@ static bool isElementwiseInput(Operation *op) {
 }
 
 static bool isInputOp(Operation *op) {
-  return isElementwiseInput(op) || isa<Differentiable>(op) ||
+  return isElementwiseInput(op) ||
+         (isa<Differentiable>(op) && !isa<TapOp>(op)) ||
          isa<arith::ConstantOp, func::ReturnOp, LoadOp, StoreOp, AssertOp,
              IotaOp, DetachOp, RandomOp, ArgMaxPoolOp, ArgSortOp>(op);
 }

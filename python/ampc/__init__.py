@@ -2,20 +2,30 @@
 
 from ampc import amp
 from ampc._check import CheckReport
-from ampc._errors import Error, FallbackWarning
+from ampc._errors import Error, FallbackWarning, OverflowWarning
 from ampc._evaluation import compile_forward
+from ampc._explain.explanation import Explanation
+from ampc._explain.regions import explain
+from ampc._overflow import Cause, Overflow
+from ampc._region_watch import overflows
 from ampc._result import StepResult
 from ampc._settings import LossScale
 from ampc._step import Step, compile_step
 
 __all__ = [
+    "Cause",
     "CheckReport",
     "Error",
+    "Explanation",
     "FallbackWarning",
     "LossScale",
+    "Overflow",
+    "OverflowWarning",
     "Step",
     "StepResult",
     "amp",
     "compile_forward",
     "compile_step",
+    "explain",
+    "overflows",
 ]

@@ -12,9 +12,9 @@ from torch import Tensor
 from ampc import _tree
 from ampc._capture.forward import Forward
 from ampc._inventory import Inventory
-from ampc._library import Role, Verdict
+from ampc._library import Role, Symptom, Verdict
 from ampc._reference import SameRandomNumbers, Values, run_eagerly
-from ampc._runtime import Program, Trainer, dense_copy, is_dense, target_of
+from ampc._runtime import Program, Trainer, dense_copy, is_dense
 from ampc._session import COUNTER, SCALE, SEED
 from ampc._settings import Settings
 from ampc._source import module_text
@@ -99,11 +99,16 @@ def _report(compiled: Values, eager: Values, inventory: Inventory, scale: float,
 
 
 def _run_compiled(
-    inventory: Inventory, settings: Settings, forward: Forward, controls: Mapping[str, Tensor], batch: Sequence[Tensor]
+    inventory: Inventory,
+    settings: Settings,
+    options: str,
+    forward: Forward,
+    controls: Mapping[str, Tensor],
+    batch: Sequence[Tensor],
 ) -> tuple[Values, float]:
     """Runs one batch on a trainer of its own, backing a dynamic scale off until the gradients are finite."""
     source = module_text(forward.lines, inventory.optimizer, dataclasses.replace(settings, accumulate=1))
-    program = Program(source, f"{settings.pipeline_options(target_of(inventory.device))} expose-gradients=true")
+    program = Program(source, f"{options} expose-gradients=true")
     trainer = Trainer(inventory.device)
     trainer.follow_stream()
     bound = []
@@ -119,7 +124,7 @@ def _run_compiled(
     while True:
         outputs = trainer.step(program, forward.inputs(batch))
         trainer.wait(verdict)
-        overflowed = verdict.skipped and math.isfinite(verdict.loss)
+        overflowed = trainer.symptom() is Symptom.GRADIENT_NOT_FINITE
         smaller = float(torch.tensor(max(verdict.scale * scaler.backoff_factor, scaler.min), dtype=torch.float32))
         if not overflowed or SCALE not in program.names[Role.CONTROL] or smaller >= verdict.scale:
             break
@@ -140,13 +145,14 @@ def compare_with_eager(
     loss_fn: Callable[..., Any],
     inventory: Inventory,
     settings: Settings,
+    options: str,
     forward: Forward,
     controls: Mapping[str, Tensor],
     structure: _tree.Structure,
     tensors: Sequence[Tensor],
     stale: Sequence[str],
 ) -> CheckReport:
-    compiled, scale = _run_compiled(inventory, settings, forward, controls, tensors)
+    compiled, scale = _run_compiled(inventory, settings, options, forward, controls, tensors)
     with torch.inference_mode(False):
         copies = (x if inventory.state_of(x) else _working_copy(x) for x in tensors)
         random_numbers = SameRandomNumbers(int(controls[SEED]), int(controls[COUNTER]), forward.streams)

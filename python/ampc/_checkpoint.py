@@ -9,12 +9,14 @@ from torch import Tensor
 from ampc._errors import Error, error_at_user_line
 from ampc._foreign_scalers import SavedScaler, read_scalers
 from ampc._inventory import Inventory
+from ampc._repairs import Repairs
 from ampc._runtime import dense_copy
 from ampc._session import COUNTER, SCALE, SEED, WINDOW
 from ampc._settings import Settings
 
 _FORMAT = "ampc.step"
-_VERSION = 1
+# Version 1 has no repairs.
+_VERSION = 2
 
 _GROWTH_TRACKER = "amp:growth_tracker"
 _COUNTS = (SEED, COUNTER, WINDOW, _GROWTH_TRACKER, "amp:spoiled")
@@ -25,13 +27,16 @@ def initial_controls() -> dict[str, Tensor]:
     return {SEED: seed, COUNTER: torch.tensor(0, device="cpu")}
 
 
-def save(controls: Mapping[str, Tensor], settings: Settings, scheduler_is_due: bool) -> dict[str, Any]:
+def save(
+    controls: Mapping[str, Tensor], settings: Settings, scheduler_is_due: bool, repairs: Repairs
+) -> dict[str, Any]:
     return {
         "format": _FORMAT,
         "version": _VERSION,
         "accumulate": int(settings.accumulate),
         "scheduler_is_due": scheduler_is_due,
         "controls": dict(controls),
+        "repairs": repairs.save(),
     }
 
 
@@ -61,10 +66,10 @@ def _controls_after(scalers: list[SavedScaler], settings: Settings) -> dict[str,
     }
 
 
-def load(state: Any, settings: Settings, inventory: Inventory) -> tuple[dict[str, Tensor], bool]:
-    """Checks a saved state, and returns copies of its controls, and whether the scheduler is yet to advance."""
+def load(state: Any, settings: Settings, inventory: Inventory) -> tuple[dict[str, Tensor], bool, Repairs]:
+    """Checks a saved state. Returns copies of its controls, whether the scheduler is due, and its repairs."""
     if scalers := read_scalers(state):
-        return _controls_after(scalers, settings), False
+        return _controls_after(scalers, settings), False, Repairs()
     if not isinstance(state, Mapping) or state.get("format") != _FORMAT or not isinstance(state.get("version"), int):
         raise _refusal("it does not come from the state_dict() of an ampc step, Apex or an enabled GradScaler")
     if state["version"] > _VERSION:
@@ -86,7 +91,7 @@ def load(state: Any, settings: Settings, inventory: Inventory) -> tuple[dict[str
             f"it was saved after {position} of {state.get('accumulate')} micro-batches, "
             f"but this step has accumulate={settings.accumulate}"
         )
-    return controls, bool(state["scheduler_is_due"])
+    return controls, bool(state["scheduler_is_due"]), Repairs.load(state.get("repairs", {}))
 
 
 def carry_over(controls: Mapping[str, Tensor], inventory: Inventory) -> dict[str, Tensor]:

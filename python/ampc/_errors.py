@@ -24,6 +24,12 @@ class FallbackWarning(UserWarning):
     __module__ = "ampc"
 
 
+class OverflowWarning(UserWarning):
+    """An op was widened because it failed in 16 bits, or training has stalled."""
+
+    __module__ = "ampc"
+
+
 class UnsupportedError(Exception):
     """Raised by an op's rule for a form of the op that it does not cover. The tracer adds the op and the line."""
 

@@ -31,6 +31,7 @@ def compile_forward(
     opt_level: str = "O2",
     dtype: torch.dtype = torch.bfloat16,
     precision: Mapping[str, torch.dtype] | None = None,
+    repair: bool = True,
 ) -> Callable[..., Any]:
     """Compiles a model's forward pass in mixed precision, with no gradients, for evaluation.
 
@@ -39,7 +40,7 @@ def compile_forward(
     Args:
         model: A module with float32 parameters.
         function: Called as `function(model, *batch, **keywords)` in place of the model, say to add a metric.
-        opt_level: As for `compile_step`. So are `dtype` and `precision`.
+        opt_level: As for `compile_step`. So are `dtype`, `precision` and `repair`.
     """
     if not isinstance(model, nn.Module) or not (function is None or callable(function)):
         raise error_at_user_line("compile_forward takes a torch.nn.Module, and then perhaps a function of it")
@@ -47,7 +48,7 @@ def compile_forward(
     def call(batch: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         return model(*batch, **keywords) if function is None else function(model, *batch, **keywords)
 
-    region = Region(call, opt_level, dtype, precision, model)
+    region = Region(call, opt_level, dtype, precision, model, repair=repair)
     pinned_modules(model, precision or {})
 
     def forward(*batch: Any, **keywords: Any) -> Any:

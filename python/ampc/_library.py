@@ -26,6 +26,12 @@ class Role(enum.IntEnum):
     CACHE = 7
 
 
+class Symptom(enum.IntEnum):
+    HEALTHY = 0
+    FORWARD_NOT_FINITE = 1
+    GRADIENT_NOT_FINITE = 2
+
+
 class CTensor(ctypes.Structure):
     _fields_ = (("data", c_void_p), ("type", c_int), ("rank", c_int32), ("shape", POINTER(c_int64)))
 
@@ -75,6 +81,28 @@ class BackwardPlan(ctypes.Structure):
     )
 
 
+class CFinding(ctypes.Structure):
+    _fields_ = (
+        ("cause", c_int),
+        ("in_gradient", c_int32),
+        ("op", c_char_p),
+        ("name", c_char_p),
+        ("module", c_char_p),
+        ("source", c_char_p),
+        ("magnitude", c_double),
+        ("repair", c_char_p),
+    )
+
+
+class CBatch(ctypes.Structure):
+    _fields_ = (
+        ("inputs", POINTER(CTensor)),
+        ("input_count", c_size_t),
+        ("output_gradients", POINTER(CTensor)),
+        ("output_count", c_size_t),
+    )
+
+
 ALLOCATE = CFUNCTYPE(c_void_p, c_void_p, c_size_t)
 RELEASE = CFUNCTYPE(None, c_void_p, c_void_p)
 
@@ -88,6 +116,7 @@ _SOURCE = (c_char_p, c_size_t, c_char_p, c_char_p)
 _TENSORS = (POINTER(CTensor), c_size_t)
 _STEP = (c_void_p, c_void_p, *_TENSORS, *_TENSORS)
 _SAVED = (c_void_p, c_size_t)
+_REPLAY = (c_void_p, c_void_p, POINTER(CBatch))
 _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "ampc_error_message": (c_char_p, c_void_p),
     "ampc_error_destroy": (None, c_void_p),
@@ -114,6 +143,11 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "ampc_trainer_plan_backward": (_FALLIBLE, c_void_p, c_void_p, POINTER(c_int32), c_size_t, POINTER(BackwardPlan)),
     "ampc_trainer_forward": (_FALLIBLE, *_STEP, *_SAVED),
     "ampc_trainer_backward": (_FALLIBLE, c_void_p, c_void_p, POINTER(CTensor), *_TENSORS, *_TENSORS, *_SAVED),
+    "ampc_trainer_symptom": (_FALLIBLE, c_void_p, POINTER(c_int)),
+    "ampc_trainer_diagnose": (_FALLIBLE, *_REPLAY, POINTER(POINTER(CFinding)), POINTER(c_size_t)),
+    "ampc_trainer_excuse_scale": (_FALLIBLE, c_void_p),
+    "ampc_explain": (_FALLIBLE, *_SOURCE, POINTER(c_void_p)),
+    "ampc_trainer_measure": (_FALLIBLE, *_REPLAY, c_int32, POINTER(c_void_p)),
     "ampc_random_uniform": (None, c_int64, c_int64, c_int64, c_void_p, c_size_t),
 }
 

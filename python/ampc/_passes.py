@@ -5,12 +5,13 @@ import functools
 import threading
 import weakref
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ampc._library import BackwardPlan, CTensor, Role, library
-from ampc._runtime import Program, Slot, Trainer, describe, usable
+from ampc._library import BackwardPlan, CTensor, Role, Symptom, library
+from ampc._runtime import Batch, Finding, Program, Slot, Trainer, describe, usable
 from ampc._session import COUNTER, SEED
 
 
@@ -41,10 +42,11 @@ class Passes:
     """A loaded program. It stays loaded while a plan, or a backward pass that is still to run, holds this."""
 
     def __init__(self, program: Program, device: torch.device) -> None:
-        self._program, self._device, self._shared = program, device, _shared(device)
+        self.program, self._device, self._shared = program, device, _shared(device)
         self._inputs, self._outputs = program.slots[Role.INPUT], program.slots[Role.OUTPUT]
         self._input_gradients, self._output_gradients = map(_gradient_descriptors, (self._inputs, self._outputs))
         trainer = self._shared.trainer
+        self.is_asynchronous = trainer.is_asynchronous
         with self._shared.lock:
             while self._shared.unused:
                 trainer.unload(self._shared.unused.pop())
@@ -63,23 +65,27 @@ class Passes:
     def _new(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self._device)
 
-    def forward(self, inputs: Sequence[Tensor], is_random: bool) -> tuple[list[Tensor], list[Tensor | None]]:
-        """The outputs, and what `backward` needs."""
-        program, trainer = self._program, self._shared.trainer
+    def _seed(self, seed: Tensor | None, passes_run: int) -> None:
+        if seed is not None:
+            self._shared.trainer.write(SEED, seed)
+            self._shared.trainer.write(COUNTER, torch.tensor(passes_run, device="cpu"))
+
+    def forward(self, inputs: Sequence[Tensor], seed: Tensor | None) -> tuple[list[Tensor], list[Tensor | None], bool]:
+        """The outputs, what `backward` needs, and whether all that is checked was finite."""
+        program, trainer = self.program, self._shared.trainer
         inputs = [usable(tensor, slot, self._device) for tensor, slot in zip(inputs, self._inputs, strict=True)]
         outputs = [self._new(slot.shape, slot.dtype) for slot in self._outputs]
         saved = self._new((self._saved_bytes,), torch.uint8)
         with self._shared.lock:
             trainer.follow_stream()
-            if is_random:
-                # From PyTorch's generator, so that `manual_seed` and activation checkpointing repeat the numbers.
-                trainer.write(SEED, torch.randint(2**63 - 1, (), device="cpu"))
-                trainer.write(COUNTER, torch.tensor(0, device="cpu"))
+            self._seed(seed, 0)
             _point(program.inputs, inputs)
             _point(program.outputs, outputs)
             tensors = program.inputs, len(inputs), program.outputs, len(outputs)
             library().ampc_trainer_forward(*self._handles, *tensors, saved.data_ptr(), saved.nbytes)
-        return outputs, [saved, *(x if is_read else None for x, is_read in zip(inputs, self._is_read, strict=True))]
+            is_healthy = trainer.symptom() is Symptom.HEALTHY
+        read = (x if is_read else None for x, is_read in zip(inputs, self._is_read, strict=True))
+        return outputs, [saved, *read], is_healthy
 
     def backward(self, kept: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
         """The inputs' gradients, from those of the outputs that the loss uses."""
@@ -99,9 +105,25 @@ class Passes:
                 self._new(slot.shape, torch.float32) if plan.input_has_gradient[index] else None
                 for index, slot in enumerate(self._inputs)
             ]
-            _point(self._program.inputs, inputs)
+            _point(self.program.inputs, inputs)
             _point(self._input_gradients, found)
             _point(self._output_gradients, given)
-            tensors = self._program.inputs, self._input_gradients, len(inputs), self._output_gradients, len(given)
+            tensors = self.program.inputs, self._input_gradients, len(inputs), self._output_gradients, len(given)
             library().ampc_trainer_backward(*self._handles, *tensors, saved.data_ptr(), saved.nbytes)
         return found
+
+    def _to_replay(self, inputs: Sequence[Tensor], seed: Tensor | None, gradients: Sequence[Tensor | None]) -> Batch:
+        self._shared.trainer.follow_stream()
+        self._seed(seed, 1)
+        return Batch(self.program, self._device, inputs, gradients)
+
+    def diagnose(
+        self, inputs: Sequence[Tensor], seed: Tensor | None, gradients: Sequence[Tensor | None]
+    ) -> list[Finding]:
+        """Of the forward pass, or given the outputs' gradients, of both."""
+        with self._shared.lock:
+            return self._shared.trainer.diagnose(self.program, self._to_replay(inputs, seed, gradients))
+
+    def measure(self, inputs: Sequence[Tensor], seed: Tensor | None, gradients: Sequence[Tensor | None]) -> Any:
+        with self._shared.lock:
+            return self._shared.trainer.measure(self.program, self._to_replay(inputs, seed, gradients))

@@ -39,7 +39,8 @@ class Trace(Generic[_T]):
 @dataclass(frozen=True, eq=False)
 class Plan(Generic[_T]):
     trace: Trace[_T]
-    options: str
+    # The option that gives the open sizes their values.
+    sizes: str
     program: Program
 
 
@@ -68,6 +69,13 @@ class Plans(Generic[_T]):
         # The most recently used trace comes first, and the most recently used plan last.
         self.traces: list[Trace[_T]] = []
         self.plans: OrderedDict[tuple[Trace[_T], tuple[Shape, ...]], Plan[_T]] = OrderedDict()
+
+    def set_options(self, options: str) -> None:
+        """Keeps the traces, and drops the programs if they were compiled otherwise."""
+        if options != self._options:
+            self._options = options
+            while self.plans:
+                self._on_drop(self.plans.popitem()[1].program)
 
     def _family(self, key: object) -> list[Trace[_T]]:
         return [trace for trace in self.traces if trace.key == key and self._is_current(trace.captured)]
@@ -112,16 +120,20 @@ class Plans(Generic[_T]):
         for key in stale:
             self._on_drop(self.plans.pop(key).program)
 
+    def plan_of(self, trace: Trace[_T], shapes: tuple[Shape, ...]) -> Plan[_T]:
+        if (trace, shapes) not in self.plans:
+            sizes = trace.conditions.option(shapes)
+            self.plans[trace, shapes] = Plan(trace, sizes, Program(trace.source, self._options + sizes))
+        return self.plans[trace, shapes]
+
     def plan_for(self, key: object, tensors: Sequence[Tensor], capture: Capture[_T]) -> Plan[_T]:
         shapes = shapes_of(tensors)
         known = self.find(key, shapes)
         trace = known or self._new_trace(key, tensors, capture)
-        if (trace, shapes) not in self.plans:
-            options = self._options + trace.conditions.option(shapes)
-            self.plans[trace, shapes] = Plan(trace, options, Program(trace.source, options))
+        plan = self.plan_of(trace, shapes)
         if known:
             self.traces.remove(known)
         self.traces.insert(0, trace)
         self.plans.move_to_end((trace, shapes))
         self._drop_least_used()
-        return self.plans[trace, shapes]
+        return plan

@@ -1,8 +1,9 @@
 """A function of tensors, compiled as one node of PyTorch's autograd graph."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -12,15 +13,19 @@ from ampc import _tree
 from ampc._capture.region import Captured, capture_region, wants_gradient
 from ampc._capture.symbols import Symbols
 from ampc._errors import Error, error_at_user_line
+from ampc._ir.text import Shape
 from ampc._marks import ModuleWatch
 from ampc._passes import Passes
-from ampc._plans import Plan, Plans, shapes_of
+from ampc._plans import Plan, Plans, Trace, shapes_of
+from ampc._region_watch import PROCESS, Call, RegionWatch
 from ampc._runtime import target_of
 from ampc._settings import Settings
 from ampc._source import bare_module_text
 
 _NO_MODEL = nn.Module()
 _Marked = tuple[Captured, ModuleWatch]
+# Runs a forward pass. Gives its outputs, what its backward pass reads, and the call.
+_Run = Callable[[Sequence[Tensor]], tuple[list[Tensor], list[Tensor | None], Call]]
 
 
 class CaptureError(Error):
@@ -29,9 +34,14 @@ class CaptureError(Error):
 
 class _Node(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, passes: Passes, captured: Captured, *inputs: Tensor) -> tuple[Tensor, ...]:
-        outputs, kept = passes.forward(inputs, captured.is_random)
-        ctx.passes, ctx.devices = passes, [tensor.device for tensor in inputs]
+    def forward(
+        ctx: Any, run: _Run, watch: RegionWatch | None, captured: Captured, *inputs: Tensor
+    ) -> tuple[Tensor, ...]:
+        outputs, kept, call = run(inputs)
+        PROCESS.observe(call)
+        ctx.passes, ctx.devices = call.passes, [tensor.device for tensor in inputs]
+        # A replay needs every input, which would otherwise be freed sooner.
+        ctx.watch, ctx.call = watch, call if watch or PROCESS.observer else None
         ctx.save_for_backward(*kept)
         ctx.set_materialize_grads(False)
         flags = zip(outputs, captured.differentiable_outputs, strict=True)
@@ -46,8 +56,13 @@ class _Node(torch.autograd.Function):
                 "ampc cannot differentiate a backward pass, as create_graph=True asks. Run that part of the loss, "
                 "such as a gradient penalty, under torch.compiler.set_stance('force_eager')"
             )
-        found = zip(ctx.passes.backward(ctx.saved_tensors, gradients), ctx.devices, strict=True)
-        return None, None, *(None if gradient is None else gradient.to(device) for gradient, device in found)
+        found, call, ctx.call = ctx.passes.backward(ctx.saved_tensors, gradients), ctx.call, None
+        if call:
+            PROCESS.observe(call, gradients)
+        if call and ctx.watch:
+            ctx.watch.note_backward(call, gradients, found)
+        placed = zip(found, ctx.devices, strict=True)
+        return None, None, None, *(None if gradient is None else gradient.to(device) for gradient, device in placed)
 
 
 def _write_back(targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:
@@ -60,6 +75,11 @@ def _write_back(targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:
     if unseen:
         with torch.no_grad():
             torch._foreach_copy_([target for target, _ in unseen], [value for _, value in unseen])
+
+
+def is_recomputing() -> bool:
+    """Whether a backward pass is running, within which only activation checkpointing runs forward passes."""
+    return torch._C._current_graph_task_id() != -1
 
 
 def _device_of(tensors: Iterable[Tensor]) -> torch.device:
@@ -76,21 +96,33 @@ class Region:
         dtype: torch.dtype = torch.bfloat16,
         precision: Mapping[str, torch.dtype] | None = None,
         model: nn.Module = _NO_MODEL,
+        *,
+        repair: bool = True,
+        key: str = "",
     ) -> None:
-        """`model` is the module that the function calls, if any. Its changes are the caller's to follow."""
+        """`model` is the module that the function calls, if any. Its changes are the caller's to follow.
+
+        `key` names the region's repairs in a checkpoint.
+        """
         self._function, self._model = function, model
-        self._settings = Settings(opt_level, dtype, None, None, 1, precision or {})
+        self._settings = Settings(opt_level, dtype, None, None, 1, precision or {}, repair)
+        self._watch = RegionWatch(key, repair)
+        # Only f16 can fail where f32 would not, so no other type pays for the checks.
+        self._is_watched = dtype == torch.float16 and opt_level != "O0"
+        self._latest_passes: WeakValueDictionary[tuple[Any, ...], Passes] = WeakValueDictionary()
         self.plans: dict[torch.device, Plans[_Marked]] = {}
         self._passes: WeakKeyDictionary[Plan[_Marked], Passes] = WeakKeyDictionary()
 
-    def _plan(self, arguments: Sequence[Any], tensors: list[Tensor], state: object) -> tuple[Plan[_Marked], Passes]:
-        structure = _tree.flatten(tuple(arguments), tensors)
-        device = _device_of([*tensors, *self._model.parameters()])
+    def _plans_on(self, device: torch.device) -> Plans[_Marked]:
+        options = self._settings.pipeline_options(target_of(device)) + self._watch.triage.repairs.options()
         if device not in self.plans:
-            self.plans[device] = Plans(
-                self._settings.pipeline_options(target_of(device)), lambda marked: marked[1].is_current()
-            )
+            self.plans[device] = Plans(options, lambda marked: marked[1].is_current())
+        self.plans[device].set_options(options)
+        return self.plans[device]
 
+    def _trace(
+        self, structure: _tree.Structure, tensors: list[Tensor], device: torch.device, state: object
+    ) -> Trace[_Marked]:
         def capture(symbols: Symbols) -> tuple[_Marked, str]:
             pinned = self._settings.precision
             captured = capture_region(self._function, self._model, device, pinned, structure, tensors, symbols)
@@ -100,24 +132,56 @@ class Region:
             (x.shape if isinstance(x, nn.Parameter) else x.dim(), x.dtype, x.device, x.layout, wants_gradient(x))
             for x in tensors
         ]
+        key = types, structure, torch.is_grad_enabled(), state
         try:
-            plan = self.plans[device].plan_for((types, structure, torch.is_grad_enabled(), state), tensors, capture)
+            return self._plans_on(device).plan_for(key, tensors, capture).trace
         except Error as error:
             raise CaptureError(str(error)) from None
+
+    def _passes_of(self, trace: Trace[_Marked], shapes: tuple[Shape, ...], device: torch.device) -> Passes:
+        plan = self._plans_on(device).plan_of(trace, shapes)
         if plan not in self._passes:
             self._passes[plan] = Passes(plan.program, device)
-        return plan, self._passes[plan]
+        return self._passes[plan]
+
+    def _run(
+        self, trace: Trace[_Marked], shapes: tuple[Shape, ...], device: torch.device, inputs: Sequence[Tensor]
+    ) -> tuple[list[Tensor], list[Tensor | None], Call]:
+        """Runs the forward pass, and after each repair runs it again."""
+        # From PyTorch's generator, so that `manual_seed` and activation checkpointing repeat the numbers.
+        seed = torch.randint(2**63 - 1, (), device="cpu") if trace.captured[0].is_random else None
+        if not self._is_watched:
+            call = Call(0, self._passes_of(trace, shapes, device), inputs, seed)
+            return *call.passes.forward(inputs, seed)[:2], call
+        # Activation checkpointing must save again just what the first pass did, whatever has been repaired since.
+        layer = trace, shapes, *(x.data_ptr() for x in inputs if isinstance(x, nn.Parameter))
+        if is_recomputing() and (first := self._latest_passes.get(layer)):
+            return *first.forward(inputs, seed)[:2], Call(0, first, inputs, seed)
+        number = next(self._watch.numbers)
+        while True:
+            call = Call(number, self._passes_of(trace, shapes, device), inputs, seed)
+            self._latest_passes[layer] = call.passes
+            outputs, kept, is_healthy = call.passes.forward(inputs, seed)
+            # The backward pass before this may turn out to need a repair.
+            PROCESS.settle()
+            is_outdated = call.passes is not self._passes_of(trace, shapes, device)
+            if not is_outdated and (is_healthy or not self._watch.repair_forward(call)):
+                return outputs, kept, call
 
     def __call__(self, *arguments: Any, state: object = None) -> Any:
         """`state` stands for all else that the function depends on."""
         tensors: list[Tensor] = []
-        plan, passes = self._plan(arguments, tensors, state)
-        captured = plan.trace.captured[0]
+        structure = _tree.flatten(arguments, tensors)
+        device = _device_of([*tensors, *self._model.parameters()])
+        trace = self._trace(structure, tensors, device, state)
+        captured, run = trace.captured[0], functools.partial(self._run, trace, shapes_of(tensors), device)
         inputs = captured.inputs(tensors)
         if any(captured.differentiable_outputs):
-            outputs = _Node.apply(passes, captured, *inputs)  # type: ignore[no-untyped-call]
+            watch = self._watch if self._is_watched else None
+            outputs = _Node.apply(run, watch, captured, *inputs)  # type: ignore[no-untyped-call]
         else:
-            outputs, _ = passes.forward(inputs, captured.is_random)
+            outputs, _, call = run(inputs)
+            PROCESS.observe(call)
         _write_back([inputs[index] for index in captured.written], outputs[len(outputs) - len(captured.written) :])
         return captured.results.rebuild(outputs)
 

@@ -1,17 +1,22 @@
 """Programs and trainers of the C API, as objects that free themselves."""
 
 import ctypes
+import json
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ampc import _backend
 from ampc._errors import Error
-from ampc._library import DTYPES, CTensor, CTiming, KernelCounts, Role, Verdict, library
+from ampc._library import DTYPES, CBatch, CFinding, CTensor, CTiming, KernelCounts, Role, Symptom, Verdict, library
+from ampc._overflow import Cause
 from ampc._pool import Pool
+
+SOURCE_NAME = "step.mlir"
 
 
 def target_of(device: torch.device) -> str:
@@ -33,16 +38,24 @@ def dense_copy(tensor: Tensor, dtype: torch.dtype, device: torch.device) -> Tens
 
 def _source_arguments(source: str, options: str) -> tuple[bytes, int, bytes, bytes]:
     encoded = source.encode()
-    return encoded, len(encoded), b"step.mlir", options.encode()
+    return encoded, len(encoded), SOURCE_NAME.encode(), options.encode()
 
 
-def lower(source: str, options: str) -> str:
+def _text_from(function: Callable[..., None], *arguments: Any) -> str:
     text = ctypes.c_void_p()
-    library().ampc_lower(*_source_arguments(source, options), text)
+    function(*arguments, text)
     try:
         return ctypes.string_at(text).decode()
     finally:
         library().ampc_text_destroy(text)
+
+
+def lower(source: str, options: str) -> str:
+    return _text_from(library().ampc_lower, *_source_arguments(source, options))
+
+
+def explain(source: str, options: str) -> Any:
+    return json.loads(_text_from(library().ampc_explain, *_source_arguments(source, options)))
 
 
 def random_uniform(seed: int, counter: int, stream: int, shape: Sequence[int]) -> Tensor:
@@ -79,6 +92,25 @@ class Timing:
         return Timing(raw.kind.decode(), raw.name.decode(), raw.source.decode(), raw.bytes, raw.flops, raw.seconds)
 
 
+@dataclass(frozen=True)
+class Finding:
+    """Where a replay found a failure. ampc.h explains the fields."""
+
+    cause: Cause
+    in_gradient: bool
+    op: str
+    name: str
+    module: str
+    source: str
+    magnitude: float
+    repair: str
+
+    @staticmethod
+    def of(raw: CFinding) -> "Finding":
+        texts = raw.op.decode(), raw.name.decode(), raw.module.decode(), raw.source.decode()
+        return Finding(list(Cause)[raw.cause], bool(raw.in_gradient), *texts, raw.magnitude, raw.repair.decode())
+
+
 def describe(dtype: torch.dtype, shape: Sequence[int], data: int | None = None) -> CTensor:
     return CTensor(data, DTYPES.index(dtype), len(shape), (ctypes.c_int64 * len(shape))(*shape))
 
@@ -91,10 +123,34 @@ def usable(tensor: Tensor, slot: Slot, device: torch.device) -> Tensor:
     return tensor if fits else dense_copy(tensor, slot.dtype, device)
 
 
+class Batch:
+    """Tensors to replay a program on. It keeps the copies that it makes."""
+
+    def __init__(
+        self,
+        program: "Program",
+        device: torch.device,
+        inputs: Sequence[Tensor],
+        gradients: Sequence[Tensor | None] = (),
+    ) -> None:
+        self._kept: list[Tensor] = []
+
+        def descriptors(tensors: Sequence[Tensor | None], role: Role) -> tuple[ctypes.Array[CTensor], int]:
+            found = (CTensor * len(tensors))()
+            for index, (tensor, slot) in enumerate(zip(tensors, program.slots[role], strict=False)):
+                if tensor is not None:
+                    self._kept.append(usable(tensor, slot, device))
+                    found[index] = describe(slot.dtype, slot.shape, self._kept[-1].data_ptr())
+            return found, len(tensors)
+
+        self.raw = CBatch(*descriptors(inputs, Role.INPUT), *descriptors(gradients, Role.OUTPUT))
+
+
 class Program:
     """A compiled step."""
 
     def __init__(self, source: str, options: str) -> None:
+        self.source, self.options = source, options
         self.handle = ctypes.c_void_p()
         library().ampc_compile(*_source_arguments(source, options), self.handle)
         weakref.finalize(self, library().ampc_program_destroy, self.handle).atexit = False
@@ -129,7 +185,8 @@ class Trainer:
         self.handle = ctypes.c_void_p()
         library().ampc_trainer_create(backend.name.encode(), self.handle)
         self._programs: set[Program] = set()
-        self._batch: list[Tensor] = []
+        # The latest step's inputs, which the device or a diagnosis may still read.
+        self.batch: list[Tensor] = []
         # Not at exit, when the driver may be gone and the pool could no longer be called.
         destroy = library().ampc_trainer_destroy
         weakref.finalize(self, self._destroy, destroy, self.handle, self._programs, self._pool).atexit = False
@@ -197,10 +254,29 @@ class Trainer:
             first, count = ctypes.POINTER(CTiming)(), ctypes.c_size_t()
             library().ampc_trainer_profile(*arguments, first, count)
             timings += map(Timing.of, first[: count.value])
-        # The device may still be reading these when the call returns.
-        self._batch = batch
+        self.batch = batch
         return outputs
 
     def wait(self, verdict: Verdict) -> None:
         """Fills in the latest step's verdict, even if it then raises that step's fault."""
         library().ampc_trainer_verdict(self.handle, verdict)
+
+    def symptom(self) -> Symptom:
+        symptom = ctypes.c_int()
+        library().ampc_trainer_symptom(self.handle, symptom)
+        return Symptom(symptom.value)
+
+    def excuse_scale(self) -> None:
+        library().ampc_trainer_excuse_scale(self.handle)
+
+    def diagnose(self, program: Program, batch: Batch | None = None) -> list[Finding]:
+        """With no batch, of the latest step."""
+        first, count = ctypes.POINTER(CFinding)(), ctypes.c_size_t()
+        self.follow_stream()
+        library().ampc_trainer_diagnose(self.handle, program.handle, batch and batch.raw, first, count)
+        return [Finding.of(raw) for raw in first[: count.value]]
+
+    def measure(self, program: Program, batch: Batch, every_op: bool = False) -> Any:
+        self.follow_stream()
+        text = _text_from(library().ampc_trainer_measure, self.handle, program.handle, batch.raw, every_op)
+        return json.loads(text)["values"]

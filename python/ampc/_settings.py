@@ -69,6 +69,9 @@ class LossScale:
         """The nearest scale that this rule allows."""
         return min(max(scale, self.min), self.max)
 
+    def is_at_floor(self, scale: float) -> bool:
+        return scale <= self.min * (1 + _FLOAT32.eps)
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -78,6 +81,7 @@ class Settings:
     max_grad_norm: float | None
     accumulate: int
     precision: Mapping[str, torch.dtype]
+    repair: bool = True
 
     def __post_init__(self) -> None:
         require_level(self.opt_level)
@@ -93,6 +97,7 @@ class Settings:
         for glob, dtype in self.precision.items():
             require(isinstance(glob, str), "a key of precision", "a glob of module names", glob)
             require(dtype == torch.float32, f"precision[{glob!r}]", "torch.float32", dtype)
+        require(isinstance(self.repair, bool), "repair", "True or False", self.repair)
         object.__setattr__(self, "precision", dict(self.precision))
 
     @property
@@ -104,6 +109,13 @@ class Settings:
     def initial_scale(self) -> float:
         assert self.scaler.init is not None
         return float(self.scaler.init)
+
+    def is_at_floor(self, scale: float) -> bool:
+        """Whether an overflow at that scale would leave it as it is."""
+        is_dynamic = isinstance(self.loss_scale, LossScale | str) or (
+            self.loss_scale is None and self.dtype == torch.float16
+        )
+        return not is_dynamic or self.scaler.is_at_floor(scale)
 
     def pipeline_options(self, target: str) -> str:
         return f"target={target} opt-level={self.opt_level} dtype={text.ELEMENTS[self.dtype]}"

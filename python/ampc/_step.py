@@ -1,5 +1,6 @@
 """`compile_step`, and the step that it returns."""
 
+import functools
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -16,15 +17,25 @@ from ampc._capture.sites import pinned_modules
 from ampc._capture.symbols import Symbols
 from ampc._check import CheckReport, compare_with_eager
 from ampc._errors import error_at_user_line
+from ampc._explain.explanation import Explanation, shown
+from ampc._explain.facts import Facts, read_spreads
+from ampc._history import History
 from ampc._inventory import Inventory
+from ampc._library import Symptom, Verdict
 from ampc._marks import ModuleWatch
-from ampc._plans import Plans, Trace, shapes_of
+from ampc._overflow import Overflow
+from ampc._plans import Plan, Plans, Trace, shapes_of
 from ampc._result import Outcome, StepResult
-from ampc._runtime import Timing, lower, target_of
+from ampc._runtime import Batch, Timing, lower, target_of
 from ampc._session import COUNTER, SCALE, SEED, Session
 from ampc._settings import LossScale, Settings
-from ampc._skips import SkipWatch
 from ampc._source import module_text
+from ampc._triage import Case, Remedies, Ruling, Triage, new_log
+
+_REMEDIES = Remedies(
+    overflowed_gradient="skipped the update, and backed the loss scale off",
+    otherwise="skipped the update, and left the loss scale alone",
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +44,13 @@ class _Captured:
     outside: ModuleWatch
     # Its key holds the identities of these, which must not pass to other objects.
     modules: list[nn.Module]
+
+
+@dataclass(frozen=True)
+class _Call:
+    plan: Plan[_Captured]
+    structure: _tree.Structure
+    tensors: list[Tensor]
 
 
 class Step:
@@ -50,19 +68,26 @@ class Step:
         self._scheduler = scheduler
         self._settings = settings
         self._inventory = Inventory(model, optimizer)
+        self._triage, self._history = Triage(new_log(), _REMEDIES, settings.repair), History()
         self._start_session(self._inventory.device, _checkpoint.initial_controls())
         # The inventory's fingerprint when the session was last prepared.
         self._fingerprint: list[Any] | None = None
-        self._skips = SkipWatch()
-        # The latest module's text, and the pipeline's options for it.
+        self._latest_call: _Call | None = None
+        # The latest module's text, and the option that gives its sizes.
         self._latest: tuple[str, str] | None = None
         self._unread: Outcome | None = None
         self._scheduler_is_due = False
 
     def _start_session(self, device: torch.device, controls: Mapping[str, Tensor]) -> None:
-        options, session = self._settings.pipeline_options(target_of(device)), Session(device, controls)
-        self._options, self._session = options, session
-        self._plans = Plans[_Captured](options, lambda captured: captured.outside.is_current(), session.unload)
+        self._level_options = self._settings.pipeline_options(target_of(device))
+        self._session = Session(device, controls)
+        self._plans = Plans[_Captured](
+            self._options, lambda captured: captured.outside.is_current(), self._session.unload
+        )
+
+    @property
+    def _options(self) -> str:
+        return self._level_options + self._triage.repairs.options()
 
     def __call__(self, *batch: Any) -> StepResult:
         """Runs the forward and backward passes on a batch, and updates the model if an update is due."""
@@ -81,36 +106,85 @@ class Step:
         structure = _tree.flatten(batch, tensors)
         self._read_verdict()
         self._advance_scheduler()
-        self._follow_model(marks)
-        key = self._key(structure, tensors)
-        plan = self._plans.plan_for(key, tensors, lambda symbols: self._capture(structure, tensors, symbols))
-        session, program, forward = self._session, plan.program, plan.trace.captured.forward
-        self._latest = plan.trace.source, plan.options
-        session.trainer.follow_stream()
-        if not session.is_prepared_for(program):
-            with torch.inference_mode(False):
-                session.prepare(program, self._inventory)
-            self._fingerprint = self._inventory.fingerprint()
-        loss, *extras = session.step(program, self._inventory, forward.inputs(tensors), timings)
+        plan = self._prepare(structure, tensors, marks)
+        session, forward = self._session, plan.trace.captured.forward
+        loss, *extras = session.step(plan.program, self._inventory, forward.inputs(tensors), timings)
+        self._latest_call = _Call(plan, structure, tensors)
         self._unread = outcome = Outcome(session.trainer, forward.origins)
         if not session.trainer.is_asynchronous:
             self._read_verdict()
             self._advance_scheduler()
         return StepResult(loss, forward.extras.rebuild(extras), outcome)
 
+    def _prepare(
+        self, structure: _tree.Structure, tensors: list[Tensor], marks: list[Any] | None = None
+    ) -> Plan[_Captured]:
+        """The plan for a batch, loaded and bound to the model as it is now."""
+        self._follow_model(marks)
+        key = self._key(structure, tensors)
+        plan = self._plans.plan_for(key, tensors, lambda symbols: self._capture(structure, tensors, symbols))
+        self._latest = plan.trace.source, plan.sizes
+        self._session.trainer.follow_stream()
+        if not self._session.is_prepared_for(plan.program):
+            with torch.inference_mode(False):
+                self._session.prepare(plan.program, self._inventory)
+            self._fingerprint = self._inventory.fingerprint()
+        return plan
+
+    @property
+    def overflows(self) -> list[Overflow]:
+        """What has not been finite, where, and what was done about it: the latest 10,000 events, oldest first."""
+        self._read_verdict()
+        return list(self._triage.log)
+
+    def explain(self, *, quiet: bool = False) -> Explanation:
+        """Prints each type and its reason, the kernels and the memory, for the latest batch. It changes nothing.
+
+        `save` on the result writes a page. With `quiet`, nothing is printed.
+        """
+        self._read_verdict()
+        source, options = self._latest_module()
+        dtype = str(self._settings.dtype).removeprefix("torch.")
+        title = f"ampc: {type(self._inventory.model).__name__} at {self._settings.opt_level} in {dtype}"
+        facts = Facts(title, overflows=self.overflows, marks=list(self._history.marks), calls=self._history.calls)
+        facts.add_program(source, options)
+        return shown(Explanation(facts, lambda: read_spreads(self._measure(), self._history.marks[-1].scale)), quiet)
+
+    def _measure(self, every_op: bool = False) -> Any:
+        """Replays the latest batch in fp32, with today's weights."""
+        self._read_verdict()
+        call = self._latest_call
+        if call is None:
+            raise error_at_user_line("the step has not been called yet")
+        plan, trainer = self._prepare(call.structure, call.tensors), self._session.trainer
+        batch = Batch(plan.program, trainer.device, plan.trace.captured.forward.inputs(call.tensors))
+        return trainer.measure(plan.program, batch, every_op)
+
+    def _latest_module(self) -> tuple[str, str]:
+        if self._latest is None:
+            raise error_at_user_line("there is no IR yet: call the step, or its check(), with a batch first")
+        source, sizes = self._latest
+        return source, self._options + sizes
+
     def state_dict(self) -> dict[str, Any]:
-        """The scaler, the random counter and any unfinished accumulation. Save it with the model and optimizer."""
+        """The scaler, the random counter, the repairs and any unfinished accumulation. Save it with the model."""
         self._read_verdict()
         self._session.stage_host_writes(self._inventory)
         # The scheduler is left as it is, so that it may be saved before this or after.
-        return _checkpoint.save(self._session.read_controls(), self._settings, self._scheduler_is_due)
+        controls = self._session.read_controls()
+        return _checkpoint.save(controls, self._settings, self._scheduler_is_due, self._triage.repairs)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restores what `state_dict` returned. If it raises an error, nothing has changed."""
         self._read_verdict()
         self._follow_model()
-        controls, self._scheduler_is_due = _checkpoint.load(state, self._settings, self._inventory)
+        controls, self._scheduler_is_due, self._triage.repairs = _checkpoint.load(
+            state, self._settings, self._inventory
+        )
         self._session.write_controls(controls, self._settings.initial_scale)
+        self._history = History(int(controls[COUNTER]))
+        self._latest_call = None
+        self._plans.set_options(self._options)
 
     def refresh(self) -> None:
         """Says that a parameter was changed through `.data`, which the step cannot notice."""
@@ -118,11 +192,9 @@ class Step:
 
     def ir(self, stage: str = "input") -> str:
         """The MLIR for the latest batch: as imported, or after a pass such as "amp-fuse"."""
-        if self._latest is None:
-            raise error_at_user_line("there is no IR yet: call the step, or its check(), with a batch first")
-        source, options = self._latest
+        source, options = self._latest_module()
         if stage == "input":
-            return source if options == self._options else lower(source, f"{options} stop-after=amp-specialize")
+            return lower(source, f"{options} stop-after=amp-specialize") if " sizes=" in options else source
         if not re.fullmatch(r"[\w-]+", stage):
             raise error_at_user_line(f"the stage must be 'input' or the name of a pass, not {stage!r}")
         return lower(source, f"{options} stop-after={stage}")
@@ -142,7 +214,15 @@ class Step:
         stale = self._staleness(is_outdated)
         with self._session.ignoring_writes(self._inventory):
             return compare_with_eager(
-                self._loss_fn, self._inventory, self._settings, forward, controls, structure, tensors, stale
+                self._loss_fn,
+                self._inventory,
+                self._settings,
+                self._options,
+                forward,
+                controls,
+                structure,
+                tensors,
+                stale,
             )
 
     def _is_outdated(
@@ -173,12 +253,39 @@ class Step:
 
     def _read_verdict(self) -> None:
         outcome = self._unread
-        if outcome is not None:
-            self._scheduler_is_due = bool(outcome.verdict().applied) and self._scheduler is not None
-            self._unread = None
-            if outcome.fault is not None:
-                raise outcome.fault
-            self._skips.note(outcome.verdict())
+        if outcome is None:
+            return
+        verdict = outcome.verdict()
+        self._scheduler_is_due = bool(verdict.applied) and self._scheduler is not None
+        self._unread = None
+        self._history.note(verdict)
+        if outcome.fault is not None:
+            raise outcome.fault
+        if not verdict.applied:
+            if ruling := self._examine(verdict):
+                self._triage.report(ruling)
+            self._history.warn_if_stalled(next(reversed(self._triage.log), None))
+
+    def _examine(self, verdict: Verdict) -> Ruling | None:
+        """Diagnoses the latest call if it was not finite, and mends what can be mended."""
+        call, trainer = self._latest_call, self._session.trainer
+        symptom = trainer.symptom()
+        if call is None or symptom is Symptom.HEALTHY:
+            return None
+        in_gradient = symptom is Symptom.GRADIENT_NOT_FINITE
+        case = Case(
+            step=self._history.calls - 1,
+            in_gradient=in_gradient,
+            inputs=trainer.batch,
+            input_names=call.plan.trace.captured.forward.input_names(call.structure),
+            diagnose=functools.partial(trainer.diagnose, call.plan.program),
+            is_at_floor=in_gradient and self._settings.is_at_floor(verdict.scale),
+        )
+        ruling = self._triage.examine(case)
+        if in_gradient and ruling.excuses_scale:
+            trainer.excuse_scale()
+        self._plans.set_options(self._options)
+        return ruling
 
     def _advance_scheduler(self) -> None:
         is_due, self._scheduler_is_due = self._scheduler_is_due, False
@@ -201,7 +308,7 @@ class Step:
         forward = capture(self._loss_fn, inventory, self._settings.precision, structure, tensors, symbols)
         source = module_text(forward.lines, inventory.optimizer, self._settings)
         # So that `ir` can show what the compiler refuses.
-        self._latest = source, self._options + symbols.conditions().option(shapes_of(tensors))
+        self._latest = source, symbols.conditions().option(shapes_of(tensors))
         return _Captured(forward, ModuleWatch(forward.outside_modules), inventory.modules), source
 
     def _key(self, structure: _tree.Structure, tensors: list[Tensor]) -> tuple[Any, ...]:
@@ -221,6 +328,7 @@ def compile_step(
     accumulate: int = 1,
     scheduler: LRScheduler | None = None,
     precision: Mapping[str, torch.dtype] | None = None,
+    repair: bool = True,
 ) -> Step:
     """Turns an fp32 model, its loss and its optimizer into one mixed-precision training step.
 
@@ -238,6 +346,7 @@ def compile_step(
         accumulate: Every n-th call updates, with the mean gradient.
         scheduler: A learning rate scheduler, which advances after each update that is applied.
         precision: Globs of module names whose matrix ops stay in fp32, as in `{"head": torch.float32}`.
+        repair: Whether an op that fails only because of 16 bits is widened.
     """
     if not callable(loss_fn) or not isinstance(model, nn.Module):
         raise error_at_user_line(
@@ -246,6 +355,6 @@ def compile_step(
     _optimizer.check_optimizer(optimizer)
     if scheduler is not None:
         _optimizer.check_scheduler(scheduler, optimizer)
-    settings = Settings(opt_level, dtype, loss_scale, max_grad_norm, accumulate, precision or {})
+    settings = Settings(opt_level, dtype, loss_scale, max_grad_norm, accumulate, precision or {}, repair)
     pinned_modules(model, settings.precision)
     return Step(loss_fn, model, optimizer, scheduler, settings)

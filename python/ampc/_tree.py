@@ -49,6 +49,18 @@ def flatten(value: Any, tensors: list[Tensor]) -> Structure:
     )
 
 
+def tensor_paths(structure: Structure, root: str) -> list[str]:
+    """How Python would spell each tensor, if the whole value were named `root`."""
+    form, _, *parts = structure
+    if form == "tensor":
+        return [root]
+    if form in ("plain", "float"):
+        return []
+    keyed = enumerate(parts) if form == "sequence" else parts
+    steps = ((f".{key}" if form == "dataclass" else f"[{key!r}]", part) for key, part in keyed)
+    return [path for step, part in steps for path in tensor_paths(part, root + step)]
+
+
 def unflatten(structure: Structure, tensors: Iterator[Tensor]) -> Any:
     form, kind, *parts = structure
     if form == "tensor":

@@ -31,6 +31,9 @@ struct Fault : std::runtime_error {
 /// in docs/simulator.md. `reset` keeps the reference valid.
 int64_t &variable(const std::string &name);
 
+/// Adds to a counter, which several threads may do at once.
+void count(const std::string &name, int64_t change);
+
 /// Drops queued work and the sticky error, and gives every variable but
 /// "liveHandles" and "contextDepth" its first value.
 void reset();
@@ -87,13 +90,13 @@ void writeElement(cudaDataType type, void *base, int64_t index, float value);
 /// Counts a handle in "liveHandles" until `dispose`.
 template <typename Handle, typename Object>
 void create(Handle *handle, Object object) {
-  ++variable("liveHandles");
+  count("liveHandles", 1);
   *handle = reinterpret_cast<Handle>(new Object(std::move(object)));
 }
 
 template <typename Object, typename Handle>
 void dispose(Handle handle) {
-  --variable("liveHandles");
+  count("liveHandles", -1);
   delete reinterpret_cast<Object *>(handle);
 }
 

@@ -42,6 +42,11 @@ int64_t &sim::variable(const std::string &name) {
   return state().variables.try_emplace(name, firstValue(name)).first->second;
 }
 
+void sim::count(const std::string &name, int64_t change) {
+  Lock lock;
+  variable(name) += change;
+}
+
 void sim::reset() {
   Lock lock;
   dropQueuedWork();
@@ -78,6 +83,7 @@ static std::string plainName(std::string_view name) {
 }
 
 int sim::countCall(std::string_view name, int general) {
+  Lock lock;
   ++variable("calls:" + plainName(name));
   return general && failsNow() ? general
                                : int(variable("fail:" + plainName(name)));

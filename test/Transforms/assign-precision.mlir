@@ -3,7 +3,7 @@
 // RUN: amp-opt %s --amp-assign-precision | FileCheck %s
 
 // O0-NOT: arith.truncf
-// O0: amp.matmul {{.*}} {amp.reason = "O0 is f32"}
+// O0: amp.matmul {{.*}} amp.reason = "O0 is f32"
 // O0-NOT: arith.truncf
 
 // O1: amp.matmul {{.*}} : tensor<4x4xf16>, tensor<4x4xf16> -> tensor<4x4xf32>
@@ -28,7 +28,7 @@ func.func @residual(%x: tensor<4x4xf32>, %w: tensor<4x4xf32>) -> tensor<4x4xf32>
 // CHECK: %[[FIRST:.*]] = amp.matmul
 // CHECK-NEXT: %[[SECOND:.*]] = amp.matmul %[[FIRST]], %[[FIRST]]
 // CHECK-NEXT: %[[WIDE:.*]] = arith.extf %[[SECOND]]
-// CHECK-NEXT: amp.matmul %[[WIDE]], %[[WIDE]] {amp.reason = "pinned to f32", pinned}
+// CHECK-NEXT: amp.matmul %[[WIDE]], %[[WIDE]] {{.*}} amp.reason = "pinned to f32"
 func.func @chain(%x: tensor<4x4xf32>) -> tensor<4x4xf32> {
   %0 = amp.matmul %x, %x : tensor<4x4xf32>, tensor<4x4xf32> -> tensor<4x4xf32>
   %1 = amp.matmul %0, %0 : tensor<4x4xf32>, tensor<4x4xf32> -> tensor<4x4xf32>

@@ -1,5 +1,9 @@
 // RUN: amp-opt %s --amp-pipeline="dtype=f16 stop-after=amp-plan-memory" \
 // RUN:   | FileCheck %s --implicit-check-not=amp.launch --implicit-check-not=amp.matmul
+// RUN: amp-opt %s --amp-pipeline="dtype=f16 fusion=false stop-after=amp-fuse" \
+// RUN:   | FileCheck %s --check-prefix=UNFUSED
+
+// UNFUSED-COUNT-100: amp.launch
 
 // A whole step. Every launch and call is listed, so lost fusion fails the test.
 
@@ -7,7 +11,7 @@
 // CHECK: amp.launch @elementwise_{{.*}} [1, 1]
 // CHECK: amp.launch @rows_{{.*}} [64, 32]
 // CHECK: amp.matmul
-// The cross-entropy and its gradient.
+// The cross-entropy, its gradient, and the check for an overflow of the logits.
 // CHECK: amp.launch @rows_{{.*}} [64, 48] {{.*}} tensor<64x48xf16>)
 // CHECK-COUNT-2: amp.matmul
 // The rest of the backward pass stores only the bias's partial sums.
@@ -18,7 +22,7 @@
 // One read of each gradient unscales it, checks it and takes its norm.
 // CHECK: amp.launch @rows_{{.*}} [1, 1536]
 // CHECK: amp.launch @rows_{{.*}} [1, 32]
-// CHECK: amp.launch @elementwise_{{.*}} [1, 6]
+// CHECK: amp.launch @elementwise_{{.*}} [1, 8]
 // CHECK: amp.publish
 // CHECK: amp.launch @elementwise_{{.*}} [1, 1]
 // One more clips, updates and writes the 16-bit copy, all in place.

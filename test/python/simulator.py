@@ -203,6 +203,21 @@ class Library:
         read = (*inputs, *output_gradients)
         self._pass(self._library.ampc_trainer_backward, trainer, read, input_gradients, *arguments)
 
+    def _replay(self, function, trainer, program, batch, *arguments):
+        given = batch.inputs[: batch.input_count] + batch.output_gradients[: batch.output_count] if batch else []
+        loans = [self._lend(tensor) for tensor in given if tensor.data]
+        try:
+            function(trainer, program, batch, *arguments)
+        finally:
+            self._card.finish()
+            loans.clear()
+
+    def ampc_trainer_diagnose(self, *arguments):
+        self._replay(self.__getattr__("ampc_trainer_diagnose"), *arguments)
+
+    def ampc_trainer_measure(self, *arguments):
+        self._replay(self.__getattr__("ampc_trainer_measure"), *arguments)
+
     def ampc_trainer_destroy(self, trainer):
         self._library.ampc_trainer_destroy(trainer)
         self._bound.pop(trainer.value, None)

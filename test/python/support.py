@@ -77,6 +77,15 @@ def relative_error(found, expected):
     return float((found.detach().double() - expected.detach().double()).norm() / expected.detach().double().norm())
 
 
+def assert_as_fp32(loss_fn, model, batch, **options):
+    """The loss and the gradient of the first applied step are within 3% of eager fp32's."""
+    loss, expected = eager_gradients(loss_fn, model, batch)
+    result, gradients = compiled_gradients(loss_fn, model, batch, **options)
+    assert relative_error(result.loss, loss) < 0.03
+    assert relative_error(gradients, expected) < 0.03
+    return result
+
+
 def eager_step(loss_fn, model, optimizer, *batches, max_grad_norm=None):
     optimizer.zero_grad()
     for batch in batches:

@@ -9,12 +9,11 @@ import torch.nn.functional as F
 from support import (
     DTYPES,
     Weights,
+    assert_as_fp32,
     assert_identical,
     assert_same_weights,
     classify,
-    compiled_gradients,
     dot,
-    eager_gradients,
     eager_step,
     make_batch,
     mlp,
@@ -24,20 +23,13 @@ from support import (
     training_state,
 )
 from torch import nn
+from torch.optim import lr_scheduler
 
 import ampc
 
 
 def scaled_classify(model, x, labels, factor):
     return classify(model, x, labels) * factor
-
-
-def assert_as_fp32(loss_fn, model, batch, **options):
-    loss, expected = eager_gradients(loss_fn, model, batch)
-    result, gradients = compiled_gradients(loss_fn, model, batch, **options)
-    assert relative_error(result.loss, loss) < 0.03
-    assert relative_error(gradients, expected) < 0.03
-    return result
 
 
 @pytest.mark.parametrize(
@@ -54,9 +46,11 @@ def test_first_scale(options, scale, device):
     assert assert_as_fp32(classify, mlp(device), make_batch(device), **options).scale == scale
 
 
-@pytest.mark.parametrize("factor", [1e-6, 2e5, 1e7])
-def test_gradients_outside_f16(factor, device):
-    result = assert_as_fp32(scaled_classify, mlp(device), (*make_batch(device), factor), dtype=torch.float16)
+@pytest.mark.parametrize("is_tensor", [False, True])
+@pytest.mark.parametrize("factor", [1e-6, 3e-8, 2e5, 1e7])
+def test_gradients_outside_f16(factor, is_tensor, device):
+    given = torch.tensor(factor, device=device) if is_tensor else factor
+    result = assert_as_fp32(scaled_classify, mlp(device), (*make_batch(device), given), dtype=torch.float16)
     assert factor < 1e7 or result.scale < 1
 
 
@@ -69,48 +63,49 @@ def test_scale_backs_off_and_grows_within_its_limits(device):
     assert [result.scale for result in results] == [64, 64, 16, 8, 8, 8, 32, 32, 128, 128, 256, 256, 256]
 
 
-def test_default_ceiling(device):
-    step = sgd_step(scaled_classify, mlp(device), dtype=torch.float16, loss_scale=ampc.LossScale(growth_interval=1))
-    assert [step(*make_batch(device), 0.0).scale for _ in range(20)][-3:] == [2**24] * 3
+@pytest.mark.parametrize(("rule", "ceiling"), [({}, 2**24), ({"growth_factor": 3, "max": 1e6}, 1e6)])
+def test_the_scale_stops_at_its_ceiling(rule, ceiling, device):
+    rule = ampc.LossScale(growth_interval=1, **rule)
+    step = sgd_step(scaled_classify, mlp(device), dtype=torch.float16, loss_scale=rule)
+    assert [step(*make_batch(device), 0.0).scale for _ in range(20)][-3:] == [ceiling] * 3
 
 
-def test_bad_data_leaves_the_scale_alone(device):
-    step, batch = sgd_step(classify, mlp(device), dtype=torch.float16), make_batch(device)
-    with pytest.warns(UserWarning, match="the loss is not finite"):
-        assert all(step(*spoiled(batch)).skipped for _ in range(200))
-    result = step(*batch)
-    assert (result.skipped, result.scale) == (False, 65536)
-
-
+@pytest.mark.parametrize("value", [torch.inf, torch.nan])
 @pytest.mark.parametrize("opt_level", ["O0", "O1", "O2", "O3"])
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_skip_changes_nothing(opt_level, dtype, device):
+def test_skip_changes_nothing(opt_level, dtype, value, device):
     model, batch = mlp(device, norm=True), make_batch(device)
     optimizer = torch.optim.AdamW(model.parameters(), amsgrad=True)
     step = ampc.compile_step(classify, model, optimizer, opt_level=opt_level, dtype=dtype, loss_scale=8)
     assert not step(*batch).skipped
     before = training_state(model, optimizer)
-    assert step(*spoiled(batch, torch.inf)).skipped
+    assert step(*spoiled(batch, value)).skipped
     assert_identical(training_state(model, optimizer), before)
     assert not step(*batch).skipped
     assert model[1].num_batches_tracked == 2
 
 
-def test_schedule_follows_applied_updates(device):
+@pytest.mark.parametrize(
+    ("schedule", "rate"),
+    [
+        (lambda optimizer: lr_scheduler.ExponentialLR(optimizer, 0.5), 0.025),
+        (lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda count: 1 / (3 + count)), 0.02),
+    ],
+)
+def test_schedule_follows_applied_updates(schedule, rate, device):
     model, batch = mlp(device), make_batch(device)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    step = ampc.compile_step(
-        classify, model, optimizer, scheduler=torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
-    )
+    step = ampc.compile_step(classify, model, optimizer, scheduler=schedule(optimizer))
     for is_good in (False, True, False, True, False):
         step(*(batch if is_good else spoiled(batch)))
-    assert optimizer.param_groups[0]["lr"] == 0.025
+    assert optimizer.param_groups[0]["lr"] == pytest.approx(rate)
 
 
+@pytest.mark.parametrize("scale", [65536, 0.125, "dynamic"])
 @pytest.mark.parametrize(("gradient", "update"), [(0.5, 0.5), (4.0, 1.0)])
-def test_clipping_is_in_unscaled_units(gradient, update, device):
+def test_clipping_is_in_unscaled_units(gradient, update, scale, device):
     model = Weights(torch.zeros(1, device=device))
-    result = sgd_step(dot, model, lr=1, loss_scale=65536, max_grad_norm=1)(torch.tensor([gradient], device=device))
+    result = sgd_step(dot, model, lr=1, loss_scale=scale, max_grad_norm=1)(torch.tensor([gradient], device=device))
     assert result.grad_norm == gradient
     assert model.w[0].item() == pytest.approx(-update)
 
@@ -133,52 +128,36 @@ def test_accumulation_over_batches_of_different_sizes(device):
         assert_same_weights(model, twin)
 
 
-def test_long_accumulation_keeps_its_digits(device):
+@pytest.mark.parametrize(("count", "gradient", "dtype"), [(512, 1, torch.bfloat16), (300, 400, torch.float16)])
+def test_long_accumulation_keeps_its_digits(count, gradient, dtype, device):
     model = nn.Linear(1, 1, bias=False).to(device)
     nn.init.zeros_(model.weight)
-    step = sgd_step(lambda model, x: model(x).sum(), model, lr=1, accumulate=512)
-    for _ in range(512):
-        step(torch.ones(1, 1, device=device))
-    assert model.weight.item() == -1
+    step = sgd_step(lambda model, x: model(x).sum(), model, lr=1, accumulate=count, dtype=dtype, loss_scale=1)
+    for _ in range(count):
+        step(torch.full((1, 1), float(gradient), device=device))
+    assert model.weight.item() == pytest.approx(-gradient, rel=1e-6)
 
 
-def test_o3_keeps_small_updates_on_average(device):
+@pytest.mark.parametrize(("start", "rate", "dtype"), [(1, 0.001, torch.bfloat16), (16, 0.002, torch.float16)])
+def test_o3_keeps_small_updates_on_average(start, rate, dtype, device):
     model = nn.Linear(2000, 1, bias=False).to(device)
-    nn.init.ones_(model.weight)
-    step = sgd_step(lambda model, x: model(x).sum(), model, lr=0.001, opt_level="O3")
+    nn.init.constant_(model.weight, start)
+    step = sgd_step(lambda model, x: model(x).sum(), model, lr=rate, opt_level="O3", dtype=dtype, loss_scale=1)
     for _ in range(100):
         step(torch.ones(1, 2000, device=device))
-    assert model.weight.mean().item() == pytest.approx(0.9, abs=0.003)
-    assert_identical(model.weight.bfloat16().float(), model.weight)
+    assert model.weight.mean().item() == pytest.approx(start - 100 * rate, abs=3 * rate)
+    assert_identical(model.weight.to(dtype).float(), model.weight)
 
 
-def test_o3_adam_with_zero_gradient(device):
+@pytest.mark.parametrize(("kind", "eps"), [(torch.optim.Adam, 1e-8), (torch.optim.RMSprop, 1e-12)])
+def test_o3_epsilon_with_zero_gradient(kind, eps, device):
     model = mlp(device).half().float()
     before = copy.deepcopy(model.state_dict())
     step = ampc.compile_step(
-        scaled_classify, model, torch.optim.Adam(model.parameters()), opt_level="O3", dtype=torch.float16
+        scaled_classify, model, kind(model.parameters(), eps=eps), opt_level="O3", dtype=torch.float16
     )
     assert not any(step(*make_batch(device), 0.0).skipped for _ in range(3))
     assert_identical(model.state_dict(), before)
-
-
-def masked_row(model, x):
-    mask = torch.arange(5, device=x.device) >= torch.arange(9, device=x.device)[:, None]
-    return (model(x).masked_fill(mask, -1e9).softmax(-1) * x[:, :5]).sum()
-
-
-def tiny_rms_norm(model, x):
-    h = model(x) * 2e-4
-    return (h * torch.rsqrt((h * h).mean(-1, keepdim=True) + 1e-12) * x[:, :5]).sum()
-
-
-def saturated_sigmoid(model, x):
-    return F.binary_cross_entropy(torch.sigmoid(model(x) * 0.01 + 12), torch.zeros(9, 5, device=x.device))
-
-
-@pytest.mark.parametrize("loss_fn", [masked_row, tiny_rms_norm, saturated_sigmoid])
-def test_elementwise_work_has_the_range_of_f32(loss_fn, device):
-    assert_as_fp32(loss_fn, mlp(device), make_batch(device)[:1], dtype=torch.float16)
 
 
 class Wide(nn.Module):
@@ -208,14 +187,8 @@ def test_pinned_regions(leaves_autocast, precision, device):
     assert_as_fp32(loss_fn, model, [x], dtype=torch.float16, precision=precision)
     step = sgd_step(loss_fn, model, precision=precision)
     step(x)
+    assert "bf16" not in "".join(line for line in step.ir("amp-differentiate").splitlines() if "x1024x" in line)
     assert ["{pinned}" in line for line in step.ir().splitlines() if "amp.matmul" in line] == [True, False]
-
-
-def test_forward_overflow_is_noticed_behind_a_saturating_op(device):
-    model, x = nn.Linear(1024, 3).to(device), torch.full((4, 1024), 1e5, device=device)
-    nn.init.constant_(model.weight, 8)
-    step = sgd_step(lambda model, x: model(x).tanh().sum(), model, dtype=torch.float16)
-    assert step(x).skipped
 
 
 @pytest.mark.parametrize("opt_level", ["O2", "O3"])

@@ -102,7 +102,7 @@ def test_bad_state_changes_nothing(batches, device):
     for state, message in [
         (run.optimizer.state_dict(), "does not come from"),
         (None, "does not come from"),
-        (good | {"version": 2}, "version 2"),
+        (good | {"version": 3}, "version 3"),
         (good | {"controls": {}}, "incomplete"),
         (good | {"accumulate": 3}, "accumulate=2"),
         (with_control("other.weight:accumulated", torch.zeros(3)), "other.weight"),

@@ -59,5 +59,9 @@ def Amp_ConvolutionKind : Amp_Enum<"ConvolutionKind",
     ["Direct", "Transposed", "Weight"]>;
 def Amp_Cell : Amp_Enum<"Cell", "the cell of a recurrent layer",
     ["LSTM", "GRU", "Tanh", "Relu"]>;
+def Amp_Width : Amp_Enum<"Width", "how much of a matrix op is f32",
+    ["Narrow", "Wide_Result", "Wide"]>;
+def Amp_ProbeRole : Amp_Enum<"ProbeRole", "what a probed value is",
+    ["Given", "Constant", "Computed", "Operand", "Product", "Outcome"]>;
 
 #endif // AMPC_DIALECT_BASE_TD

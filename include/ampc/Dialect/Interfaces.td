@@ -34,6 +34,18 @@ def Amp_Composite : Amp_Interface<"Composite"> {
   ];
 }
 
+def Amp_Bounded : Amp_Interface<"Bounded"> {
+  let description = [{
+    An op that says something of its first result's values. Of any other op's
+    results, nothing is assumed.
+  }];
+  let methods = [
+    InterfaceMethod<"The first result's range, given those of the operands.",
+      "::ampc::Range", "inferRange",
+      (ins "::llvm::ArrayRef<::ampc::Range>":$operands)>
+  ];
+}
+
 def Amp_MatrixOp : Amp_Interface<"MatrixOp"> {
   let description = [{
     An op that gains from 16-bit operands. It accumulates in f32, so its result

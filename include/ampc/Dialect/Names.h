@@ -19,8 +19,15 @@ inline constexpr llvm::StringLiteral kArenaBytes = "amp.arena_bytes";
 /// Op attribute, from --amp-plan-memory: for each result, an offset in the
 /// arena or the state that it overwrites.
 inline constexpr llvm::StringLiteral kPlaces = "amp.places";
-/// Op attribute, from --amp-assign-precision: why the op has its types.
+/// Attributes of a matrix op, from --amp-choose-precision: the name that
+/// repairs know it by, its `Width`, and why it has that.
+inline constexpr llvm::StringLiteral kOpName = "amp.op";
+inline constexpr llvm::StringLiteral kWidth = "amp.width";
 inline constexpr llvm::StringLiteral kReason = "amp.reason";
+/// Module attributes, from the probing passes: `runtime::Program::narrowLimit`,
+/// and a dictionary for each `runtime::Probe`.
+inline constexpr llvm::StringLiteral kNarrowLimit = "amp.narrow_limit";
+inline constexpr llvm::StringLiteral kProbes = "amp.probes";
 /// Attribute of a function's argument or result: its name for the host.
 inline constexpr llvm::StringLiteral kName = "amp.name";
 /// Attributes of the arguments of `@forward`, which docs/ir.md explains.

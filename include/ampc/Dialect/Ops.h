@@ -3,6 +3,7 @@
 #ifndef AMPC_DIALECT_OPS_H
 #define AMPC_DIALECT_OPS_H
 
+#include "ampc/Dialect/Range.h"
 #include "mlir/Bytecode/BytecodeOpInterface.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"

@@ -3,7 +3,7 @@
 #ifndef AMPC_JIT_COMPILER_H
 #define AMPC_JIT_COMPILER_H
 
-#include "ampc/Runtime/Program.h"
+#include "ampc/Runtime/Diagnosis.h"
 
 #include <string_view>
 
@@ -28,6 +28,10 @@ Compiled<runtime::Program> compile(const CompileRequest &request);
 
 /// Runs the pipeline, and prints the module with its source locations.
 Compiled<std::string> lower(const CompileRequest &request);
+
+/// The JSON of `ampc_explain`, and that of `ampc_trainer_measure`.
+Compiled<std::string> explain(const CompileRequest &request);
+std::string toJson(const runtime::Readings &readings);
 
 } // namespace ampc
 

@@ -44,6 +44,8 @@ public:
   /// Runs the commands to their end, and gives the seconds that each took.
   virtual std::vector<double> profile(std::span<std::byte *const> bases,
                                       std::byte *workspace) = 0;
+  /// Where the latest run's copy of an input is, or null if it made none.
+  virtual std::byte *copyOfInput(size_t input) const { return nullptr; }
 };
 
 class Backend {

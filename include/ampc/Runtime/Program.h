@@ -184,8 +184,15 @@ enum class VerdictField {
   Applied,
   Skipped,
   Fault,
+  Symptom,
+  /// "amp:growth_tracker" as the step found it.
+  Streak,
   Size
 };
+
+/// The values of the state "amp:spoiled". An unsound window is skipped, and is
+/// not the scale's fault.
+enum class WindowCondition : int64_t { Clean, Unsound, Overflowed };
 
 /// Makes the verdict visible to the host without waiting for later commands.
 struct Publish {
@@ -200,6 +207,7 @@ using Command =
 struct Note {
   std::string kind, name, source;
   int64_t bytes = 0, flops = 0;
+  std::string module{};
 };
 
 struct Entry {
@@ -283,6 +291,25 @@ struct CudaKernel : CudaShares {
   std::string ptx{};
 };
 
+/// A value that a replay measures. Its outputs are its least element, its
+/// greatest, and a sample if `sampleSize` is not zero.
+struct Probe {
+  /// As `ampc::ProbeRole`, which the op reference explains under `amp.probe`.
+  enum class Role { Given, Constant, Computed, Operand, Product, Outcome };
+
+  Role role = Role::Computed;
+  bool isGradient = false;
+  /// Whether the step itself stores it in 16 bits.
+  bool isNarrow = false;
+  /// `name` is that of a matrix op, an input or a state, or else empty.
+  std::string op, name, module, source;
+  /// The nearest probes that it is computed from, all of them earlier ones.
+  std::vector<uint32_t> parents;
+  /// The range that the analysis predicts.
+  double low = 0, high = 0;
+  int64_t sampleSize = 0;
+};
+
 struct Program {
   /// "cpu", "sm_80" or "sm_90".
   std::string target;
@@ -300,6 +327,11 @@ struct Program {
   std::optional<Region> region;
   /// What a verdict's fault n > 0 means is `faults[n - 1]`.
   std::vector<std::string> faults;
+
+  /// Of a program compiled with the option `probes`, in the outputs' order.
+  std::vector<Probe> probes;
+  /// The least magnitude that overflows the 16-bit type.
+  double narrowLimit = 0;
 
   std::vector<CpuKernel> cpuKernels;
   std::vector<CudaKernel> cudaKernels;

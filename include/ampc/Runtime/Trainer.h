@@ -4,6 +4,7 @@
 #define AMPC_RUNTIME_TRAINER_H
 
 #include "ampc/Runtime/Device.h"
+#include "ampc/Runtime/Diagnosis.h"
 
 #include <functional>
 #include <map>
@@ -49,7 +50,20 @@ public:
                 std::span<const ampc_tensor> outputGradients,
                 std::span<const std::byte> saved);
 
+  ampc_symptom awaitSymptom();
+  void excuseScale();
+  std::span<const ampc_finding> diagnose(const Program &program,
+                                         const ampc_batch *batch);
+  Readings measure(const Program &program, const ampc_batch *batch,
+                   bool everyOp);
+
 private:
+  static constexpr std::string_view kWindow = "amp:window",
+                                    kSpoiled = "amp:spoiled",
+                                    kCounter = "amp:counter",
+                                    kScale = "amp:scale",
+                                    kGrowthTracker = "amp:growth_tracker";
+
   struct State {
     ampc_type type = AMPC_F32;
     std::vector<int64_t> shape;
@@ -80,6 +94,17 @@ private:
     std::map<std::string, std::unique_ptr<LoadedProgram>> partialForms;
   };
 
+  /// A batch that can be replayed. The inputs of a region's backward pass end
+  /// in the outputs' gradients, and the options name the outputs that have
+  /// none.
+  struct Rerun {
+    const LoadedProgram &loaded;
+    std::vector<std::byte *> inputs;
+    std::string options;
+  };
+
+  Rerun prepareRerun(const Program &program, const ampc_batch *batch);
+  Readings replay(const Rerun &rerun, const std::string &options, float scale);
   States createMissingStates(const Program &program);
   LoadedProgram prepare(std::shared_ptr<const Program> program);
   LoadedProgram prepareAccepted(const std::shared_ptr<const Program> &program,
@@ -111,11 +136,18 @@ private:
   std::map<const Program *, LoadedProgram> programs;
   /// The program whose verdict is the latest.
   std::shared_ptr<const Program> latest;
+  /// Where that step's inputs are, or empty if they have been overwritten.
+  std::vector<std::byte *> latestInputs;
+  /// Whether the latest forward pass of a region published a verdict.
+  std::optional<bool> latestRegionPublished;
   /// Rises whenever a parameter may have changed.
   uint64_t parameterVersion = 1;
   /// Mirrors "amp:window", so that choosing an entry waits for no device.
   std::optional<int64_t> windowPosition;
   std::vector<ampc_timing> timings;
+  std::vector<ampc_finding> findings;
+  /// Keeps the findings' texts alive.
+  std::shared_ptr<const Program> diagnosed;
 };
 
 } // namespace ampc::runtime

@@ -14,6 +14,9 @@ defvar PrecisionOptions = [
          "f16 or bf16", "::ampc::narrowTypeValues()">
 ];
 
+defvar TargetOption =
+  Option<"target", "target", "std::string", [{"cpu"}], "cpu, sm_80 or sm_90">;
+
 def Specialize : Amp_Pass<"amp-specialize"> {
   let summary = "Turns symbolic sizes into numbers";
   let description = [{
@@ -84,6 +87,34 @@ def PropagateLayout : Amp_Pass<"amp-propagate-layout"> {
   }];
 }
 
+def ChoosePrecision : Amp_Pass<"amp-choose-precision"> {
+  let summary = "Decides how much of each matrix op stays f32, and why";
+  let description = [{
+    Changes no type. Afterwards each matrix op has a name, which is its module
+    and its number among that module's matrix ops, and a width with its reason.
+    The width follows from pins, from the repairs in `widen` and `widen-result`,
+    from the ranges of the operands, and from the digits that the result's users
+    need. A name that no op has is ignored, since another trace of the model may
+    have that op.
+
+    ```mlir
+    %angles = amp.matmul %positions, %frequencies
+    %y = math.cos %angles
+    ```
+    gains
+    ```mlir
+    {amp.op = "rotary#0", amp.width = "wide",
+     amp.reason = "an operand holds 1023 evenly spaced positions, ..."}
+    ```
+  }];
+  let options = PrecisionOptions # [
+    TargetOption,
+    ListOption<"widen", "widen", "std::string", "The ops that are all f32">,
+    ListOption<"widenResult", "widen-result", "std::string",
+               "The ops whose result is f32">
+  ];
+}
+
 def ExpandAttention : Amp_Pass<"amp-expand-attention"> {
   let summary = "Writes out the attention that a back end cannot run whole";
   let description = [{
@@ -106,7 +137,7 @@ def ExpandAttention : Amp_Pass<"amp-expand-attention"> {
   }];
   let options = [
     Option<"all", "all", "bool", "false", "Expand every op">,
-    Option<"target", "target", "std::string", [{"cpu"}], "cpu, sm_80 or sm_90">,
+    TargetOption,
     PrecisionOptions[0]
   ];
 }
@@ -128,12 +159,11 @@ def CheckIndices : Amp_Pass<"amp-check-indices"> {
 }
 
 def AssignPrecision : Amp_Pass<"amp-assign-precision"> {
-  let summary = "Decides which values are stored in 16 bits";
+  let summary = "Stores values in 16 bits where that is safe";
   let description = [{
-    From O1, a matrix op that is not `pinned` reads 16-bit operands, and from O2
-    it stores a 16-bit result. All other arithmetic stays f32. Each cast sits at
-    the source of a chain of views, so the views stay free. Afterwards every
-    matrix op has an `amp.reason`.
+    Gives each matrix op the width that `--amp-choose-precision` chose, and
+    chooses likewise for any that has none. All other arithmetic stays f32. Each
+    cast sits at the source of a chain of views, so the views stay free.
 
     ```mlir
     %y = amp.matmul %x, %w : ... -> tensor<16x8xf32>
@@ -147,6 +177,74 @@ def AssignPrecision : Amp_Pass<"amp-assign-precision"> {
     ```
   }];
   let options = PrecisionOptions;
+}
+
+def CheckOverflow : Amp_Pass<"amp-check-overflow"> {
+  let summary = "Checks the f16 values whose overflow a later op could hide";
+  let description = [{
+    Afterwards an overflow at any f16 store of the forward pass makes the loss or
+    a checked value non-finite. A value needs no check if its range fits, or if
+    its infinity is sure to reach one of those.
+
+    ```mlir
+    %y16 = amp.matmul %x16, %w16
+    %z = math.tanh %y
+    ```
+    gains, for all three of its f16 values,
+    ```mlir
+    amp.check %y16
+    ```
+  }];
+}
+
+def InsertProbes : Amp_Pass<"amp-insert-probes"> {
+  let summary = "Marks the values and gradients that a replay measures";
+  let description = [{
+    Afterwards each matrix op's operands and result have a probe, and a tap for
+    their gradients. With `every-op`, so has each float that is not a plain view.
+    A probe says whether the chosen width stores its value in 16 bits. The
+    function asserts and stores nothing, and `unused-outputs` are detached.
+
+    ```mlir
+    %y = math.sqrt %x
+    ```
+    becomes
+    ```mlir
+    %tapped = amp.tap computed %x
+    %y = math.sqrt %tapped
+    amp.probe computed %y
+    ```
+  }];
+  let options = [
+    Option<"everyOp", "every-op", "bool", "false", "Probe all values">,
+    PrecisionOptions[1],
+    TargetOption,
+    ListOption<"unusedOutputs", "unused-outputs", "int64_t",
+               "The outputs of `@forward` that get no gradient">
+  ];
+}
+
+def CollectProbes : Amp_Pass<"amp-collect-probes"> {
+  let summary = "Returns each probe's least and greatest element";
+  let description = [{
+    Takes the place of loss scaling and the optimizer. Afterwards the function is
+    a lone `@forward` that holds both passes and returns only measurements. The
+    module lists the probes, each with the nearest ones that it is computed from.
+
+    ```mlir
+    amp.probe computed %y
+    ```
+    becomes
+    ```mlir
+    %least = amp.reduce min %y
+    %greatest = amp.reduce max %y
+    return %least, %greatest
+    ```
+  }];
+  let options = [
+    Option<"samples", "samples", "bool", "false",
+           "Also return a sample of each matrix op's result and its gradient">
+  ];
 }
 
 def Differentiate : Amp_Pass<"amp-differentiate"> {
@@ -234,10 +332,11 @@ def ExposeGradients : Amp_Pass<"amp-expose-gradients"> {
 }
 
 def ReportFaults : Amp_Pass<"amp-report-faults"> {
-  let summary = "Turns the assertions of `@forward` into a verdict";
+  let summary = "Turns the assertions and checks of `@forward` into a verdict";
   let description = [{
-    Afterwards the function has no `amp.assert`. It publishes its first broken
-    one as early as it can, and then leaves its buffers as they were.
+    Afterwards the function has no `amp.assert` or `amp.check`. It publishes its
+    first broken assertion, and whether a check failed, as early as it can. After
+    either it leaves its buffers as they were.
 
     ```mlir
     amp.assert %in_range, "an index is outside [0, 97)"
@@ -360,6 +459,10 @@ def Fuse : Amp_Pass<"amp-fuse"> {
     %y = amp.launch @elementwise_5f2c [16, 8] (%x, %bias)
     ```
   }];
+  let options = [
+    Option<"unfused", "unfused", "bool", "false",
+           "Give each op but a view a kernel of its own, for comparison">
+  ];
 }
 
 def BatchLaunches : Amp_Pass<"amp-batch-launches"> {
@@ -426,7 +529,7 @@ def GeneralizeKernels : Amp_Pass<"amp-generalize-kernels"> {
     ```
   }];
   let options = [
-    Option<"target", "target", "std::string", "\"cpu\"", "cpu, sm_80 or sm_90">
+    TargetOption
   ];
 }
 

@@ -170,11 +170,15 @@ struct LowerToVector : ampc::impl::LowerToVectorBase<LowerToVector> {
     startLowering(module, "cpu");
     auto builder = CodeBuilder::atBlockEnd(module.getLoc(), module.getBody());
     auto code = ModuleOp::create(builder, StringRef(kCode));
-    auto missing = module->getAttrOfType<ArrayAttr>(kMissing);
-    for (KernelOp kernel : module.getOps<KernelOp>())
-      if (!missing || llvm::is_contained(missing, FlatSymbolRefAttr::get(
-                                                      kernel.getSymNameAttr())))
-        lower(kernel, code, bits / 32);
+    SymbolTable symbols(module);
+    for (Attribute entry : entriesToLower(module)) {
+      auto name = dyn_cast<FlatSymbolRefAttr>(entry);
+      if (!name) {
+        emitError(module.getLoc(), "only CUDA runs launches in batches");
+        return signalPassFailure();
+      }
+      lower(symbols.lookup<KernelOp>(name.getAttr()), code, bits / 32);
+    }
   }
 
   static void lower(KernelOp kernel, ModuleOp code, int64_t lanes) {

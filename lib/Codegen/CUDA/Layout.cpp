@@ -112,15 +112,19 @@ static int64_t threadsFor(int64_t vectors, int64_t tail = 0) {
   return int64_t(llvm::PowerOf2Ceil(std::max(vectors, tail)));
 }
 
-/// Spreads a row over as few warps as can hold it.
+/// Spreads a row over as few warps as can hold it. A lone row has its block to
+/// itself, and so takes all the warps that it can use.
 static void layOutWholeRows(ThreadLayout &layout,
-                            const KernelAnalysis &analysis, bool inBatch) {
+                            const KernelAnalysis &analysis,
+                            const LaunchSizes &sizes, bool inBatch) {
   int64_t vectors = *analysis.mostColumns / layout.width;
   int64_t tail = *analysis.mostColumns % layout.width;
   int64_t columns = analysis.sumsColumns ? kMaxSummedColumns : kMaxHeldColumns;
   int64_t most = std::min(kMaxHeldVectors, columns / layout.width);
-  layout.threadsX = std::max(threadsFor(divideCeilSigned(vectors, most)),
-                             std::min(threadsFor(vectors, tail), kWarpSize));
+  bool isAlone = sizes.mostRows == 1 && sizes.rowMultiple != 0;
+  layout.threadsX = std::max(
+      threadsFor(divideCeilSigned(vectors, most)),
+      std::min(threadsFor(vectors, tail), isAlone ? kBlockThreads : kWarpSize));
   if (layout.threadsX > kBlockThreads)
     layout.threadsX = inBatch ? kBlockThreads : kLongRowThreads;
   else
@@ -229,7 +233,7 @@ ThreadLayout::ThreadLayout(const KernelAnalysis &analysis,
     threadsX = 1;
   } else if (analysis.reducesRows ||
              (analysis.sumsColumns && analysis.needsWholeRows())) {
-    layOutWholeRows(*this, analysis, inBatch);
+    layOutWholeRows(*this, analysis, sizes, inBatch);
   } else if (!transposed.empty()) {
     layOutTiles(*this, transposed, rowMultiple);
   } else if (analysis.sumsColumns) {

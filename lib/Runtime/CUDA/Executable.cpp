@@ -26,6 +26,9 @@ public:
   void run(std::span<std::byte *const> bases, std::byte *workspace) override;
   std::vector<double> profile(std::span<std::byte *const> bases,
                               std::byte *workspace) override;
+  std::byte *copyOfInput(size_t input) const override {
+    return staged.at(1 + input);
+  }
 
 private:
   struct Input {

@@ -1,1 +1,7 @@
-ampc_plain_library(ampc-runtime Device.cpp Regions.cpp Tensors.cpp Trainer.cpp)
+ampc_plain_library(ampc-runtime
+  Device.cpp
+  Diagnosis.cpp
+  Regions.cpp
+  Replay.cpp
+  Tensors.cpp
+  Trainer.cpp)

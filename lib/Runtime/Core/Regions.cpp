@@ -7,29 +7,6 @@
 
 namespace ampc::runtime {
 
-static std::byte *checkedOperand(Device &device, const Slot &slot,
-                                 const ampc_tensor &tensor) {
-  checkType({slot.type, slot.shape},
-            checkedTypeOf(tensor, slot.role, slot.name), slot.role, slot.name);
-  device.checkOperand(tensor.data, byteWidth(slot.type),
-                      [&] { return describe(slot.role, slot.name); });
-  return static_cast<std::byte *>(tensor.data);
-}
-
-static std::byte *checkedGradient(Device &device, const Slot &slot,
-                                  const ampc_tensor &tensor) {
-  auto name = [&] {
-    return "the gradient of " + describe(slot.role, slot.name);
-  };
-  device.checkOperand(tensor.data, sizeof(float), name);
-  TensorType expected{AMPC_F32, slot.shape},
-      found = checkedTypeOf(tensor, slot.role, slot.name);
-  if (found != expected)
-    throw Error(name() + " is " + found.str() + ", but must be " +
-                expected.str());
-  return static_cast<std::byte *>(tensor.data);
-}
-
 Trainer::LoadedProgram &Trainer::findRegion(const Program &program) {
   if (!program.region)
     throw Error("the program has no @forward; run it with ampc_trainer_step");
@@ -106,8 +83,13 @@ void Trainer::forward(const Program &program,
   setSavedBase(loaded, saved);
 
   const std::vector<std::string> &faults = loaded.program->faults;
+  latestInputs.clear();
+  latestRegionPublished = std::ranges::any_of(
+      loaded.program->region->forward.commands, [](const Command &command) {
+        return std::holds_alternative<Publish>(command);
+      });
   // The device holds one verdict.
-  if (!faults.empty())
+  if (*latestRegionPublished)
     latest.reset();
   loaded.forward->run(loaded.bases, workspace.get());
   if (faults.empty())
@@ -146,6 +128,7 @@ void Trainer::backward(const Program &program,
           checkedGradient(device, program.slots[slot], outputGradients[i]);
   setOwnBases(loaded);
   setSavedBase(loaded, saved);
+  latestInputs.clear();
   loaded.backward->run(loaded.bases, workspace.get());
 }
 

@@ -65,4 +65,27 @@ void checkCount(size_t declared, size_t found, const char *what) {
                 ", but the step was given " + std::to_string(found));
 }
 
+std::byte *checkedOperand(Device &device, const Slot &slot,
+                          const ampc_tensor &tensor) {
+  checkType({slot.type, slot.shape},
+            checkedTypeOf(tensor, slot.role, slot.name), slot.role, slot.name);
+  device.checkOperand(tensor.data, byteWidth(slot.type),
+                      [&] { return describe(slot.role, slot.name); });
+  return static_cast<std::byte *>(tensor.data);
+}
+
+std::byte *checkedGradient(Device &device, const Slot &slot,
+                           const ampc_tensor &tensor) {
+  auto name = [&] {
+    return "the gradient of " + describe(slot.role, slot.name);
+  };
+  device.checkOperand(tensor.data, sizeof(float), name);
+  TensorType expected{AMPC_F32, slot.shape},
+      found = checkedTypeOf(tensor, slot.role, slot.name);
+  if (found != expected)
+    throw Error(name() + " is " + found.str() + ", but must be " +
+                expected.str());
+  return static_cast<std::byte *>(tensor.data);
+}
+
 } // namespace ampc::runtime

@@ -3,7 +3,7 @@
 #ifndef AMPC_LIB_RUNTIME_CORE_TENSORS_H
 #define AMPC_LIB_RUNTIME_CORE_TENSORS_H
 
-#include "ampc/Runtime/Backend.h"
+#include "ampc/Runtime/Device.h"
 
 #include <string_view>
 
@@ -34,6 +34,12 @@ void checkType(TensorType declared, TensorType found, ampc_role role,
 
 /// Throws unless the host gave as many tensors as a program declared.
 void checkCount(size_t declared, size_t found, const char *what);
+
+/// The memory of a tensor that kernels use where it lies, or of its gradient.
+std::byte *checkedOperand(Device &device, const Slot &slot,
+                          const ampc_tensor &tensor);
+std::byte *checkedGradient(Device &device, const Slot &slot,
+                           const ampc_tensor &tensor);
 
 } // namespace ampc::runtime
 

@@ -5,8 +5,6 @@
 
 namespace ampc::runtime {
 
-static constexpr std::string_view kWindow = "amp:window";
-
 static bool isState(const Slot &slot) {
   return slot.role != AMPC_ROLE_INPUT && slot.role != AMPC_ROLE_OUTPUT;
 }
@@ -143,7 +141,10 @@ void Trainer::makeRoomFor(const LoadedProgram &loaded) {
                             &loaded.forward, &loaded.backward})
     if (*entry)
       workspaceBytes = std::max(workspaceBytes, (*entry)->workspaceBytes());
+  if (workspaceBytes > capacityOf(workspace))
+    latestInputs.clear();
   grow(arena, loaded.program->arenaBytes);
+  latestInputs.reserve(loaded.inputCount);
   grow(workspace, workspaceBytes);
 }
 
@@ -296,9 +297,10 @@ void Trainer::advance(const Program &program,
   bool accumulates = program.window > 1;
   int64_t position = accumulates ? getWindowPosition() : 0;
   bool updates = position >= program.window - 1;
+  Executable &executable = updates ? *loaded.train : *loaded.accumulate;
   try {
     run(updates ? loaded.program->train : loaded.program->accumulate,
-        updates ? *loaded.train : *loaded.accumulate, loaded.bases);
+        executable, loaded.bases);
   } catch (...) {
     // There is no telling how far the device got.
     ++parameterVersion;
@@ -312,6 +314,12 @@ void Trainer::advance(const Program &program,
   if (updates)
     noteUpdate(loaded);
   latest = loaded.program;
+  latestRegionPublished.reset();
+  latestInputs.clear();
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    std::byte *copy = executable.copyOfInput(i);
+    latestInputs.push_back(copy ? copy : loaded.bases[1 + i]);
+  }
 }
 
 void Trainer::step(const Program &program, std::span<const ampc_tensor> inputs,

@@ -54,11 +54,11 @@ static LaunchOp launch(OpBuilder &builder, const Group &group,
 
 /// Appends the launches and calls in their new order, and then lets the old
 /// tensor ops die.
-static void fuse(Block &body, KernelLibrary &library) {
+static void fuse(Block &body, KernelLibrary &library, bool isUnfused) {
   eraseDeadOps(body);
   for (LoopOp loop : body.getOps<LoopOp>())
-    fuse(*loop.getBody(), library);
-  StoredValues stored(body);
+    fuse(*loop.getBody(), library, isUnfused);
+  StoredValues stored(body, isUnfused);
   Operation *end = body.getTerminator();
   OpBuilder builder(end);
   SmallVector<std::tuple<Value, Value>> replacements;
@@ -82,6 +82,8 @@ static void fuse(Block &body, KernelLibrary &library) {
 
 namespace {
 struct FusePass : impl::FuseBase<FusePass> {
+  using Base::Base;
+
   void runOnOperation() override {
     SmallVector<func::FuncOp> functions(getOperation().getOps<func::FuncOp>());
     if (functions.empty())
@@ -104,7 +106,7 @@ struct FusePass : impl::FuseBase<FusePass> {
     }
     KernelLibrary library(functions.front());
     for (func::FuncOp function : functions)
-      fuse(function.front(), library);
+      fuse(function.front(), library, unfused);
   }
 };
 } // namespace

@@ -125,7 +125,7 @@ void Grouper::placeRoot(Value root, ArrayRef<NodeId> after) {
 
   if (auto scatter = root.getDefiningOp<ScatterAddOp>()) {
     read(arrival, storageOf(scatter.getBase()));
-  } else {
+  } else if (!stored.isUnfused) {
     for (NodeId id : candidatesFor(root, arrival, grid.points()))
       if (id >= firstOpen && tryJoin(id, root, arrival))
         return;

@@ -27,7 +27,7 @@ bool StoredValues::contains(Value value) const {
   return !op || isa<LoadOp>(op) || isCall(op) || isRoot(value);
 }
 
-StoredValues::StoredValues(Block &body) {
+StoredValues::StoredValues(Block &body, bool isUnfused) : isUnfused(isUnfused) {
   for (Operation &op : body)
     pinOperands(&op);
   // The most reindexings between a value and the stored ones that it reads.
@@ -251,6 +251,8 @@ struct Demand {
 bool StoredValues::isWorthStoring(Value value) const {
   if (value.getDefiningOp()->getNumOperands() == 0)
     return false;
+  if (isUnfused)
+    return true;
   Recipe recipe(*this, value);
   Demand demand(*this, value);
   if (recipe.work > kMostWork || recipe.reads.size() > kMostReads ||

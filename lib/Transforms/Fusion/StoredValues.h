@@ -24,7 +24,10 @@ class StoredValues {
 public:
   /// Also rewrites the operands of calls, stores and the terminator, each into
   /// a stored value or an `amp.strided` of one.
-  explicit StoredValues(mlir::Block &body);
+  explicit StoredValues(mlir::Block &body, bool isUnfused = false);
+
+  /// Whether each op but a view is stored, and has a kernel to itself.
+  const bool isUnfused;
 
   /// Whether a kernel computes the value and may write it.
   bool isRoot(mlir::Value value) const { return roots.contains(value); }

@@ -36,6 +36,12 @@ class Forward:
     def inputs(self, batch: Sequence[Tensor]) -> list[Tensor]:
         return [batch[position] for position in self.positions] + self.captured
 
+    def input_names(self, structure: _tree.Structure) -> list[str]:
+        paths = _tree.tensor_paths(structure, "batch")
+        return [paths[position] for position in self.positions] + ["a tensor from outside the batch"] * len(
+            self.captured
+        )
+
     def computes_the_same_as(self, other: "Forward") -> bool:
         mine, theirs = ([line.partition(' loc("')[0] for line in forward.lines] for forward in (self, other))
         pairs = zip(self.captured, other.captured, strict=True)

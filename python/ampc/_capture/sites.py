@@ -1,8 +1,10 @@
 """Finds where in the user's model an op comes from."""
 
+import contextlib
 import fnmatch
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
 from types import CodeType
 
 import torch
@@ -10,6 +12,18 @@ from torch import nn
 
 from ampc._errors import Error, error_at_user_line, frames, own_line, user_line
 from ampc._ir.graph import Site
+
+_GIVEN_MODULE = ContextVar("module", default="")
+
+
+@contextlib.contextmanager
+def within_module(path: str) -> Iterator[None]:
+    """Names the module of the ops in a graph of Dynamo's, which runs none."""
+    token = _GIVEN_MODULE.set(path)
+    try:
+        yield
+    finally:
+        _GIVEN_MODULE.reset(token)
 
 
 def pinned_modules(model: nn.Module, globs: Iterable[str]) -> set[int]:
@@ -60,7 +74,8 @@ class Sites:
         if own != place:
             self.origins[f"{place[0]}:{place[1]}"].add(f"{own[0]}:{own[1]}")
         pinned = module in self._pinned or not torch.is_autocast_enabled(self._device_type)
-        return Site("" if module is None else self._paths[module], *place, pinned, torch.is_grad_enabled())
+        path = _GIVEN_MODULE.get() if module is None else self._paths[module]
+        return Site(path, *place, pinned, torch.is_grad_enabled())
 
 
 def refuse_custom_function() -> None:

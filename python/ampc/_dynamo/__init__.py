@@ -9,6 +9,7 @@ from ampc._dynamo import recurrent, report, scope
 from ampc._dynamo.normalize import Switches
 from ampc._dynamo.options import Options
 from ampc._dynamo.program import Program
+from ampc._region import is_recomputing
 from ampc._settings import require
 
 
@@ -29,6 +30,9 @@ class _Backend:
 
         def run(*inputs: Any) -> Any:
             is_nested = Switches.current().nesting > 0
+            if is_recomputing() and list(programs) == [False]:
+                # Activation checkpointing opens a disabled autocast where the first pass had none.
+                is_nested = False
             if is_nested not in programs:
                 programs[is_nested] = Program(module, parsed)
             return programs[is_nested](*inputs)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
+from ampc._capture.sites import within_module
 from ampc._dynamo import nodes
 from ampc._dynamo.classify import Kind, Role
 from ampc._dynamo.normalize import Normalized, mode
@@ -56,7 +57,10 @@ class Evaluator:
         torch._C._set_grad_enabled(mode(node).grad)
         if traced:
             torch.set_autocast_enabled(self.device.type, mode(node).dtype != torch.float32)
-        result = self._functions[node](*args, **kwargs)
+            with within_module(nodes.module_of(node)):
+                result = self._functions[node](*args, **kwargs)
+        else:
+            result = self._functions[node](*args, **kwargs)
         if node in self._unshared:
             operands = (leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor))
             if traced or any(torch._C._is_alias_of(result, tensor) for tensor in operands):  # type: ignore[attr-defined]

@@ -16,6 +16,8 @@ from ampc._errors import is_installed, is_users
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 Place = tuple[str, int]
+_PATH_ROOT = re.compile(r"[LG]\['\w+'\]")
+_PATH_STEP = re.compile(r"[^.,()\[\]' ]+")
 _FRAME = re.compile(r'^  File "(.*)", line (\d+), in ', re.MULTILINE)
 
 
@@ -66,6 +68,13 @@ def memory_order(tensor: Tensor) -> tuple[int, ...] | None:
 
 def name(node: Node) -> str:
     return str(getattr(node.target, "__name__", node.target))
+
+
+def module_of(node: Node) -> str:
+    """Dynamo spells the path from a local or global variable, as in `L['self'].blocks[0]._modules['mlp']`."""
+    path, _ = next(reversed((node.meta.get("nn_module_stack") or {"": ("", None)}).values()))
+    steps = _PATH_STEP.findall(_PATH_ROOT.sub("", path))
+    return ".".join(step for step in steps if step not in ("_modules", "getattr"))
 
 
 def users_places(stack: list[Place]) -> list[Place]:

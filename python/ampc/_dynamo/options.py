@@ -24,16 +24,20 @@ class Options:
     opt_level: str | None = None
     dtype: torch.dtype | None = None
     verbose: bool = False
+    repair: bool = True
 
     @classmethod
     def parse(cls, given: Mapping[str, Any] | None) -> "Options":
         known = [field.name for field in dataclasses.fields(cls)]
         for name in given or {}:
-            require(name in known, "an option of the ampc back end", "'opt_level', 'dtype' or 'verbose'", name)
+            require(
+                name in known, "an option of the ampc back end", "'opt_level', 'dtype', 'repair' or 'verbose'", name
+            )
         options = cls(**given or {})
         if options.opt_level is not None:
             require_level(options.opt_level)
         require(options.dtype in (None, *SIXTEEN_BITS), "dtype", "torch.bfloat16 or torch.float16", options.dtype)
+        require(isinstance(options.repair, bool), "repair", "True or False", options.repair)
         return options
 
     @property
@@ -50,5 +54,7 @@ class Options:
             return torch.float32
         return torch.float32 if self.opt_level == "O0" else dtype
 
-    def region(self, function: Callable[..., Any], dtype: torch.dtype) -> Region:
-        return Region(function, "O0") if dtype == torch.float32 else Region(function, self.opt_level or "O2", dtype)
+    def region(self, function: Callable[..., Any], dtype: torch.dtype, key: str = "") -> Region:
+        if dtype == torch.float32:
+            return Region(function, "O0")
+        return Region(function, self.opt_level or "O2", dtype, repair=self.repair, key=key)

@@ -1,5 +1,6 @@
 """A stage that ampc compiles."""
 
+import hashlib
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -33,6 +34,16 @@ def _from_memory_order(value: Any, order: Order) -> Any:
     return value if order is None else value.permute(inverse_permutation(order))
 
 
+def _digest(stage: Stage) -> str:
+    """The same in every run of one model, whatever the sizes of its batches."""
+    ops = [
+        (nodes.module_of(node), nodes.name(node))
+        for node in stage.nodes
+        if node.op != "placeholder" and nodes.tensors(node)
+    ]
+    return hashlib.sha256(repr(ops).encode()).hexdigest()[:16]
+
+
 class Piece:
     """A region takes and gives contiguous tensors. Each passes in its memory order, and so keeps PyTorch's strides."""
 
@@ -62,7 +73,7 @@ class Piece:
         self._tracks_gradients = any(mode(node).grad for node in stage.nodes)
         self._multiplies_matrices = any(roles[node].multiplies_matrices for node in stage.nodes)
         self._shapes: set[Hashable] = set()
-        self.region = options.region(self._trace, stage.dtype)
+        self.region = options.region(self._trace, stage.dtype, _digest(stage))
         has_tensors = any(tensor.device == evaluator.device for node in inputs for tensor in nodes.tensors(node))
         self._is_compiled = has_tensors and bool(self._outputs or writes)
 

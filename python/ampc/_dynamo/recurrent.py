@@ -27,9 +27,9 @@ _NATIVE: Any = torch._VF
 
 
 @functools.cache
-def _region(options: Options, dtype: torch.dtype, *_layer: object) -> Region:
+def _region(options: Options, dtype: torch.dtype, *layer: object) -> Region:
     """Each kind of layer has its own, and so its own plans."""
-    return options.region(run_layers, dtype)
+    return options.region(run_layers, dtype, repr(layer))
 
 
 def forget() -> None:

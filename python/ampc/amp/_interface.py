@@ -12,17 +12,20 @@ from torch.optim import Optimizer
 
 from ampc._errors import error_at_user_line, user_line
 from ampc._foreign_scalers import APEX_KEY, read_scalers
+from ampc._region_watch import PROCESS
+from ampc._repairs import Repairs
 from ampc._settings import LossScale, require
 from ampc.amp._gradients import Gradients, parameters_of
 from ampc.amp._guard import Guard, find_guard
 from ampc.amp._models import check_model, compile_in_place
 from ampc.amp._policy import choose_policy, count, flag
-from ampc.amp._scaler import Scaler
+from ampc.amp._scaler import Backward, Scaler
 from ampc.amp._state import STATE
 
 _Models = TypeVar("_Models", bound=nn.Module | Sequence[nn.Module])
 _Optimizers = TypeVar("_Optimizers", bound=Optimizer | Sequence[Optimizer])
 _T = TypeVar("_T")
+_REPAIRS_KEY, _REPAIRS_VERSION = "ampc_repairs", 1
 
 
 def _listed(name: str, given: Any, kind: type[_T]) -> list[_T]:
@@ -56,11 +59,13 @@ def initialize(
     verbosity: int = 1,
     min_loss_scale: float | str | None = None,
     max_loss_scale: float | str | None = 2.0**24,
+    *,
+    repair: bool | str = True,
 ) -> Any:
     """Compiles the models and guards the optimizers, in place, and returns them as they were given.
 
     The keywords are Apex's, and may be strings. Parameters and batch norm stay float32 whatever they say.
-    If this raises an error, nothing has changed.
+    `repair` is as for `compile_step`. If this raises an error, nothing has changed.
     """
     result = models if optimizers is None else (models, optimizers)
     if not flag("enabled", enabled):
@@ -76,6 +81,7 @@ def initialize(
         cast_model_outputs=cast_model_outputs,
         min_loss_scale=min_loss_scale,
         max_loss_scale=max_loss_scale,
+        repair=repair,
     )
     scalers = [Scaler(loss_id, policy.loss_scale) for loss_id in range(count("num_losses", num_losses, 1))]
     is_verbose = count("verbosity", verbosity, 0) > 0
@@ -84,6 +90,7 @@ def initialize(
     for model in all_models:
         check_model(model)
 
+    PROCESS.forget_loaded_repairs()
     for model in all_models:
         compile_in_place(model, policy, STATE.buffers)
     for optimizer in all_optimizers:
@@ -119,10 +126,13 @@ def scale_loss(
     together = [_guard_of(optimizer).gradients for optimizer in _listed("optimizers", optimizers, Optimizer)]
     if any(gradients.is_in_backward for gradients in together):
         raise error_at_user_line("one amp.scale_loss is within another of the same optimizer. Put it after")
+    PROCESS.settle()
     scaled = Gradients.scale(together, STATE.scalers[loss_id], loss)
+    outer, PROCESS.scaling = PROCESS.scaling, Backward(STATE.scalers[loss_id])
     try:
         yield scaled
     finally:
+        PROCESS.scaling = outer
         for gradients in together:
             gradients.is_in_backward = False
         if not delay_unscale:
@@ -137,11 +147,26 @@ def master_params(optimizer: Optimizer) -> Iterator[Tensor]:
 
 
 def state_dict(destination: dict[str, Any] | None = None) -> dict[str, Any]:
-    """The scalers, in Apex's form."""
+    """The scalers, in Apex's form, and any repairs."""
     STATE.require_initialized("state_dict")
+    repairs = PROCESS.save_repairs()
     state = OrderedDict() if destination is None else destination
     state.update({APEX_KEY.format(scaler.loss_id): scaler.save() for scaler in STATE.scalers})
+    if repairs and STATE.scalers:
+        # Apex refuses any other key beside the scalers, and ignores one within them.
+        state[APEX_KEY.format(0)][_REPAIRS_KEY] = {"version": _REPAIRS_VERSION, "regions": repairs}
     return state
+
+
+def _read_repairs(state: Mapping[str, Any]) -> dict[str, Repairs]:
+    saved = state.get(APEX_KEY.format(0), {}).get(_REPAIRS_KEY, {"version": _REPAIRS_VERSION, "regions": {}})
+    if (
+        not isinstance(saved, Mapping)
+        or saved.get("version") != _REPAIRS_VERSION
+        or not isinstance(saved.get("regions"), Mapping)
+    ):
+        raise error_at_user_line("cannot load this state: its repairs are damaged, or are a newer ampc's")
+    return {key: Repairs.load(repairs) for key, repairs in saved["regions"].items()}
 
 
 def load_state_dict(state: Mapping[str, Any]) -> None:
@@ -152,11 +177,13 @@ def load_state_dict(state: Mapping[str, Any]) -> None:
     saved = read_scalers(state)
     if not saved and state != {}:
         raise error_at_user_line("cannot load this state: it does not come from amp.state_dict() or a GradScaler")
+    repairs = _read_repairs(state)
     if "scale" in state:
         saved *= len(STATE.scalers)
     pairs = [(scaler, each, scaler.rule_after(each)) for scaler, each in zip(STATE.scalers, saved, strict=False)]
     if len(saved) != len(STATE.scalers):
         message = f"the state has {len(saved)} loss scalers, but num_losses is {len(STATE.scalers)}"
         warnings.warn_explicit(f"{message}: {len(pairs)} are loaded", UserWarning, *user_line())
+    PROCESS.load_repairs(repairs)
     for scaler, each, rule in pairs:
         scaler.load(each, rule)

@@ -21,7 +21,7 @@ def check_model(model: nn.Module) -> None:
 
 def compile_in_place(model: nn.Module, policy: Policy, buffers: StagedBuffers) -> None:
     """Uses the hook behind `Module.compile`, which copies and pickles of the model leave out."""
-    options: dict[str, Any] = {"opt_level": policy.opt_level, "dtype": policy.dtype}
+    options: dict[str, Any] = {"opt_level": policy.opt_level, "dtype": policy.dtype, "repair": policy.repair}
 
     # Dynamo starts no graph in PyTorch's own code, such as that of a Sequential.
     def call_model(*args: Any, **keywords: Any) -> Any:

@@ -17,6 +17,7 @@ class Policy:
     dtype: torch.dtype
     loss_scale: LossScale | float
     output_dtype: torch.dtype | None
+    repair: bool
 
 
 def _given(value: Any) -> Any:
@@ -79,6 +80,7 @@ def choose_policy(
     cast_model_outputs: Any,
     min_loss_scale: Any,
     max_loss_scale: Any,
+    repair: Any,
 ) -> Policy:
     """A keyword that is not `None` overrides the level."""
     require_level(opt_level)
@@ -96,4 +98,5 @@ def choose_policy(
         dtype=cast if cast in NARROW else torch.float16,
         loss_scale=_scale_rule(scale, _given(min_loss_scale), _given(max_loss_scale)),
         output_dtype=_float_type("cast_model_outputs", cast_model_outputs),
+        repair=flag("repair", repair) is not False,
     )

@@ -17,14 +17,19 @@ class Scaler:
         # Replaced and never written, since gradients remember the scale that they carry.
         self.scale = _scalar(rule.init if isinstance(rule, LossScale) else rule, torch.float32)
         self._clean_steps = _scalar(0, torch.int64)
+        self.adjustments = 0
+        self._is_excused = False
+        self._before = self.scale, self._clean_steps
 
     def move_to(self, device: torch.device) -> None:
         self.scale, self._clean_steps = self.scale.to(device), self._clean_steps.to(device)
 
     def adjust(self, non_finite: Tensor, is_excused: Tensor) -> None:
         """Follows one backward pass. If it was excused, no scale could have kept its gradients finite."""
-        rule = self.rule
-        if not isinstance(rule, LossScale):
+        rule, self._before = self.rule, (self.scale, self._clean_steps)
+        self.adjustments += 1
+        was_excused, self._is_excused = self._is_excused, False
+        if was_excused or not isinstance(rule, LossScale):
             return
         self.move_to(non_finite.device)
         overflowed, clean = non_finite & ~is_excused, ~(non_finite | is_excused)
@@ -33,6 +38,13 @@ class Scaler:
         factor = torch.where(overflowed, rule.backoff_factor, torch.where(grows, rule.growth_factor, 1.0))
         self.scale = (self.scale * factor).clamp(rule.min, rule.max).float()
         self._clean_steps = streak.masked_fill(overflowed | grows, 0)
+
+    def excuse(self, adjustment: int) -> None:
+        """Calls that adjustment off, or takes it back if it is the latest."""
+        if adjustment == self.adjustments:
+            self._is_excused = True
+        elif adjustment == self.adjustments - 1:
+            self.scale, self._clean_steps = self._before
 
     def save(self) -> dict[str, Any]:
         """Apex's form. It ignores other keys, so a rule that is not the default can go along."""
@@ -49,6 +61,20 @@ class Scaler:
             self.rule = rule
             self.scale = _scalar(rule.clamp(saved.scale), torch.float32)
             self._clean_steps = _scalar(saved.clean_steps, torch.int64)
+
+
+class Backward:
+    """One backward pass at a scaler's scale, as the regions that diagnose it see it."""
+
+    def __init__(self, scaler: Scaler) -> None:
+        self._scaler, self._scale, self._adjustment = scaler, scaler.scale, scaler.adjustments
+
+    def is_at_floor(self) -> bool:
+        rule = self._scaler.rule
+        return not isinstance(rule, LossScale) or rule.is_at_floor(float(self._scale))
+
+    def excuse(self) -> None:
+        self._scaler.excuse(self._adjustment)
 
 
 def _scalar(number: float | None, dtype: torch.dtype) -> Tensor:

@@ -1,0 +1,259 @@
+// A replay in f32 settles nearly every case: it shows whether f32 fails too,
+// and else which of the values that the step narrows are too large. Only if
+// none is does a replay in 16 bits look for the first failure, and try repairs
+// on it.
+
+#include "ampc/Runtime/Diagnosis.h"
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+#include <span>
+
+namespace ampc::runtime {
+namespace {
+
+using Role = Probe::Role;
+using Findings = std::vector<ampc_finding>;
+
+constexpr const char *kWiden = "widen", *kWidenResult = "widen-result";
+
+double magnitudeOf(const Reading &reading) {
+  return std::isnan(reading.greatest)
+             ? reading.greatest
+             : std::max(std::abs(reading.least), std::abs(reading.greatest));
+}
+
+bool isFinite(const Reading &reading) {
+  return std::isfinite(magnitudeOf(reading));
+}
+
+ampc_finding findingAt(const Probe &probe, ampc_cause cause, double magnitude,
+                       const char *repair = "") {
+  return {cause,
+          probe.isGradient,
+          probe.op.c_str(),
+          probe.name.c_str(),
+          probe.module.c_str(),
+          probe.source.c_str(),
+          magnitude,
+          repair};
+}
+
+/// The probe at which the failure of `last` began. Masks put -inf into many
+/// values on purpose, so a NaN or +inf is followed first, and a constant is
+/// blamed last.
+size_t findCulprit(const Readings &readings, size_t last) {
+  std::vector<size_t> culprits;
+  auto roleOfCulprit = [&](size_t index) {
+    return readings.all[culprits[index]].probe->role;
+  };
+  auto suspicion = [&](size_t index) {
+    const Reading &reading = readings.all[index];
+    return std::tuple(!isFinite(reading), std::isnan(reading.greatest),
+                      roleOfCulprit(index) != Role::Constant,
+                      std::isinf(reading.greatest),
+                      roleOfCulprit(index) != Role::Given);
+  };
+  for (size_t index = 0; index <= last; ++index) {
+    const Reading &reading = readings.all[index];
+    const std::vector<uint32_t> &parents = reading.probe->parents;
+    auto worst = std::ranges::max_element(parents, {}, suspicion);
+    bool inherits = worst != parents.end() && !isFinite(readings.all[*worst]) &&
+                    (roleOfCulprit(*worst) != Role::Constant ||
+                     std::isinf(magnitudeOf(reading)));
+    culprits.push_back(inherits ? culprits[*worst] : index);
+  }
+  return culprits.back();
+}
+
+/// The results of the matrix ops that a value is computed from, the latest
+/// first. Beyond the nearest few, only those so small that f16 loses digits.
+std::vector<const Reading *> findSuspects(const Readings &readings,
+                                          size_t culprit) {
+  constexpr size_t kNearest = 4;
+  constexpr double kSmallestNormalHalf = 1.0 / (1 << 14);
+  std::vector<const Reading *> suspects;
+  std::set<size_t> pending{culprit};
+  while (!pending.empty()) {
+    const Reading &reading =
+        readings.all[pending.extract(std::prev(pending.end())).value()];
+    const Probe &probe = *reading.probe;
+    pending.insert(probe.parents.begin(), probe.parents.end());
+    bool narrows = std::ranges::any_of(probe.parents, [&](uint32_t parent) {
+      return readings.all[parent].probe->isNarrow;
+    });
+    if (probe.role == Role::Product && !probe.isGradient && narrows &&
+        (suspects.size() < kNearest ||
+         magnitudeOf(reading) < kSmallestNormalHalf))
+      suspects.push_back(&reading);
+  }
+  return suspects;
+}
+
+class Diagnosis {
+public:
+  Diagnosis(const Failure &failure, const Replay &replay)
+      : failure(failure), replay(replay),
+        wide(replay(" probes=matrix probe-in-f32=true", 1)) {}
+
+  Findings run() const {
+    Findings forward = findTooLarge(/*inGradient=*/false);
+    // A region goes on with its results, so it repairs what it can.
+    bool repairsFirst =
+        failure.isRegion && std::ranges::any_of(forward, [](auto &finding) {
+          return std::isfinite(finding.magnitude);
+        });
+    if (!repairsFirst && findFailure(wide, /*isInF32=*/true))
+      return {blameF32()};
+    if (failure.isRegion)
+      std::erase_if(forward, [](auto &finding) {
+        return !std::isfinite(finding.magnitude);
+      });
+    if (!forward.empty())
+      return forward;
+    if (!failure.isInGradient)
+      return blameRounding();
+
+    Findings backward = findTooLarge(/*inGradient=*/true);
+    if (const Reading *huge = findTooLargeForNorm()) {
+      if (backward.empty())
+        return {findingAt(*huge->probe, AMPC_NOT_FINITE_IN_FP32,
+                          magnitudeOf(*huge))};
+      for (ampc_finding &finding : backward)
+        finding.repair = "";
+    }
+    return backward.empty() ? blameRounding() : backward;
+  }
+
+private:
+  /// A gradient whose square is beyond f32 fails a step, whatever its types.
+  const Reading *findTooLargeForNorm() const {
+    auto found = std::ranges::find_if(wide.all, [](const Reading &reading) {
+      return reading.probe->role == Role::Outcome &&
+             reading.probe->isGradient && magnitudeOf(reading) >= 0x1p64;
+    });
+    return failure.isRegion || found == wide.all.end() ? nullptr : &*found;
+  }
+
+  /// The first reading that would fail the step.
+  std::optional<size_t> findFailure(const Readings &readings,
+                                    bool isInF32) const {
+    for (size_t index = 0; index < readings.all.size(); ++index) {
+      const Reading &reading = readings.all[index];
+      const Probe &probe = *reading.probe;
+      // What a step hides in f32 is the model's own business.
+      bool isChecked =
+          probe.isNarrow && !probe.isGradient && (failure.isRegion || !isInF32);
+      if ((probe.role == Role::Outcome || isChecked) && !isFinite(reading))
+        return index;
+    }
+    return std::nullopt;
+  }
+
+  ampc_finding blameF32() const {
+    Readings every = replay(" probes=every probe-in-f32=true", 1);
+    std::optional<size_t> last = findFailure(every, /*isInF32=*/true);
+    if (!last)
+      return undecided();
+    const Reading &culprit = every.all[findCulprit(every, *last)];
+    return findingAt(*culprit.probe, AMPC_NOT_FINITE_IN_FP32,
+                     magnitudeOf(culprit));
+  }
+
+  /// One finding for each op that narrows a value which does not fit.
+  Findings findTooLarge(bool inGradient) const {
+    // The step's own value has been through rounding, and may be a little
+    // larger.
+    constexpr double kMargin = 1 - 1.0 / 64;
+    Findings findings;
+    std::set<std::string_view> named;
+    for (const Reading &reading : wide.all) {
+      const Probe &probe = *reading.probe;
+      double size = magnitudeOf(reading) * (inGradient ? failure.scale : 1);
+      if (!probe.isNarrow || probe.isGradient != inGradient ||
+          size < wide.program->narrowLimit * kMargin ||
+          !named.insert(probe.name).second)
+        continue;
+      bool isResult = probe.role == Role::Product && !inGradient;
+      findings.push_back(findingAt(
+          probe, inGradient ? AMPC_GRADIENT_OVERFLOW : AMPC_FORWARD_OVERFLOW,
+          size, isResult ? kWidenResult : kWiden));
+    }
+    return findings;
+  }
+
+  /// A scale at which no gradient overflows, so that only other failures show.
+  float safeScale() const {
+    double scale = failure.scale;
+    for (const Reading &reading : wide.all)
+      if (reading.probe->isNarrow && reading.probe->isGradient)
+        scale = std::min(scale,
+                         wide.program->narrowLimit / 4 / magnitudeOf(reading));
+    return float(scale);
+  }
+
+  /// The findings, if their repairs mend the step, and else none.
+  Findings tryRepairs(std::span<const Reading *const> suspects,
+                      const char *repair) const {
+    Findings findings;
+    std::string options = " probes=matrix";
+    for (const Reading &reading : wide.all) {
+      const Probe &probe = *reading.probe;
+      auto isThisOp = [&](auto *each) {
+        return each->probe->name == probe.name;
+      };
+      if (probe.role != Role::Product || probe.isGradient ||
+          std::ranges::none_of(suspects, isThisOp))
+        continue;
+      options += std::string(" ") + repair + "=" + probe.name;
+      findings.push_back(findingAt(probe, AMPC_FORWARD_OVERFLOW,
+                                   magnitudeOf(reading), repair));
+    }
+    if (findFailure(replay(options, safeScale()), /*isInF32=*/false))
+      findings.clear();
+    return findings;
+  }
+
+  Findings blameRounding() const {
+    Readings narrow = replay(" probes=every", failure.scale);
+    std::optional<size_t> last = findFailure(narrow, /*isInF32=*/false);
+    if (!last)
+      return {undecided()};
+    size_t index = findCulprit(narrow, *last);
+    const Probe &culprit = *narrow.all[index].probe;
+    double magnitude = magnitudeOf(narrow.all[index]);
+    // A recurrent layer or an attention narrows gradients that no probe sees.
+    if (culprit.isGradient && culprit.role == Role::Operand)
+      return {findingAt(culprit, AMPC_GRADIENT_OVERFLOW, magnitude, kWiden)};
+
+    std::vector<const Reading *> suspects = findSuspects(narrow, index);
+    std::span nearest = std::span(suspects).first(suspects.empty() ? 0 : 1);
+    Findings findings;
+    if (!nearest.empty() && nearest.front()->probe->isNarrow)
+      findings = tryRepairs(nearest, kWidenResult);
+    if (findings.empty() && !nearest.empty())
+      findings = tryRepairs(nearest, kWiden);
+    if (findings.empty() && suspects.size() > 1)
+      findings = tryRepairs(suspects, kWiden);
+    if (findings.empty())
+      findings = {findingAt(culprit, AMPC_UNDECIDED, magnitude)};
+    return findings;
+  }
+
+  ampc_finding undecided() const {
+    return {AMPC_UNDECIDED, failure.isInGradient, "", "", "", "", NAN, ""};
+  }
+
+  const Failure &failure;
+  const Replay &replay;
+  Readings wide;
+};
+
+} // namespace
+
+Findings diagnose(const Failure &failure, const Replay &replay) {
+  return Diagnosis(failure, replay).run();
+}
+
+} // namespace ampc::runtime

@@ -1,0 +1,1 @@
+"""What the compiler decided and why, as text and as a page."""

@@ -1,0 +1,106 @@
+"""The compiler's account of a program, and a replay's of its values."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ampc._history import Mark
+from ampc._overflow import Overflow
+from ampc._runtime import SOURCE_NAME, explain
+
+
+@dataclass(frozen=True)
+class MatrixOp:
+    """A matrix product, a convolution, an attention or a recurrent layer. `flops` are of the forward pass."""
+
+    name: str
+    op: str
+    module: str
+    source: str
+    operand_type: str
+    result_type: str
+    reason: str
+    flops: int
+
+
+@dataclass(frozen=True)
+class Command:
+    """A generated kernel, a library call or a copy. `bytes` are the least that it reads and writes."""
+
+    kind: str
+    name: str
+    module: str
+    source: str
+    bytes: int
+    flops: int
+
+
+@dataclass(frozen=True)
+class Memory:
+    part: str
+    bytes: int
+    fp32_bytes: int
+
+
+@dataclass(frozen=True)
+class Spread:
+    """The exponents of one matrix op's result, or of its gradient."""
+
+    name: str
+    module: str
+    op: str
+    is_gradient: bool
+    is_narrow: bool
+    # Of the largest element. None if that is zero or not finite.
+    top: float | None
+    # In a sample of the elements that are finite and not zero.
+    counts: Mapping[int, int]
+
+
+def read_spreads(values: Iterable[Mapping[str, Any]], scale: float = 1) -> list[Spread]:
+    """Gradients are given as they are stored, at that loss scale."""
+    spreads = []
+    for value in values:
+        if "exponents" not in value:
+            continue
+        shift = math.log2(scale) if value["is_gradient"] else 0
+        largest = max(abs(float(value["least"])), abs(float(value["greatest"])))
+        top = math.log2(largest) + shift if 0 < largest < math.inf else None
+        counts = {exponent + round(shift): count for exponent, count in value["exponents"]}
+        labels = value["name"], value["module"], value["op"], value["is_gradient"], value["is_narrow"]
+        spreads.append(Spread(*labels, top, counts))
+    return spreads
+
+
+@dataclass
+class Facts:
+    title: str
+    matrix_ops: list[MatrixOp] = field(default_factory=list)
+    commands: list[Command] = field(default_factory=list)
+    memory: list[Memory] = field(default_factory=list)
+    overflows: list[Overflow] = field(default_factory=list)
+    # The scale's history, and how many calls it covers. Empty if the scale is not the compiler's.
+    marks: list[Mark] = field(default_factory=list)
+    calls: int = 0
+
+    def add_program(self, source: str, options: str) -> None:
+        found = explain(source, options)
+        self.matrix_ops += [MatrixOp(**fields) for fields in found["matrix_ops"]]
+        for fields in found["commands"]:
+            # The update and the verdict come from no line of the user's.
+            is_own = fields["source"].startswith(f"{SOURCE_NAME}:")
+            self.commands.append(Command(**fields | ({"source": ""} if is_own else {})))
+        before = {memory.part: memory for memory in self.memory}
+        self.memory = []
+        for fields in found["memory"]:
+            earlier = before.get(fields["part"], Memory("", 0, 0))
+            # Regions run one after another, in one arena.
+            combine = max if fields["part"] == "scratch" else sum
+            sizes = combine((earlier.bytes, fields["bytes"])), combine((earlier.fp32_bytes, fields["fp32_bytes"]))
+            self.memory.append(Memory(fields["part"], *sizes))
+
+    @property
+    def narrow_share(self) -> float:
+        total = sum(op.flops for op in self.matrix_ops)
+        return sum(op.flops for op in self.matrix_ops if op.operand_type != "f32") / total if total else 0.0

@@ -1,0 +1,44 @@
+"""`ampc.explain`, for the models whose regions no object of the user's leads to."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from ampc._errors import error_at_user_line
+from ampc._explain.explanation import Explanation, shown
+from ampc._explain.facts import Facts, Spread, read_spreads
+from ampc._region_watch import PROCESS, Call, overflows
+
+
+class _Recorder:
+    def __init__(self) -> None:
+        # The latest measurement of each program, in the order in which they first ran.
+        self.spreads: dict[tuple[str, str], list[Spread]] = {}
+
+    def __call__(self, call: Call, gradients: Sequence[Tensor | None]) -> None:
+        program = call.passes.program
+        self.spreads[program.source, program.options] = read_spreads(
+            call.passes.measure(call.inputs, call.seed, gradients)
+        )
+
+
+def explain(function: Callable[..., Any], *arguments: Any, quiet: bool = False) -> Explanation:
+    """Calls the function once, and explains all that it ran under `torch.compile`, `ampc.amp` or `compile_forward`.
+
+    It prints the explanation unless `quiet`. The page has gradients if the function runs the backward pass too.
+    """
+    recorder, outer = _Recorder(), PROCESS.observer
+    PROCESS.observer = recorder
+    try:
+        function(*arguments)
+    finally:
+        PROCESS.observer = outer
+    if not recorder.spreads:
+        raise error_at_user_line("the function ran no region of ampc's. For a compiled step, call step.explain()")
+    count = len(recorder.spreads)
+    facts = Facts(f"ampc: {count} compiled piece{'s' * (count > 1)}", overflows=overflows())
+    for source, options in recorder.spreads:
+        facts.add_program(source, options)
+    spreads = [spread for each in recorder.spreads.values() for spread in each]
+    return shown(Explanation(facts, lambda: spreads), quiet)

@@ -1,0 +1,146 @@
+"""Decides what to do about a call that was not finite: whether to replay it, what to widen, and what to say."""
+
+import dataclasses
+import logging
+import math
+import warnings
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ampc._errors import Error, OverflowWarning, user_line
+from ampc._overflow import Cause, Overflow
+from ampc._repairs import WIDEN, Repairs
+from ampc._runtime import Finding
+
+_MOST_EVENTS = 10_000
+# Failures that look alike get this many replays at once, and then one in so many calls.
+_BURST, _CALLS_PER_REPLAY = 8, 32
+_OPS_NAMED = 3
+_LOGGER = logging.getLogger("ampc")
+
+
+@dataclass(frozen=True)
+class Case:
+    step: int
+    in_gradient: bool
+    # The inputs, and what the user calls each.
+    inputs: Sequence[Tensor]
+    input_names: Sequence[str]
+    diagnose: Callable[[], list[Finding]]
+    # Whether the loss scale can go no lower.
+    is_at_floor: bool = False
+
+
+@dataclass(frozen=True)
+class Remedies:
+    """What becomes of a call that is not repaired."""
+
+    overflowed_gradient: str
+    otherwise: str
+
+
+@dataclass(frozen=True)
+class Ruling:
+    events: list[Overflow]
+    is_repaired: bool
+
+    @property
+    def excuses_scale(self) -> bool:
+        return self.events[0].cause in (Cause.FORWARD, Cause.FP32)
+
+
+class _Allowance:
+    """The replays that one kind of failure has left."""
+
+    def __init__(self, step: int) -> None:
+        self.replays, self._step = float(_BURST), step
+        self.latest: Overflow | None = None
+
+    def spend(self, step: int) -> bool:
+        self.replays = min(self.replays + abs(step - self._step) / _CALLS_PER_REPLAY, _BURST)
+        self._step = step
+        is_allowed = self.replays >= 1
+        self.replays -= is_allowed
+        return is_allowed
+
+
+def new_log() -> deque[Overflow]:
+    return deque(maxlen=_MOST_EVENTS)
+
+
+class Triage:
+    def __init__(self, log: deque[Overflow], remedies: Remedies, may_repair: bool) -> None:
+        self.log, self.repairs = log, Repairs()
+        self._remedies, self._may_repair = remedies, may_repair
+        self._allowances: dict[tuple[bool, ...], _Allowance] = {}
+        self._logged: set[tuple[object, ...]] = set()
+
+    def examine(self, case: Case) -> Ruling:
+        """Logs the case, and notes its repairs. The caller applies the ruling, and then calls `report`."""
+        # Bad data has an allowance of its own, so that it cannot delay the repair of an overflow.
+        has_bad_input = any(x.is_floating_point() and not x.isfinite().all() for x in case.inputs)
+        kind = case.in_gradient, case.is_at_floor, has_bad_input
+        allowance = self._allowances.setdefault(kind, _Allowance(case.step))
+        if allowance.spend(case.step) or allowance.latest is None:
+            ruling = self._replay(case)
+            allowance.replays += ruling.is_repaired
+            allowance.latest = ruling.events[0]
+        else:
+            ruling = Ruling([dataclasses.replace(allowance.latest, step=case.step, replayed=False)], False)
+        self.log.extend(ruling.events)
+        return ruling
+
+    def _replay(self, case: Case) -> Ruling:
+        try:
+            findings = case.diagnose()
+        except Error as error:
+            nothing = Finding(Cause.UNDECIDED, case.in_gradient, "", "", "", "", math.nan, "")
+            return Ruling([_event(case, nothing, f"{self._remedy(case, nothing)}; the replay failed: {error}")], False)
+        first = findings[0]
+        if self._may_repair and _needs_repair(case, first):
+            widened = [found for found in findings if self.repairs.add(found.name, found.repair)]
+            if widened:
+                return Ruling([_event(case, found, _describe_repair(found)) for found in widened], True)
+        return Ruling([_event(case, first, self._remedy(case, first))], False)
+
+    def _remedy(self, case: Case, finding: Finding) -> str:
+        if _needs_repair(case, finding):
+            obstacle = "widening did not help" if self._may_repair else "repair=False keeps it from being widened"
+            return f"{self._remedies.otherwise}; {obstacle}"
+        blames_scale = case.in_gradient and finding.cause is not Cause.FP32 and not case.is_at_floor
+        return self._remedies.overflowed_gradient if blames_scale else self._remedies.otherwise
+
+    def report(self, ruling: Ruling) -> None:
+        """Warns of each repair, and logs each other place once. A lower scale is routine, and is not mentioned."""
+        first, *others = ruling.events
+        key = first.cause, first.op, first.name, first.source
+        if ruling.is_repaired:
+            names = [event.module or event.source for event in others[:_OPS_NAMED]]
+            more = f" and {len(others) - len(names)} more" if len(others) > len(names) else ""
+            also = f". It also widened ops in {', '.join(names)}{more}" if others else ""
+            warnings.warn_explicit(f"{first}{also}", OverflowWarning, *user_line())
+        elif key not in self._logged and (first.cause, first.remedy) != (
+            Cause.GRADIENT,
+            self._remedies.overflowed_gradient,
+        ):
+            self._logged.add(key)
+            # Not a warning, which a run that turns those into errors would die of at its first bad batch.
+            _LOGGER.warning("ampc: %s", first)
+
+
+def _needs_repair(case: Case, finding: Finding) -> bool:
+    return bool(finding.repair) and (finding.cause is Cause.FORWARD or case.is_at_floor)
+
+
+def _describe_repair(finding: Finding) -> str:
+    return f"widened {'the op' if finding.repair == WIDEN else 'its result'} to f32"
+
+
+def _event(case: Case, found: Finding, remedy: str) -> Overflow:
+    name = case.input_names[int(found.name.removeprefix("input "))] if found.op == "input" else found.name
+    return Overflow(
+        case.step, found.cause, found.op, name, found.module, found.source, found.in_gradient, found.magnitude, remedy
+    )

@@ -1,0 +1,167 @@
+"""Diagnosis and repair under `torch.compile`, Apex's interface and `compile_forward`."""
+
+import copy
+
+import pytest
+import torch
+from support import relative_error, through_a_file
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import ampc
+from ampc import Cause, amp
+from ampc._region_watch import PROCESS
+
+pytestmark = pytest.mark.filterwarnings("ignore::ampc.OverflowWarning")
+F16 = {"dtype": torch.float16}
+
+
+@pytest.fixture(autouse=True)
+def _fresh():
+    torch.compiler.reset()
+    PROCESS.__init__()
+
+
+class Net(nn.Module):
+    """Its tanh hides that `up` is beyond f16 for inputs of 10."""
+
+    def __init__(self):
+        super().__init__()
+        self.up, self.heads = nn.Linear(8, 8), nn.ModuleList([nn.Linear(8, 8)])
+        self.up.weight.detach().uniform_(1000, 2000)
+
+    def forward(self, x, weights=None):
+        out = self.heads[0]((self.up(x) / 1e5).tanh())
+        return out if weights is None else (out * weights).square().sum(-1).sqrt()
+
+
+def gradients(model):
+    return {name: parameter.grad for name, parameter in model.named_parameters()}
+
+
+def inputs(device):
+    return 10 + torch.rand(6, 8, device=device)
+
+
+def summary():
+    return [(event.cause, event.module, event.remedy) for event in ampc.overflows()]
+
+
+def scale():
+    return amp.state_dict()["loss_scaler0"]["loss_scale"]
+
+
+def amp_step(model, optimizer, *batch, factor=1):
+    optimizer.zero_grad()
+    with amp.scale_loss(model(*batch).mean() * factor, optimizer) as loss:
+        loss.backward()
+    optimizer.step()
+
+
+def initialized(model, **options):
+    return amp.initialize(model, torch.optim.SGD(model.parameters(), lr=0.0), opt_level="O2", verbosity=0, **options)
+
+
+def test_a_repair_costs_a_grad_scaler_no_step(device):
+    model, x = Net().to(device), inputs(device)
+    twin, compiled = copy.deepcopy(model), torch.compile(model, backend="ampc")
+    optimizer, scaler = torch.optim.SGD(model.parameters(), lr=0.0), torch.amp.GradScaler(device.type, 4096)
+    with pytest.warns(ampc.OverflowWarning, match="the matmul in up"), torch.autocast(device.type, torch.float16):
+        loss = compiled(x).square().sum()
+    scaler.scale(loss).backward()
+    scaler.step(optimizer)
+    scaler.update()
+    twin(x).square().sum().backward()
+    assert scaler.get_scale() == 4096
+    assert relative_error(gradients(model), gradients(twin)) < 0.01
+    assert summary() == [(Cause.FORWARD, "up", "widened its result to f32")]
+    assert ampc.overflows()[0].source.startswith(__file__)
+
+
+@pytest.mark.parametrize("repair", [True, False])
+def test_evaluation(repair, device):
+    model, x = Net().to(device), inputs(device)
+    error = relative_error(ampc.compile_forward(model, repair=repair, **F16)(x), model(x))
+    assert (error < 0.01) == repair
+    assert [event.module for event in ampc.overflows()] == ["up"]
+
+
+def test_a_bad_input_widens_nothing(device):
+    compiled = torch.compile(Net().to(device), backend="ampc", options=F16)
+    compiled(inputs(device) * torch.nan).sum().backward()
+    assert {(event.cause, event.name) for event in ampc.overflows()} == {(Cause.FP32, "a tensor of shape (6, 8)")}
+    assert PROCESS.save_repairs() == {}
+
+
+def test_the_second_try_has_the_same_dropout(device):
+    compiled = torch.compile(nn.Sequential(Net(), nn.Dropout()).to(device), backend="ampc", options=F16)
+    x, outputs = inputs(device), []
+    for _ in range(2):
+        torch.manual_seed(3)
+        outputs.append(compiled(x))
+    assert len(ampc.overflows()) == 1
+    assert torch.equal(*outputs)
+
+
+def test_a_repair_between_a_checkpointed_pass_and_its_recomputation(device):
+    layers = nn.ModuleList([Net(), Net()]).to(device)
+    twins, x = copy.deepcopy(layers), torch.rand(6, 8, device=device, requires_grad=True)
+    compiled = torch.compile(lambda layer, x: layer(x), backend="ampc", options=F16)
+    hidden = checkpoint(compiled, layers[0], x, use_reentrant=False)
+    checkpoint(compiled, layers[1], hidden + 10, use_reentrant=False).sum().backward()
+    twins[1](twins[0](x) + 10).sum().backward()
+    assert len(ampc.overflows()) == 1
+    assert relative_error(gradients(layers), gradients(twins)) < 0.02
+
+
+def test_apex_keeps_its_scale_when_a_gradient_fails_in_fp32_too(device):
+    model, optimizer = initialized(Net().to(device), loss_scale=ampc.LossScale(init=64, growth_interval=2))
+    x, scales = inputs(device) / 10, []
+    for weight in (1.0, 0.0, 0.0, 1.0):
+        amp_step(model, optimizer, x, torch.full((6, 1), weight, device=device))
+        scales.append(scale())
+    assert scales == [64, 64, 64, 128]
+    assert [(event.cause, event.op, event.in_gradient) for event in ampc.overflows()] == [
+        (Cause.FP32, "sqrt", True)
+    ] * 2
+
+
+def test_apex_backs_off_and_widens_at_its_floor(device):
+    model, optimizer = initialized(Net().to(device), loss_scale=ampc.LossScale(init=2, min=1))
+    for _ in range(3):
+        amp_step(model, optimizer, inputs(device) / 10, factor=1e8)
+    assert summary() == [
+        (Cause.GRADIENT, "heads.0", "left it to the loss scaler"),
+        (Cause.GRADIENT, "heads.0", "widened the op to f32"),
+    ]
+    assert all(gradient.isfinite().all() for gradient in gradients(model).values())
+
+
+def test_apex_checkpoints_hold_the_repairs(device):
+    amp_step(*initialized(Net().to(device), loss_scale=64), inputs(device))
+    saved = through_a_file(amp.state_dict())
+    assert list(saved) == ["loss_scaler0"]
+    torch.compiler.reset()
+    PROCESS.__init__()
+    model, optimizer = initialized(Net().to(device), loss_scale=64)
+    amp.load_state_dict(saved)
+    assert amp.state_dict() == saved
+    report = ampc.explain(amp_step, model, optimizer, inputs(device), quiet=True)
+    assert [(op.module, op.result_type) for op in report.matrix_ops] == [("up", "f32"), ("heads.0", "f16")]
+    assert (ampc.overflows(), amp.state_dict()) == ([], saved)
+    saved["loss_scaler0"]["ampc_repairs"]["version"] = 2
+    with pytest.raises(ampc.Error, match="newer ampc"):
+        amp.load_state_dict(saved)
+
+
+def test_the_analysis_and_the_page(device, tmp_path, capsys):
+    model = nn.Linear(1, 4).to(device)
+    compiled = torch.compile(lambda ids: model(ids.float()[:, None]).cos(), backend="ampc", options={"opt_level": "O2"})
+    ids = torch.arange(1024, device=device)
+    assert relative_error(compiled(ids), model(ids.float()[:, None]).cos()) < 1e-3
+    report = ampc.explain(lambda: compiled(ids).sum().backward())
+    assert "the phase of the cos" in capsys.readouterr().out
+    report.save(tmp_path / "report.html")
+    assert (tmp_path / "report.html").read_text().count('<path class="top"') == 2
+    with pytest.raises(ampc.Error, match="ran no region"):
+        ampc.explain(lambda: None)
