@@ -19,3 +19,7 @@ def amp_opt() -> NoReturn:
 
 def amp_translate() -> NoReturn:
     _run("amp-translate")
+
+
+def amp_run() -> NoReturn:
+    _run("amp-run")

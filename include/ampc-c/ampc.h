@@ -71,8 +71,9 @@ typedef struct ampc_slot {
 
 typedef struct ampc_program ampc_program;
 
-/* Compiles `size` bytes of MLIR. `name` is the file name shown in errors.
- * `options` are those of --amp-pipeline, such as "target=cpu dtype=f16". */
+/* Compiles `size` bytes of MLIR text or bytecode. `name` is the file name shown
+ * in errors. `options` are those of --amp-pipeline, such as "target=cpu
+ * dtype=f16". */
 AMPC_API ampc_error *ampc_compile(const char *source, size_t size,
                                   const char *name, const char *options,
                                   ampc_program **program);
@@ -161,6 +162,14 @@ AMPC_API ampc_error *ampc_trainer_read(ampc_trainer *trainer, const char *name,
  * rebuilds the 16-bit copies. Binding and writing a parameter imply it. */
 AMPC_API void ampc_trainer_refresh(ampc_trainer *trainer);
 
+/* Copies tensors from host memory to the trainer's device, behind all queued
+ * work, for a host that has no device code of its own. `staged` describes the
+ * copies, which last until the next call, and shares the shapes of `tensors`.
+ */
+AMPC_API ampc_error *ampc_trainer_stage(ampc_trainer *trainer,
+                                        const ampc_tensor *tensors,
+                                        size_t count, ampc_tensor *staged);
+
 /* Queues one step of a loaded program on one batch. An output whose `data` is
  * NULL is not stored, and `outputs` may be NULL with a count of zero. */
 AMPC_API ampc_error *
@@ -202,6 +211,33 @@ typedef struct ampc_verdict {
  * and the error names the cause and its source line. */
 AMPC_API ampc_error *ampc_trainer_verdict(ampc_trainer *trainer,
                                           ampc_verdict *verdict);
+
+/* Checkpoints
+ *
+ * A checkpoint is a safetensors file, which docs/formats.md describes. */
+
+typedef struct ampc_named_tensor {
+  const char *name;
+  ampc_tensor tensor; /* in host memory */
+} ampc_named_tensor;
+
+/* Saves all of a loaded program's state, and any `extras` of the host's own. If
+ * the process dies at any moment, `path` holds the old file or the new one. */
+AMPC_API ampc_error *ampc_trainer_save(ampc_trainer *trainer,
+                                       const ampc_program *program,
+                                       const char *path,
+                                       const ampc_named_tensor *extras,
+                                       size_t extra_count);
+
+/* Gives the options that the saved program's types came from, repairs included.
+ * Compile with them to resume exactly. Free them with ampc_text_destroy. */
+AMPC_API ampc_error *ampc_checkpoint_options(const char *path, char **options);
+
+/* Writes the state of a loaded program, bound or not. A file that is cut short,
+ * foreign, newer or of another model is refused, and changes nothing. */
+AMPC_API ampc_error *ampc_trainer_restore(ampc_trainer *trainer,
+                                          const ampc_program *program,
+                                          const char *path);
 
 /* Regions
  *
@@ -299,7 +335,7 @@ typedef struct ampc_batch {
 /* Replays the latest step or pass slowly, with the same random numbers, to find
  * what was not finite. It changes no state, and frees its memory again. `batch`
  * may be NULL for a step: CUDA has copies of its inputs, and on the CPU they
- * must still be in place. The findings have one cause and come in the order of
+ * must still be in place. The findings come in the order of
  * the ops. There is at least one, and they last until the next diagnosis. */
 AMPC_API ampc_error *ampc_trainer_diagnose(ampc_trainer *trainer,
                                            const ampc_program *program,

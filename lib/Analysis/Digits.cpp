@@ -37,7 +37,8 @@ void Need::print(raw_ostream &out) const {
 /// What the op itself asks of an operand.
 static Need raisedBy(OpOperand &operand, const Ranges &ranges) {
   Operation *op = operand.getOwner();
-  if (isa<math::SinOp, math::CosOp>(op))
+  if (isa<math::SinOp, math::CosOp, math::FloorOp, math::CeilOp, math::TruncOp>(
+          op))
     return {.periodic = op, .gain = 1};
   Range range = ranges.of(operand.get());
   bool isFirst = operand.getOperandNumber() == 0;
@@ -72,8 +73,11 @@ static Need inheritedBy(OpOperand &operand, Need need, const Ranges &ranges) {
       need.norm = nullptr;
     return need;
   }
-  if (isa<math::AbsFOp, VarianceOp>(op) ||
-      (isa<arith::MulFOp>(op) && other == operand.get()))
+  if (isa<math::AbsFOp>(op))
+    return {.periodic = need.periodic,
+            .gain = need.gain,
+            .norm = need.singular ? need.singular : need.norm};
+  if (isa<VarianceOp>(op) || (isa<arith::MulFOp>(op) && other == operand.get()))
     return {.norm = need.singular ? need.singular : need.norm};
   if (isa<arith::MulFOp>(op) || (isa<arith::DivFOp>(op) && isFirst)) {
     Range factor = ranges.of(other);

@@ -4,6 +4,7 @@
 #include "ampc/JIT/Compiler.h"
 #include "ampc/Runtime/Random.h"
 #include "ampc/Runtime/Trainer.h"
+#include "ampc/Storage/Checkpoint.h"
 
 #include <cstring>
 #include <mutex>
@@ -239,6 +240,44 @@ ampc_error *ampc_trainer_read(ampc_trainer *trainer, const char *name,
 void ampc_trainer_refresh(ampc_trainer *trainer) {
   if (trainer)
     trainer->refresh();
+}
+
+ampc_error *ampc_trainer_save(ampc_trainer *trainer,
+                              const ampc_program *program, const char *path,
+                              const ampc_named_tensor *extras,
+                              size_t extraCount) {
+  return guarded([&] {
+    required(program, "program");
+    ampc::storage::saveCheckpoint(
+        *required(trainer, "trainer"), program->program, program->options,
+        requiredSpan(extras, extraCount, "extras"), required(path, "path"));
+  });
+}
+
+ampc_error *ampc_checkpoint_options(const char *path, char **options) {
+  return giveText(options, "options", [&] {
+    return ampc::storage::optionsOfCheckpoint(required(path, "path"));
+  });
+}
+
+ampc_error *ampc_trainer_restore(ampc_trainer *trainer,
+                                 const ampc_program *program,
+                                 const char *path) {
+  return guarded([&] {
+    ampc::storage::restoreCheckpoint(*required(trainer, "trainer"),
+                                     required(program, "program")->program,
+                                     required(path, "path"));
+  });
+}
+
+ampc_error *ampc_trainer_stage(ampc_trainer *trainer,
+                               const ampc_tensor *tensors, size_t count,
+                               ampc_tensor *staged) {
+  return guarded([&] {
+    required(trainer, "trainer")
+        ->stage(requiredSpan(tensors, count, "tensors"),
+                requiredSpan(staged, count, "staged"));
+  });
 }
 
 ampc_error *ampc_trainer_step(ampc_trainer *trainer,

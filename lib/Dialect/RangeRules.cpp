@@ -50,9 +50,9 @@ Range meanOf(const Range &x) {
 /// Weights are made to keep activations near one, so only a scale that is far
 /// out of the ordinary carries through a product.
 double typicalOfProduct(Ranges in) {
-  constexpr double kFar = 1 << 14;
+  constexpr double kLarge = 1 << 8, kSmall = 1.0 / (1 << 14);
   double typical = in[0].typical * in[1].typical;
-  return typical > kFar || typical < 1 / kFar ? typical : 1;
+  return typical > kLarge || typical < kSmall ? typical : 1;
 }
 
 /// A limit on a value says nothing of that value's size.

@@ -4,6 +4,7 @@ ampc_compiler_library(ampc-jit
   EntryBuilder.cpp
   Explanation.cpp
   Json.cpp
+  Limits.cpp
   Loops.cpp
   Notes.cpp
   Pipeline.cpp

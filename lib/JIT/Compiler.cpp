@@ -3,9 +3,11 @@
 #include "Json.h"
 #include "ProgramBuilder.h"
 #include "ampc/Codegen/Codegen.h"
+#include "ampc/JIT/Limits.h"
 #include "ampc/JIT/Pipeline.h"
 #include "ampc/Transforms/SymbolicText.h"
 
+#include "mlir/Bytecode/BytecodeReader.h"
 #include "mlir/Parser/Parser.h"
 #include "llvm/Support/JSON.h"
 #include "llvm/Support/SourceMgr.h"
@@ -14,17 +16,27 @@ using namespace mlir;
 
 namespace ampc {
 
+static LogicalResult checkText(StringRef text, StringAttr file) {
+  if (failed(checkTextLimits(text, file)))
+    return failure();
+  if (size_t offset = 0; !llvm::json::isUTF8(text, &offset)) {
+    unsigned line = text.take_front(offset).count('\n') + 1;
+    return emitError(FileLineColLoc::get(file, line, 0),
+                     "the source is not UTF-8 text");
+  }
+  return success();
+}
+
 static OwningOpRef<ModuleOp> parse(const CompileRequest &request,
                                    MLIRContext &context) {
   StringRef text = request.source;
   text.consume_front("\xEF\xBB\xBF"); // The byte order mark of some editors.
-  if (size_t offset = 0; !llvm::json::isUTF8(text, &offset)) {
-    unsigned line = text.take_front(offset).count('\n') + 1;
-    emitError(FileLineColLoc::get(&context, request.name, line, 0),
-              "the source is not UTF-8 text");
+  bool isText = !isBytecode({text, ""});
+  if (isText &&
+      failed(checkText(text, StringAttr::get(&context, request.name))))
     return nullptr;
-  }
-  std::optional<std::string> symbolic = wrapSymbolicText(text);
+  std::optional<std::string> symbolic =
+      isText ? wrapSymbolicText(text) : std::nullopt;
   if (symbolic)
     text = *symbolic;
   // The lexer needs a terminator, which the host's bytes may lack.

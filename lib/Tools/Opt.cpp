@@ -1,3 +1,4 @@
+#include "ampc/JIT/Limits.h"
 #include "ampc/JIT/Pipeline.h"
 #include "ampc/Tools/Tools.h"
 #include "ampc/Transforms/SymbolicText.h"
@@ -21,6 +22,11 @@ static LogicalResult processFile(StringRef inputName, StringRef outputName,
     return failure();
   }
   bool isBytecode = input->getBuffer().starts_with("ML\xEFR");
+  if (MLIRContext scratch(MLIRContext::Threading::DISABLED);
+      !isBytecode &&
+      failed(ampc::checkTextLimits(input->getBuffer(),
+                                   StringAttr::get(&scratch, inputName))))
+    return failure();
   if (auto wrapped = ampc::wrapSymbolicText(input->getBuffer());
       wrapped && !isBytecode)
     input = llvm::MemoryBuffer::getMemBufferCopy(*wrapped,

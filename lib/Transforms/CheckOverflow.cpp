@@ -74,13 +74,14 @@ static DenseSet<Value> findNarrowStores(Block &body) {
   for (MatrixOp op : body.getOps<MatrixOp>()) {
     if (elementOf(op->getResult(0)).isF16())
       stores.insert(op->getResult(0));
-    // Its padding may hold anything. The weights' gradient shows an overflow.
-    auto layer = dyn_cast<RnnOp>(*op);
-    bool skipsInput = layer && layer.getLengths();
-    for (OpOperand &operand : matrixOperandsOf(op).drop_front(skipsInput))
-      if (Value source = stripViews(operand.get());
-          elementOf(source).isF16() && source.getDefiningOp<arith::TruncFOp>())
-        stores.insert(source);
+    for (OpOperand &operand : matrixOperandsOf(op)) {
+      Value source = stripViews(operand.get());
+      if (!elementOf(source).isF16() ||
+          !source.getDefiningOp<arith::TruncFOp>())
+        continue;
+      Value read = withoutPadding(operand);
+      stores.insert(read == operand.get() ? source : read);
+    }
   }
   return stores;
 }

@@ -1,5 +1,8 @@
+#include "Patterns.h"
 #include "Step.h"
 #include "ampc/Analysis/Digits.h"
+#include "ampc/Analysis/IndexSpace.h"
+#include "ampc/Dialect/Adjoints.h"
 #include "ampc/Dialect/Names.h"
 #include "ampc/Dialect/Origin.h"
 #include "ampc/Transforms/Widths.h"
@@ -22,6 +25,22 @@ double overflowLimitOf(FloatType type) {
   const llvm::fltSemantics &semantics = type.getFloatSemantics();
   return std::ldexp(2 - std::exp2(-double(type.getFPMantissaWidth())),
                     APFloat::semanticsMaxExponent(semantics));
+}
+
+Value withoutPadding(OpOperand &operand) {
+  auto layer = dyn_cast<RnnOp>(operand.getOwner());
+  if (!layer || !layer.getLengths() || &operand != &layer.getInputMutable())
+    return operand.get();
+  TensorBuilder b(layer);
+  Tensor input = b(operand.get()), lengths = b(layer.getLengths());
+  Tensor time = b.iota({shapeOf(input)[0], 1, 1}, 0, elementOf(lengths));
+  return select(less(time, lengths.reshape({sizeOf(lengths), 1})),
+                input.widened(), 0);
+}
+
+double seedBoostOf(ModuleOp module) {
+  auto boost = module->getAttrOfType<FloatAttr>(names::kSeedBoost);
+  return boost ? boost.getValueAsDouble() : 1;
 }
 
 /// Escapes as a URL does, so that a name can stand in a pipeline's options.
@@ -138,11 +157,16 @@ std::optional<Choice> Chooser::forUsers(MatrixOp op) const {
                                    ", which magnifies errors near zero"};
   if (need.periodic) {
     // Raw coordinates may be of any size.
-    bool isRaw = llvm::none_of(matrixOperandsOf(op), [&](OpOperand &operand) {
-      return learned.contains(operand.get());
-    });
+    auto isRaw = [&](OpOperand &operand) {
+      return !learned.contains(operand.get());
+    };
+    bool hasCoordinates =
+        llvm::all_of(matrixOperandsOf(op), isRaw) ||
+        llvm::any_of(matrixOperandsOf(op), [&](OpOperand &operand) {
+          return isRaw(operand) && !Adjoints::isWeight(operand.get());
+        });
     bool isLarge = need.gain * ranges.of(result).typical > kLargePhase;
-    return Choice{isRaw || isLarge ? Width::Wide : Width::Wide_Result,
+    return Choice{hasCoordinates || isLarge ? Width::Wide : Width::Wide_Result,
                   "its result is the phase of " + describe(need.periodic)};
   }
   if (std::string problem = misfit(ranges.of(result)); !problem.empty())
@@ -185,6 +209,43 @@ static void keepDynamicScale(ModuleOp module) {
                       ArrayRef<NamedAttribute>());
 }
 
+/// The largest constant factor of a loss's terms, leaving out a mean's count.
+static double factorOf(Value loss, int depth = 0) {
+  constexpr int kDeepest = 8;
+  Operation *op = loss.getDefiningOp();
+  if (depth == kDeepest || sizeOf(loss) != 1 ||
+      !isa_and_present<ReshapeOp, arith::NegFOp, arith::AddFOp, arith::SubFOp,
+                       arith::MulFOp, arith::DivFOp>(op))
+    return 1;
+  Value lhs = op->getOperand(0), rhs = op->getOperands().back();
+  if (!isa<arith::MulFOp, arith::DivFOp>(op))
+    return std::max(factorOf(lhs, depth + 1),
+                    lhs == rhs ? 0 : factorOf(rhs, depth + 1));
+  if (isa<arith::MulFOp>(op) && matchSplat(lhs))
+    std::swap(lhs, rhs);
+  std::optional<double> number = matchSplat(rhs);
+  if (!number ||
+      (isa<arith::DivFOp>(op) && stripViews(lhs).getDefiningOp<ReduceOp>()))
+    return 1;
+  return factorOf(lhs, depth + 1) *
+         std::abs(isa<arith::DivFOp>(op) ? 1 / *number : *number);
+}
+
+/// A dynamic scale would take thousands of steps to grow out of a tiny factor,
+/// and f16 gradients would underflow all that while.
+static void boostTinyLoss(ModuleOp module) {
+  constexpr double kSmallestFactor = 1.0 / 256, kLargestBoost = 0x1p64;
+  auto train = module.lookupSymbol<func::FuncOp>(names::kTrain);
+  auto settings = findOp<LossScaleOp>(*module.getBody());
+  if (!train || train.isExternal() || train.getNumResults() == 0 ||
+      (settings && settings.getFixed()))
+    return;
+  double factor = factorOf(train.front().getTerminator()->getOperand(0));
+  double boost = std::exp2(std::floor(std::log2(kSmallestFactor / factor)));
+  if (boost > 1 && boost <= kLargestBoost)
+    module->setAttr(names::kSeedBoost, Builder(module).getF64FloatAttr(boost));
+}
+
 void chooseWidths(ModuleOp module, const ChoosePrecisionOptions &options) {
   Builder builder(module.getContext());
   llvm::StringMap<unsigned> counts;
@@ -218,6 +279,8 @@ struct ChoosePrecisionPass : impl::ChoosePrecisionBase<ChoosePrecisionPass> {
   void runOnOperation() override {
     chooseWidths(getOperation(), {level, dtype, target, llvm::to_vector(widen),
                                   llvm::to_vector(widenResult)});
+    if (dtype == NarrowType::F16 && level != OptLevel::O0)
+      boostTinyLoss(getOperation());
   }
 };
 } // namespace

@@ -2,7 +2,7 @@
 #include "ampc/Dialect/Names.h"
 #include "ampc/Dialect/Origin.h"
 #include "ampc/Dialect/TensorBuilder.h"
-#include "ampc/Transforms/Passes.h"
+#include "ampc/Transforms/Widths.h"
 
 #include <numeric>
 
@@ -41,9 +41,10 @@ static void takeOverGradients(func::FuncOp function) {
   Block &body = function.front();
   if (auto seed = findOp<SeedOp>(body)) {
     TensorBuilder b(seed);
-    StateTable states(function->getParentOfType<ModuleOp>());
-    seed.replaceAllUsesWith(Value(b.load(states.declareScalar(
-        Role::Control, names::kScale, b.getF32FloatAttr(1)))));
+    auto module = function->getParentOfType<ModuleOp>();
+    StateOp scale = StateTable(module).declareScalar(
+        Role::Control, names::kScale, b.getF32FloatAttr(1));
+    seed.replaceAllUsesWith(Value(b.load(scale) * seedBoostOf(module)));
   }
   if (auto update = findOp<UpdateOp>(body))
     update.erase();

@@ -1,7 +1,7 @@
 #include "Step.h"
 #include "ampc/Dialect/Names.h"
 #include "ampc/Dialect/TensorBuilder.h"
-#include "ampc/Transforms/Passes.h"
+#include "ampc/Transforms/Widths.h"
 #include "mlir/IR/TypeUtilities.h"
 
 using namespace mlir;
@@ -77,6 +77,9 @@ struct InsertLossScalingPass
     std::optional<APFloat> fixed = settings.getFixed();
     Tensor scale = fixed ? b.scalar(b.getF32Type(), fixed->convertToDouble())
                          : dynamicScale(b, settings, update);
+    update.getScaleMutable().assign(scale);
+    b.setInsertionPoint(seed);
+    scale = scale * seedBoostOf(getOperation());
     seed.replaceAllUsesWith(scale);
     seed.erase();
 

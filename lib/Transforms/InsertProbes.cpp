@@ -115,7 +115,7 @@ private:
     bool narrows = width != Width::Wide;
     b.setInsertionPoint(op);
     for (OpOperand &operand : matrixOperandsOf(op)) {
-      probe(operand.get(), {ProbeRole::Operand, kind, name, narrows});
+      probe(withoutPadding(operand), {ProbeRole::Operand, kind, name, narrows});
       bool narrowsGradient = !Adjoints::isWeight(operand.get()) ||
                              writesOperandType(op, options.target);
       operand.set(tap(operand.get(), {ProbeRole::Operand, kind, name,

@@ -172,6 +172,10 @@ static LogicalResult verifyDeclarations(ModuleOp module,
 
 static LogicalResult verifyBody(func::FuncOp function,
                                 const StateTable &states) {
+  constexpr size_t kMostOps = 500'000;
+  if (size_t ops = function.front().getOperations().size(); ops > kMostOps)
+    return emitError(function.getLoc(), "the function has ")
+           << ops << " ops, and the limit is " << kMostOps;
   for (BlockArgument argument : function.getArguments())
     if (failed(verifyType(argument.getType(), argument.getLoc())))
       return failure();

@@ -10,7 +10,7 @@ from ampc._library import Verdict
 from ampc._overflow import Overflow
 
 # The default dynamic scale falls from its largest value to its smallest in 38.
-_LONG_RUN = 50
+LONG_RUN = 50
 _MOST_MARKS = 10_000
 
 
@@ -25,7 +25,7 @@ class History:
         self.calls = calls
         # The calls that were skipped, or that had another scale than the one before.
         self.marks: deque[Mark] = deque(maxlen=_MOST_MARKS)
-        self._run, self._next_warning = 0, _LONG_RUN
+        self._run, self._next_warning = 0, LONG_RUN
         self._has_bad_loss = self._window_has_bad_loss = False
 
     def note(self, verdict: Verdict) -> None:

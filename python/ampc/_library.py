@@ -36,6 +36,10 @@ class CTensor(ctypes.Structure):
     _fields_ = (("data", c_void_p), ("type", c_int), ("rank", c_int32), ("shape", POINTER(c_int64)))
 
 
+class CNamedTensor(ctypes.Structure):
+    _fields_ = (("name", c_char_p), ("tensor", CTensor))
+
+
 class CSlot(ctypes.Structure):
     _fields_ = (
         ("name", c_char_p),
@@ -136,6 +140,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "ampc_trainer_unload": (None, c_void_p, c_void_p),
     "ampc_trainer_write": (_FALLIBLE, c_void_p, c_char_p, c_void_p, c_size_t),
     "ampc_trainer_read": (_FALLIBLE, c_void_p, c_char_p, c_void_p, c_size_t),
+    "ampc_trainer_save": (_FALLIBLE, c_void_p, c_void_p, c_char_p, POINTER(CNamedTensor), c_size_t),
     "ampc_trainer_refresh": (None, c_void_p),
     "ampc_trainer_step": (_FALLIBLE, *_STEP),
     "ampc_trainer_profile": (_FALLIBLE, *_STEP, POINTER(POINTER(CTiming)), POINTER(c_size_t)),

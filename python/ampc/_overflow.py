@@ -43,12 +43,19 @@ class Overflow:
     def place(self) -> str:
         if self.op in ("input", "parameter", "buffer"):
             subject = self.name if self.op == "input" else f"the {self.op} {self.name}"
+        elif self.op == "output":
+            subject = "an output, which comes from code that PyTorch runs"
         else:
             subject = f"the {self.op}" + (f" in {self.module}" if self.module else "")
         return f"{'the gradient of ' * self.in_gradient}{subject}" + (f" ({self.source})" if self.source else "")
 
     def __str__(self) -> str:
-        size = "is NaN" if math.isnan(self.magnitude) else f"reaches {self.magnitude:.3g}"
+        if math.isfinite(self.magnitude):
+            size = f"reaches {self.magnitude:.3g}" + ", whose square the gradient norm cannot hold" * (
+                self.cause is Cause.FP32
+            )
+        else:
+            size = "is NaN" if math.isnan(self.magnitude) else "is infinite"
         if self.cause is not Cause.UNDECIDED:
             evidence = f"{self.place} {size}"
         elif self.op:

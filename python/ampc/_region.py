@@ -77,6 +77,14 @@ def _write_back(targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:
             torch._foreach_copy_([target for target, _ in unseen], [value for _, value in unseen])
 
 
+def _before_writes(inputs: Sequence[Tensor], written: Sequence[int]) -> list[Tensor]:
+    """The inputs, with copies of those that the call is about to overwrite."""
+    copies = {index: torch.empty_like(inputs[index]) for index in written}
+    if copies:
+        torch._foreach_copy_(list(copies.values()), [inputs[index] for index in copies])
+    return [copies.get(index, tensor) for index, tensor in enumerate(inputs)]
+
+
 def is_recomputing() -> bool:
     """Whether a backward pass is running, within which only activation checkpointing runs forward passes."""
     return torch._C._current_graph_task_id() != -1
@@ -148,8 +156,9 @@ class Region:
         self, trace: Trace[_Marked], shapes: tuple[Shape, ...], device: torch.device, inputs: Sequence[Tensor]
     ) -> tuple[list[Tensor], list[Tensor | None], Call]:
         """Runs the forward pass, and after each repair runs it again."""
+        captured = trace.captured[0]
         # From PyTorch's generator, so that `manual_seed` and activation checkpointing repeat the numbers.
-        seed = torch.randint(2**63 - 1, (), device="cpu") if trace.captured[0].is_random else None
+        seed = torch.randint(2**63 - 1, (), device="cpu") if captured.is_random else None
         if not self._is_watched:
             call = Call(0, self._passes_of(trace, shapes, device), inputs, seed)
             return *call.passes.forward(inputs, seed)[:2], call
@@ -165,8 +174,13 @@ class Region:
             # The backward pass before this may turn out to need a repair.
             PROCESS.settle()
             is_outdated = call.passes is not self._passes_of(trace, shapes, device)
-            if not is_outdated and (is_healthy or not self._watch.repair_forward(call)):
-                return outputs, kept, call
+            if not is_outdated and (is_healthy or not self._watch.repair_forward(call, outputs)):
+                break
+        if not any(captured.differentiable_outputs):
+            if is_healthy:
+                self._watch.triage.note_success()
+            return outputs, kept, call
+        return outputs, kept, Call(number, call.passes, _before_writes(inputs, captured.written), seed, is_healthy)
 
     def __call__(self, *arguments: Any, state: object = None) -> Any:
         """`state` stands for all else that the function depends on."""

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import threading
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -11,18 +12,24 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, nn
 
-from ampc._overflow import Overflow
+from ampc._errors import OverflowWarning, user_line
+from ampc._history import LONG_RUN
+from ampc._overflow import Cause, Overflow
 from ampc._passes import Passes
 from ampc._repairs import Repairs
-from ampc._triage import Case, Remedies, Triage, new_log
+from ampc._triage import Case, Remedies, Ruling, Triage, new_log
 
-_REMEDIES = Remedies(overflowed_gradient="left it to the loss scaler", otherwise="passed the values on as they were")
+_REMEDIES = Remedies(overflowed_gradient="left it to the loss scaler", otherwise="left the values as they are")
 
 
 class Scaling(Protocol):
     """The scale of one backward pass, where ampc is the one that sets it."""
 
+    # Whether a piece's gradients have not been finite.
+    has_failed: bool
+
     def is_at_floor(self) -> bool: ...
+    def is_all_f32_outside_regions(self) -> bool: ...
     def excuse(self) -> None: ...
 
 
@@ -34,12 +41,15 @@ class Call:
     passes: Passes
     inputs: Sequence[Tensor]
     seed: Tensor | None
+    is_finite: bool = True
 
-    def case(self, gradients: Sequence[Tensor | None] = (), is_at_floor: bool = False) -> Case:
+    def case(
+        self, results: Sequence[Tensor], gradients: Sequence[Tensor | None] = (), is_at_floor: bool | None = None
+    ) -> Case:
         diagnose = functools.partial(self.passes.diagnose, self.inputs, self.seed, gradients)
         kinds = ("parameter" if isinstance(x, nn.Parameter) else "tensor" for x in self.inputs)
         names = [f"a {kind} of shape {tuple(x.shape)}" for kind, x in zip(kinds, self.inputs, strict=True)]
-        return Case(self.number, bool(gradients), self.inputs, names, diagnose, is_at_floor)
+        return Case(self.number, bool(gradients), self.inputs, names, diagnose, results, is_at_floor)
 
 
 class _Process:
@@ -55,6 +65,7 @@ class _Process:
         self.observer: Callable[[Call, Sequence[Tensor | None]], None] | None = None
         # The backward passes whose gradients the device may still be computing.
         self.unsettled: list[Callable[[], None]] = []
+        self.has_stalled = False
         self.lock = threading.RLock()
 
     def observe(self, call: Call, gradients: Sequence[Tensor | None] = ()) -> None:
@@ -102,6 +113,7 @@ class RegionWatch:
         """`key` names the region in a checkpoint. With none, it is in no checkpoint."""
         self.key, self.triage = key, Triage(PROCESS.log, _REMEDIES, may_repair)
         self.numbers = itertools.count()
+        self._failures_in_a_row = 0
         if key:
             PROCESS.watches.add(self)
             self.take_loaded_repairs()
@@ -109,9 +121,9 @@ class RegionWatch:
     def take_loaded_repairs(self) -> None:
         self.triage.repairs = Repairs.load(PROCESS.loaded_repairs.get(self.key, {}))
 
-    def repair_forward(self, call: Call) -> bool:
+    def repair_forward(self, call: Call, outputs: Sequence[Tensor]) -> bool:
         """For a forward pass that was not finite. Returns whether it is worth running again."""
-        ruling = self.triage.examine(call.case())
+        ruling = self.triage.examine(call.case(outputs))
         self.triage.report(ruling)
         return ruling.is_repaired
 
@@ -120,15 +132,38 @@ class RegionWatch:
         norm, scaling = _total_norm(found), PROCESS.scaling
 
         def judge() -> None:
-            # What arrived as an infinity is another piece's to explain.
-            if norm.isfinite() or not _total_norm(given).isfinite():
-                return
-            ruling = self.triage.examine(call.case(given, scaling is not None and scaling.is_at_floor()))
-            if scaling is not None and ruling.excuses_scale:
-                scaling.excuse()
-            self.triage.report(ruling)
+            if norm.isfinite():
+                self._failures_in_a_row = 0
+                self.triage.note_success()
+            else:
+                self._examine_backward(call, given, scaling)
 
         with PROCESS.lock:
             PROCESS.unsettled.append(judge)
         if not call.passes.is_asynchronous:
             PROCESS.settle()
+
+    def _examine_backward(self, call: Call, given: Sequence[Tensor | None], scaling: Scaling | None) -> None:
+        is_first = scaling is not None and not scaling.has_failed
+        if scaling is not None:
+            scaling.has_failed = True
+        ruling = None
+        if call.is_finite and _total_norm(given).isfinite():
+            ruling = self.triage.examine(call.case((), given, scaling and scaling.is_at_floor()))
+        elif call.is_finite and scaling is not None and is_first and scaling.is_all_f32_outside_regions():
+            # No other piece and no 16-bit op can have spoilt what arrived.
+            size = float(_total_norm(given))
+            ruling = Ruling(
+                [Overflow(call.number, Cause.FP32, "output", "", "", "", True, size, _REMEDIES.otherwise)], False
+            )
+            PROCESS.log.extend(ruling.events)
+        if scaling is not None and (not call.is_finite or (ruling and ruling.excuses_scale)):
+            scaling.excuse()
+        if ruling:
+            self.triage.report(ruling)
+        self._failures_in_a_row += 1
+        if self._failures_in_a_row == LONG_RUN and not PROCESS.has_stalled:
+            PROCESS.has_stalled = True
+            latest = f". The latest was {PROCESS.log[-1]}" if PROCESS.log else ""
+            text = f"training has stalled: the last {LONG_RUN} backward passes were not finite{latest}"
+            warnings.warn_explicit(text, OverflowWarning, *user_line())

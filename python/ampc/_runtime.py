@@ -2,9 +2,11 @@
 
 import ctypes
 import json
+import os
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +14,19 @@ from torch import Tensor
 
 from ampc import _backend
 from ampc._errors import Error
-from ampc._library import DTYPES, CBatch, CFinding, CTensor, CTiming, KernelCounts, Role, Symptom, Verdict, library
+from ampc._library import (
+    DTYPES,
+    CBatch,
+    CFinding,
+    CNamedTensor,
+    CTensor,
+    CTiming,
+    KernelCounts,
+    Role,
+    Symptom,
+    Verdict,
+    library,
+)
 from ampc._overflow import Cause
 from ampc._pool import Pool
 
@@ -234,6 +248,15 @@ class Trainer:
         host = slot.zeros("cpu")
         library().ampc_trainer_read(self.handle, slot.name.encode(), host.data_ptr(), host.nbytes)
         return host
+
+    def save(self, program: Program, path: Path, inputs: Mapping[Slot, Tensor]) -> None:
+        """Writes a checkpoint, which also holds the values of those inputs."""
+        host = {slot: usable(tensor, slot, torch.device("cpu")) for slot, tensor in inputs.items()}
+        named = ((slot.name.encode(), describe(slot.dtype, slot.shape, x.data_ptr())) for slot, x in host.items())
+        self.follow_stream()
+        library().ampc_trainer_save(
+            self.handle, program.handle, os.fsencode(path), (CNamedTensor * len(host))(*named), len(host)
+        )
 
     def refresh(self) -> None:
         library().ampc_trainer_refresh(self.handle)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
@@ -167,6 +168,16 @@ class Session:
     def _is_refresh_due(self, inventory: Inventory) -> bool:
         return [tensor._version for tensor in inventory.parameters] != self._versions
 
+    def require_weights_fit_f16(self, inventory: Inventory) -> None:
+        """Looks only at weights that the user has set."""
+        if not self._is_refresh_due(inventory):
+            return
+        for state in inventory.states.values():
+            if state.group is not None and (state.tensor.detach().half().isinf() & state.tensor.isfinite()).any():
+                raise error_at_user_line(
+                    f"{state.name} is beyond float16, in which O3 keeps weights. Use O2 or bfloat16"
+                )
+
     def stale_copies(self, inventory: Inventory) -> list[str]:
         """The parameters whose 16-bit copies the next step would use, though they have other values."""
         if self._program is None or not self.is_prepared_for(self._program) or self._is_refresh_due(inventory):
@@ -225,13 +236,21 @@ class Session:
                         self.trainer.write_float(name, number)
                 self._hyperparameters[index] = numbers
 
-    def step(
-        self, program: Program, inventory: Inventory, inputs: Sequence[Tensor], timings: list[Timing] | None
-    ) -> list[Tensor]:
+    def save(self, program: Program, inventory: Inventory, path: Path, inputs: Mapping[Slot, Tensor]) -> None:
+        self._use(program, inventory)
+        self.stage_host_writes(inventory)
+        self.trainer.save(program, path, inputs)
+
+    def _use(self, program: Program, inventory: Inventory) -> None:
         if program is not self._program:
             self._switch_to(program, inventory)
             self._program = program
         self._write_hyperparameters(program, inventory)
+
+    def step(
+        self, program: Program, inventory: Inventory, inputs: Sequence[Tensor], timings: list[Timing] | None
+    ) -> list[Tensor]:
+        self._use(program, inventory)
         writes = self._written[program]
         inputs = [self._apart_from_writes(tensor, program, writes) for tensor in inputs]
         if self._is_refresh_due(inventory):

@@ -1,9 +1,11 @@
 """`compile_step`, and the step that it returns."""
 
 import functools
+import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -21,7 +23,7 @@ from ampc._explain.explanation import Explanation, shown
 from ampc._explain.facts import Facts, read_spreads
 from ampc._history import History
 from ampc._inventory import Inventory
-from ampc._library import Symptom, Verdict
+from ampc._library import Role, Symptom, Verdict
 from ampc._marks import ModuleWatch
 from ampc._overflow import Overflow
 from ampc._plans import Plan, Plans, Trace, shapes_of
@@ -108,6 +110,8 @@ class Step:
         self._advance_scheduler()
         plan = self._prepare(structure, tensors, marks)
         session, forward = self._session, plan.trace.captured.forward
+        if (self._settings.opt_level, self._settings.dtype) == ("O3", torch.float16):
+            session.require_weights_fit_f16(self._inventory)
         loss, *extras = session.step(plan.program, self._inventory, forward.inputs(tensors), timings)
         self._latest_call = _Call(plan, structure, tensors)
         self._unread = outcome = Outcome(session.trainer, forward.origins)
@@ -186,6 +190,29 @@ class Step:
         self._latest_call = None
         self._plans.set_options(self._options)
 
+    def export(self, folder: str | os.PathLike[str], *batch: Any) -> None:
+        """Writes `model.mlir` and `state.safetensors`, for `amp-run` and C hosts. The scheduler is not in them.
+
+        The step is exported for the shapes of `batch`, or else of the latest call's.
+        """
+        self._read_verdict()
+        self._advance_scheduler()
+        tensors: list[Tensor] = []
+        if batch:
+            structure = _tree.flatten(batch, tensors)
+        elif self._latest_call is not None:
+            structure, tensors = self._latest_call.structure, self._latest_call.tensors
+        else:
+            raise error_at_user_line("export needs a batch: call the step first, or pass one after the folder")
+        plan = self._prepare(structure, tensors)
+        forward, place = plan.trace.captured.forward, Path(folder)
+        outside = zip(plan.program.slots[Role.INPUT][len(forward.positions) :], forward.captured, strict=True)
+        text, partial = self.ir("input"), place / "model.mlir.partial"
+        place.mkdir(parents=True, exist_ok=True)
+        partial.write_text(text, encoding="utf-8")
+        self._session.save(plan.program, self._inventory, place / "state.safetensors", dict(outside))
+        partial.replace(place / "model.mlir")
+
     def refresh(self) -> None:
         """Says that a parameter was changed through `.data`, which the step cannot notice."""
         self._session.refresh()
@@ -261,7 +288,9 @@ class Step:
         self._history.note(verdict)
         if outcome.fault is not None:
             raise outcome.fault
-        if not verdict.applied:
+        if verdict.applied:
+            self._triage.note_success()
+        else:
             if ruling := self._examine(verdict):
                 self._triage.report(ruling)
             self._history.warn_if_stalled(next(reversed(self._triage.log), None))
@@ -279,6 +308,7 @@ class Step:
             inputs=trainer.batch,
             input_names=call.plan.trace.captured.forward.input_names(call.structure),
             diagnose=functools.partial(trainer.diagnose, call.plan.program),
+            results=[torch.tensor(verdict.loss, device="cpu")],
             is_at_floor=in_gradient and self._settings.is_at_floor(verdict.scale),
         )
         ruling = self._triage.examine(case)

@@ -30,8 +30,10 @@ class Case:
     inputs: Sequence[Tensor]
     input_names: Sequence[str]
     diagnose: Callable[[], list[Finding]]
-    # Whether the loss scale can go no lower.
-    is_at_floor: bool = False
+    # The loss, or a region's outputs.
+    results: Sequence[Tensor]
+    # Whether the loss scale can go no lower. None if that is not known, as the scale is someone else's.
+    is_at_floor: bool | None
 
 
 @dataclass(frozen=True)
@@ -75,18 +77,24 @@ class Triage:
     def __init__(self, log: deque[Overflow], remedies: Remedies, may_repair: bool) -> None:
         self.log, self.repairs = log, Repairs()
         self._remedies, self._may_repair = remedies, may_repair
-        self._allowances: dict[tuple[bool, ...], _Allowance] = {}
+        self._allowances: dict[tuple[bool | None, ...], _Allowance] = {}
         self._logged: set[tuple[object, ...]] = set()
+
+    def note_success(self) -> None:
+        """A failure after this one begins a new run, whose cause may be another."""
+        for allowance in self._allowances.values():
+            allowance.latest = None
 
     def examine(self, case: Case) -> Ruling:
         """Logs the case, and notes its repairs. The caller applies the ruling, and then calls `report`."""
-        # Bad data has an allowance of its own, so that it cannot delay the repair of an overflow.
-        has_bad_input = any(x.is_floating_point() and not x.isfinite().all() for x in case.inputs)
-        kind = case.in_gradient, case.is_at_floor, has_bad_input
+        # Failures that look different have allowances of their own, so that bad data cannot delay a repair.
+        kind = case.in_gradient, case.is_at_floor, *_flaws(case.inputs), *_flaws(case.results)
         allowance = self._allowances.setdefault(kind, _Allowance(case.step))
         if allowance.spend(case.step) or allowance.latest is None:
             ruling = self._replay(case)
-            allowance.replays += ruling.is_repaired
+            # Neither can go on for long.
+            lowers_scale = case.is_at_floor is False and ruling.events[0].cause is Cause.GRADIENT
+            allowance.replays += ruling.is_repaired or lowers_scale
             allowance.latest = ruling.events[0]
         else:
             ruling = Ruling([dataclasses.replace(allowance.latest, step=case.step, replayed=False)], False)
@@ -131,8 +139,13 @@ class Triage:
             _LOGGER.warning("ampc: %s", first)
 
 
+def _flaws(tensors: Sequence[Tensor]) -> tuple[bool, bool]:
+    floats = [tensor for tensor in tensors if tensor.is_floating_point()]
+    return any(x.isnan().any() for x in floats), any(x.isinf().any() for x in floats)
+
+
 def _needs_repair(case: Case, finding: Finding) -> bool:
-    return bool(finding.repair) and (finding.cause is Cause.FORWARD or case.is_at_floor)
+    return bool(finding.repair) and (finding.cause is not Cause.GRADIENT or bool(case.is_at_floor))
 
 
 def _describe_repair(finding: Finding) -> str:

@@ -267,6 +267,58 @@ def test_bad_data_does_not_delay_a_repair(device):
     assert [step(inputs(10, device)).skipped for _ in range(2)] == [True, False]
 
 
+@pytest.mark.parametrize("applies_between", [False, True])
+def test_one_run_of_failures_does_not_explain_the_next(applies_between, device):
+    step, x = sgd_step(lengths, mlp(device), lr=0.0, **F16), make_batch(device)[0]
+
+    def scales(size, count):
+        return [step(x, torch.full((9, 1), float(size), device=device)).scale for _ in range(count)]
+
+    scales(1e9, 12)
+    if applies_between:
+        scales(1, 1)
+    assert scales(0, 20) == [16] * 20
+    scales(1, 1)
+    assert scales(1e9, 3) == [16, 8, 4]
+
+
+def test_a_masked_nan_is_not_called_an_overflow(device):
+    model = nn.ModuleList([nn.Linear(7, 7).requires_grad_(False), nn.Linear(7, 1)]).to(device)
+    step = sgd_step(lambda model, x: model[1](torch.where(x.isnan().any(1, True), 0, model[0](x))).mean(), model, **F16)
+    x = spoiled(make_batch(device))[0]
+    assert [step(x).skipped for _ in range(2)] == [True, False]
+    assert [(event.cause, event.module) for event in step.overflows] == [(Cause.FP32, "0")]
+
+
+def test_a_batch_that_no_repair_would_save_widens_nothing(device):
+    step, *_ = steep_step(device, nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)).to(device))
+    step(inputs(1e12, device))
+    assert "whose square the gradient norm cannot hold" in str(step.overflows[0])
+    assert step.state_dict()["repairs"] == {}
+
+
+def test_o3_refuses_a_weight_beyond_f16(device):
+    step, model, _ = steep_step(device, opt_level="O3")
+    model.up.bias.detach()[0] = 1e5
+    with pytest.raises(ampc.Error, match=r"up\.bias is beyond float16"):
+        step(inputs(0, device))
+    assert model.up.bias[0] == 1e5
+
+
+def test_a_frozen_packed_layer_is_checked_but_not_its_padding(device):
+    def loss_fn(model, x, sizes):
+        packed = nn.utils.rnn.pack_padded_sequence(x, sizes, enforce_sorted=False)
+        return model[1](model[0](packed)[1][0]).square().mean()
+
+    model = nn.ModuleList([nn.GRU(4, 8).requires_grad_(False), nn.Linear(8, 2)]).to(device)
+    step, x = sgd_step(loss_fn, model, loss_scale=64, **F16), torch.randn(3, 2, 4, device=device)
+    x[2, 1] = torch.nan
+    assert not step(x, torch.tensor([3, 2])).skipped
+    x[0, 0, 0] = 1e5
+    assert [step(x, torch.tensor([3, 2])).skipped for _ in range(2)] == [True, False]
+    assert [(event.cause, event.magnitude) for event in step.overflows] == [(Cause.FORWARD, 1e5)]
+
+
 def test_the_replay_has_the_same_random_numbers(device):
     def loss_fn(model, x):
         kept = F.dropout(torch.ones_like(x), 0.5)

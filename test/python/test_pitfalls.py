@@ -161,6 +161,8 @@ def positions(count, device):
     given=lambda ids, w: (ids.float()[:, None] @ w[None]).cos(),
     rotary=lambda ids, w: torch.cat([(w[None, :, None] @ ids[None, None].float()).mT[0]] * 2, -1).sin(),
     counted=lambda ids, w: F.linear((ids >= 0).cumsum(0).float()[:, None] / 7, w[:, None], w).sin(),
+    absolute=lambda ids, w: (ids.float()[:, None] @ w[None]).abs().cos(),
+    fraction=lambda ids, w: (ids.float()[:, None] @ w[None, 1:] + 0.0005).frac(),
     no_wave=lambda ids, w: (positions(len(ids), ids.device) / len(ids) @ w[None]).diff(dim=0) * len(ids),
 )
 def test_positions_keep_their_digits(spelling, dtype, count, device):
@@ -173,6 +175,25 @@ def test_positions_keep_their_digits(spelling, dtype, count, device):
     assert relative_error(result.extras, loss_fn(model, ids)[1]) < 1e-3
     assert wide_ops(step) == [("#0", "f32")]
     assert_as_fp32(lambda *arguments: loss_fn(*arguments)[0], model, [ids], dtype=dtype)
+
+
+@cases(
+    learned_rates=lambda model, ids: ids.float()[:, None] @ model[1](model[0].bias[None]),
+    two_layers=lambda model, ids: model[1](model[0](positions(len(ids), ids.device))),
+)
+def test_a_large_phase_is_followed_through_layers(spelling, device):
+    model = nn.ModuleList([nn.Linear(1, 4), nn.Linear(4, 4)]).to(device)
+    step, _ = run(lambda *arguments: spelling(*arguments).cos().mean(), model, [torch.arange(1024, device=device)])
+    assert step.explain(quiet=True).matrix_ops[-1].operand_type == "f32"
+
+
+@cases(times=lambda loss: loss * 1e-6, over=lambda loss: (loss + loss.square() / 2) / 3e9)
+def test_a_tiny_loss_over_a_large_batch(spelling, device):
+    batch = torch.randn(2048, 8, device=device), torch.randint(64, (2048,), device=device)
+    result = assert_as_fp32(
+        lambda model, x, y: spelling(F.cross_entropy(model(x), y)), nn.Linear(8, 64).to(device), batch, **F16
+    )
+    assert result.scale == 65536
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

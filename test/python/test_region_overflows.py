@@ -165,3 +165,53 @@ def test_the_analysis_and_the_page(device, tmp_path, capsys):
     assert (tmp_path / "report.html").read_text().count('<path class="top"') == 2
     with pytest.raises(ampc.Error, match="ran no region"):
         ampc.explain(lambda: None)
+
+
+def loss_step(model, optimizer, x, loss_fn):
+    optimizer.zero_grad()
+    with amp.scale_loss(loss_fn(model(x)), optimizer) as loss:
+        loss.backward()
+    optimizer.step()
+
+
+def test_apex_keeps_its_scale_for_a_root_of_zero_in_the_loss_and_says_it_has_stalled(device):
+    model, optimizer = initialized(nn.Linear(8, 2).to(device))
+    with pytest.warns(ampc.OverflowWarning, match="training has stalled.*code that PyTorch runs"):  # noqa: PT031
+        for _ in range(50):
+            loss_step(model, optimizer, inputs(device), lambda y: (y * 0).sqrt().mean())
+        assert scale() == 65536
+    assert [event.cause for event in ampc.overflows()] == [Cause.FP32] * 50
+
+
+def test_apex_backs_off_for_an_overflow_in_the_users_own_f16(device):
+    model, optimizer = initialized(nn.Linear(8, 2).to(device))
+    loss_step(model, optimizer, inputs(device), lambda y: y.half().sum())
+    assert scale() == 32768
+
+
+class Counting(nn.Linear):
+    """Its buffer grows so fast that the next pass would overflow."""
+
+    def __init__(self):
+        super().__init__(8, 2)
+        self.register_buffer("gain", torch.ones(()))
+
+    def forward(self, x):
+        y = super().forward(x * self.gain)
+        self.gain.mul_(1e6)
+        return y
+
+
+def test_a_replay_sees_buffers_as_the_forward_pass_found_them(device):
+    model, optimizer = initialized(Counting().to(device))
+    loss_step(model, optimizer, inputs(device), torch.sum)
+    assert (scale(), [event.cause for event in ampc.overflows()]) == (32768, [Cause.GRADIENT])
+
+
+def test_bad_outputs_do_not_delay_the_repair_of_finite_ones(device):
+    model = Net().to(device)
+    forward = ampc.compile_forward(model, lambda model, x: model(x.sqrt().square()), **F16)
+    for _ in range(20):
+        forward(-inputs(device))
+    x = inputs(device)
+    assert relative_error(forward(x), model(x)) < 0.01

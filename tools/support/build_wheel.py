@@ -42,7 +42,6 @@ def stage(build: Path, folder: Path) -> None:
 
     install = ["cmake", "--install", str(build), "--component", "runtime", "--strip", "--prefix", str(package)]
     subprocess.run(install, check=True, stdout=subprocess.DEVNULL)
-    shutil.copy(ONEDNN / "lib/libdnnl.so.3", package / "lib")
 
     (folder / "third-party").mkdir()
     for name, source in LICENCES.items():

@@ -110,7 +110,7 @@ configure() {
 
 # Makes the build usable from .venv with nothing installed, so that edits take effect at once.
 expose_build() {
-  ln -sf ../../build/bin/{amp-opt,amp-translate} "$venv/bin/"
+  ln -sf ../../build/bin/{amp-opt,amp-run,amp-translate} "$venv/bin/"
   ln -sfn ../../build/lib "$root/python/ampc/lib"
   local packages
   packages=$(site_packages)

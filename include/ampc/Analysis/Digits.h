@@ -10,8 +10,8 @@ namespace ampc {
 
 /// Each kind of need has the op that it comes from, or null if there is none.
 struct Need {
-  /// A sine or a cosine, which keeps only its argument's last digits. A change
-  /// of one in the value moves that argument by about `gain`.
+  /// A sine, a cosine or a floor, which turns on its argument's last digits. A
+  /// change of one in the value moves that argument by about `gain`.
   mlir::Operation *periodic = nullptr;
   double gain = 0;
   /// A logarithm, a root or a division, to which the smallest values matter

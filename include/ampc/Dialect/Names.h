@@ -24,6 +24,10 @@ inline constexpr llvm::StringLiteral kPlaces = "amp.places";
 inline constexpr llvm::StringLiteral kOpName = "amp.op";
 inline constexpr llvm::StringLiteral kWidth = "amp.width";
 inline constexpr llvm::StringLiteral kReason = "amp.reason";
+/// Module attribute, from --amp-choose-precision: a power of two that
+/// multiplies the loss scale, to make up for a tiny constant factor of the
+/// loss.
+inline constexpr llvm::StringLiteral kSeedBoost = "amp.seed_boost";
 /// Module attributes, from the probing passes: `runtime::Program::narrowLimit`,
 /// and a dictionary for each `runtime::Probe`.
 inline constexpr llvm::StringLiteral kNarrowLimit = "amp.narrow_limit";

@@ -28,6 +28,9 @@ public:
   void load(const std::shared_ptr<const Program> &program,
             const Recompile &recompile);
   void unload(const Program &program) noexcept;
+  void requireLoaded(const Program &program) { findLoaded(program); }
+  void stage(std::span<const ampc_tensor> tensors,
+             std::span<ampc_tensor> staged);
   void write(std::string_view name, const void *data, size_t bytes);
   void read(std::string_view name, void *data, size_t bytes);
   void refresh() noexcept { ++parameterVersion; }
@@ -132,6 +135,7 @@ private:
 
   Device device;
   Memory arena, workspace;
+  std::vector<Memory> staging;
   States states;
   std::map<const Program *, LoadedProgram> programs;
   /// The program whose verdict is the latest.

@@ -7,6 +7,7 @@
 
 extern "C" {
 AMPC_API int ampc_opt_main(int argc, char **argv);
+AMPC_API int ampc_run_main(int argc, char **argv);
 AMPC_API int ampc_translate_main(int argc, char **argv);
 }
 

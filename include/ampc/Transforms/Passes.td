@@ -95,7 +95,8 @@ def ChoosePrecision : Amp_Pass<"amp-choose-precision"> {
     The width follows from pins, from the repairs in `widen` and `widen-result`,
     from the ranges of the operands, and from the digits that the result's users
     need. A name that no op has is ignored, since another trace of the model may
-    have that op.
+    have that op. In f16, a tiny constant factor of the loss also gives the module
+    an `amp.seed_boost`, by which a dynamic scale is multiplied.
 
     ```mlir
     %angles = amp.matmul %positions, %frequencies

@@ -18,11 +18,18 @@ inline llvm::MutableArrayRef<mlir::OpOperand> matrixOperandsOf(MatrixOp op) {
   return op->getOpOperands().take_front(op.getNumMatrixOperands());
 }
 
+/// An operand as its op reads it: a recurrent layer's padding, which may hold
+/// anything, becomes zeros.
+mlir::Value withoutPadding(mlir::OpOperand &operand);
+
 /// Whether the library writes only its operands' type, as cuDNN's convolutions
 /// do in all three directions.
 inline bool writesOperandType(mlir::Operation *op, llvm::StringRef target) {
   return target != "cpu" && llvm::isa<ConvolutionOp>(op);
 }
+
+/// The module's `names::kSeedBoost`, or one.
+double seedBoostOf(mlir::ModuleOp module);
 
 /// The least magnitude that rounds to infinity.
 double overflowLimitOf(mlir::FloatType type);

@@ -110,16 +110,20 @@ public:
       std::erase_if(forward, [](auto &finding) {
         return !std::isfinite(finding.magnitude);
       });
+    const Reading *huge = findTooLargeForNorm();
+    auto blameNorm = [&] {
+      return findingAt(*huge->probe, AMPC_NOT_FINITE_IN_FP32,
+                       magnitudeOf(*huge));
+    };
     if (!forward.empty())
-      return forward;
+      return huge ? Findings{blameNorm()} : forward;
     if (!failure.isInGradient)
       return blameRounding();
 
     Findings backward = findTooLarge(/*inGradient=*/true);
-    if (const Reading *huge = findTooLargeForNorm()) {
+    if (huge) {
       if (backward.empty())
-        return {findingAt(*huge->probe, AMPC_NOT_FINITE_IN_FP32,
-                          magnitudeOf(*huge))};
+        return {blameNorm()};
       for (ampc_finding &finding : backward)
         finding.repair = "";
     }
@@ -176,9 +180,13 @@ private:
           !named.insert(probe.name).second)
         continue;
       bool isResult = probe.role == Role::Product && !inGradient;
-      findings.push_back(findingAt(
-          probe, inGradient ? AMPC_GRADIENT_OVERFLOW : AMPC_FORWARD_OVERFLOW,
-          size, isResult ? kWidenResult : kWiden));
+      // A NaN that the model masks out is harmless, but f16 has to check for
+      // it.
+      ampc_cause cause = inGradient            ? AMPC_GRADIENT_OVERFLOW
+                         : std::isfinite(size) ? AMPC_FORWARD_OVERFLOW
+                                               : AMPC_NOT_FINITE_IN_FP32;
+      findings.push_back(
+          findingAt(probe, cause, size, isResult ? kWidenResult : kWiden));
     }
     return findings;
   }

@@ -207,6 +207,22 @@ Trainer::LoadedProgram &Trainer::findLoaded(const Program &program) {
   return found->second;
 }
 
+void Trainer::stage(std::span<const ampc_tensor> tensors,
+                    std::span<ampc_tensor> staged) {
+  latestInputs.clear();
+  staging.resize(std::max(staging.size(), tensors.size()));
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    std::string name = std::to_string(i);
+    size_t bytes = checkedTypeOf(tensors[i], AMPC_ROLE_INPUT, name).bytes();
+    if (!tensors[i].data)
+      throw Error(describe(AMPC_ROLE_INPUT, name) + " has no data");
+    grow(staging[i], bytes);
+    device.backend().upload(staging[i].get(), tensors[i].data, bytes);
+    staged[i] = tensors[i];
+    staged[i].data = staging[i].get();
+  }
+}
+
 void Trainer::setOwnBases(LoadedProgram &loaded) {
   loaded.bases.front() = arena.get();
   size_t next = loaded.inputCount + loaded.outputCount;

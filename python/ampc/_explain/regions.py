@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ampc._errors import error_at_user_line
 from ampc._explain.explanation import Explanation, shown
@@ -13,12 +13,13 @@ from ampc._region_watch import PROCESS, Call, overflows
 
 class _Recorder:
     def __init__(self) -> None:
-        # The latest measurement of each program, in the order in which they first ran.
-        self.spreads: dict[tuple[str, str], list[Spread]] = {}
+        # The latest measurement of each program with each set of weights, in the order in which they first ran.
+        self.spreads: dict[tuple[str, str, tuple[int, ...]], list[Spread]] = {}
 
     def __call__(self, call: Call, gradients: Sequence[Tensor | None]) -> None:
         program = call.passes.program
-        self.spreads[program.source, program.options] = read_spreads(
+        weights = tuple(x.data_ptr() for x in call.inputs if isinstance(x, nn.Parameter))
+        self.spreads[program.source, program.options, weights] = read_spreads(
             call.passes.measure(call.inputs, call.seed, gradients)
         )
 
@@ -38,7 +39,7 @@ def explain(function: Callable[..., Any], *arguments: Any, quiet: bool = False) 
         raise error_at_user_line("the function ran no region of ampc's. For a compiled step, call step.explain()")
     count = len(recorder.spreads)
     facts = Facts(f"ampc: {count} compiled piece{'s' * (count > 1)}", overflows=overflows())
-    for source, options in recorder.spreads:
+    for source, options, _ in recorder.spreads:
         facts.add_program(source, options)
     spreads = [spread for each in recorder.spreads.values() for spread in each]
     return shown(Explanation(facts, lambda: spreads), quiet)

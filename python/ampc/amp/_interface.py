@@ -128,7 +128,7 @@ def scale_loss(
         raise error_at_user_line("one amp.scale_loss is within another of the same optimizer. Put it after")
     PROCESS.settle()
     scaled = Gradients.scale(together, STATE.scalers[loss_id], loss)
-    outer, PROCESS.scaling = PROCESS.scaling, Backward(STATE.scalers[loss_id])
+    outer, PROCESS.scaling = PROCESS.scaling, Backward(STATE.scalers[loss_id], loss)
     try:
         yield scaled
     finally:

@@ -66,12 +66,25 @@ class Scaler:
 class Backward:
     """One backward pass at a scaler's scale, as the regions that diagnose it see it."""
 
-    def __init__(self, scaler: Scaler) -> None:
+    def __init__(self, scaler: Scaler, loss: Tensor) -> None:
         self._scaler, self._scale, self._adjustment = scaler, scaler.scale, scaler.adjustments
+        self._graph = loss.grad_fn
+        self.has_failed = False
 
     def is_at_floor(self) -> bool:
         rule = self._scaler.rule
         return not isinstance(rule, LossScale) or rule.is_at_floor(float(self._scale))
+
+    def is_all_f32_outside_regions(self) -> bool:
+        pending: list[Any] = [self._graph]
+        seen = {None, self._graph}
+        while node := pending and pending.pop():
+            if any(gradient.dtype == torch.float16 for gradient in node._input_metadata):
+                return False
+            parents = {parent for parent, _ in node.next_functions} - seen
+            seen |= parents
+            pending += parents
+        return True
 
     def excuse(self) -> None:
         self._scaler.excuse(self._adjustment)

@@ -1,0 +1,16 @@
+// Bounds on a module, far above real use, past which it is refused at once.
+
+#ifndef AMPC_JIT_LIMITS_H
+#define AMPC_JIT_LIMITS_H
+
+#include "mlir/IR/BuiltinOps.h"
+
+namespace ampc {
+
+/// Of the text's size and nesting, before MLIR's parser recurses into it.
+mlir::LogicalResult checkTextLimits(llvm::StringRef text,
+                                    mlir::StringAttr file);
+
+} // namespace ampc
+
+#endif // AMPC_JIT_LIMITS_H

@@ -1,0 +1,122 @@
+#include "ampc/Storage/Checkpoint.h"
+
+#include "Formats.h"
+#include "llvm/ADT/StringExtras.h"
+
+#include <deque>
+
+namespace ampc::storage {
+
+static constexpr const char *kFormat = "ampc.state";
+static constexpr int kVersion = 1;
+
+static bool isSaved(const runtime::Slot &slot) {
+  return slot.role != AMPC_ROLE_INPUT && slot.role != AMPC_ROLE_OUTPUT &&
+         slot.role != AMPC_ROLE_CACHE;
+}
+
+static StoredTensor describedAs(const runtime::Slot &slot) {
+  return {slot.name, Element::of(slot.type), slot.shape, {}};
+}
+
+/// The options that belong to the run, and not to a machine or a batch.
+static std::string precisionOptions(llvm::StringRef options) {
+  llvm::SmallVector<llvm::StringRef> words;
+  llvm::SplitString(options, words);
+  llvm::erase_if(words, [](llvm::StringRef word) {
+    return !llvm::is_contained({"opt-level", "dtype", "widen", "widen-result"},
+                               word.split('=').first);
+  });
+  return llvm::join(words, " ");
+}
+
+static StoredTensor describeExtra(const ampc_named_tensor &extra) {
+  const ampc_tensor &given = extra.tensor;
+  if (!extra.name || !given.data || given.rank < 0 ||
+      (given.rank > 0 && !given.shape) || unsigned(given.type) > AMPC_BOOL)
+    throw Error("an extra tensor needs a name, data, a type and a shape");
+  StoredTensor tensor{extra.name,
+                      Element::of(given.type),
+                      {given.shape, given.shape + given.rank},
+                      {}};
+  tensor.data = {static_cast<const char *>(given.data), bytesOf(tensor)};
+  return tensor;
+}
+
+void saveCheckpoint(runtime::Trainer &trainer, const runtime::Program &program,
+                    std::string_view options,
+                    std::span<const ampc_named_tensor> extras,
+                    const std::string &path) {
+  trainer.requireLoaded(program);
+  std::vector<StoredTensor> tensors;
+  std::deque<std::string> contents;
+  for (const runtime::Slot &slot : program.slots) {
+    if (!isSaved(slot))
+      continue;
+    StoredTensor &tensor = tensors.emplace_back(describedAs(slot));
+    std::string &content = contents.emplace_back(bytesOf(tensor), '\0');
+    trainer.read(slot.name, content.data(), content.size());
+    tensor.data = content;
+  }
+  for (const ampc_named_tensor &extra : extras)
+    tensors.push_back(describeExtra(extra));
+  writeSafetensors(path, tensors,
+                   {{"format", kFormat},
+                    {"version", std::to_string(kVersion)},
+                    {"accumulate", std::to_string(program.window)},
+                    {"options", precisionOptions(options)}});
+}
+
+static TensorFile openCheckpoint(const std::string &path) {
+  TensorFile file = TensorFile::open(path);
+  int version = 0;
+  if (file.metadata["format"] != kFormat ||
+      !llvm::to_integer(file.metadata["version"], version, 10) || version < 1)
+    throw Error(path + " holds tensors, but is no checkpoint of ampc's");
+  if (version > kVersion)
+    throw Error(path + " has format version " + std::to_string(version) +
+                ", but this ampc reads up to " + std::to_string(kVersion) +
+                ". Upgrade ampc");
+  return file;
+}
+
+std::string optionsOfCheckpoint(const std::string &path) {
+  return precisionOptions(openCheckpoint(path).metadata["options"]);
+}
+
+void restoreCheckpoint(runtime::Trainer &trainer,
+                       const runtime::Program &program,
+                       const std::string &path) {
+  trainer.requireLoaded(program);
+  TensorFile file = openCheckpoint(path);
+  auto refusal = [&](const std::string &reason) {
+    return Error(path + " does not fit the program: " + reason);
+  };
+  const StoredTensor *position = file.find("amp:window");
+  if (position && position->data.find_first_not_of('\0') != std::string::npos &&
+      file.metadata["accumulate"] != std::to_string(program.window))
+    throw refusal("it was saved within a window of accumulate = " +
+                  file.metadata["accumulate"]);
+
+  // All that can be refused comes first, so that a refusal leaves no trace.
+  std::vector<const StoredTensor *> found;
+  for (const runtime::Slot &slot : program.slots) {
+    if (!isSaved(slot))
+      continue;
+    const StoredTensor *tensor = file.find(slot.name);
+    // A run in another type may have had no scaler.
+    if (!tensor && slot.role == AMPC_ROLE_CONTROL)
+      continue;
+    if (!tensor)
+      throw refusal("it lacks \"" + slot.name + "\"");
+    if (std::string expected = describedAs(slot).describe();
+        tensor->describe() != expected)
+      throw refusal("its \"" + slot.name + "\" is " + tensor->describe() +
+                    ", and not " + expected);
+    found.push_back(tensor);
+  }
+  for (const StoredTensor *tensor : found)
+    trainer.write(tensor->name, tensor->data.data(), tensor->data.size());
+}
+
+} // namespace ampc::storage

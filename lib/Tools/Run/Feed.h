@@ -1,0 +1,51 @@
+// Cuts the arrays of some files into the batches that a program takes.
+
+#ifndef AMPC_LIB_TOOLS_RUN_FEED_H
+#define AMPC_LIB_TOOLS_RUN_FEED_H
+
+#include "ampc/Storage/TensorFile.h"
+
+namespace ampc::run {
+
+class Feed {
+public:
+  /// An input takes the safetensors entry of its name, in `files` or else in
+  /// `state`, which may be null. The others take the .npy files, in order.
+  /// Without a seed, examples come in the files' order. The arguments must
+  /// outlive this.
+  Feed(std::span<const ampc_slot> inputs,
+       std::span<const storage::TensorFile> files,
+       const storage::TensorFile *state, std::optional<uint64_t> seed);
+
+  int64_t batchesPerEpoch() const { return items / itemsPerBatch; }
+  /// The batch of that step, in host memory that lasts until the next call.
+  std::span<const ampc_tensor> batchAt(int64_t step);
+  /// The inputs that came from the state, and so belong in the next one.
+  std::vector<ampc_named_tensor> inputsFromState() const;
+
+private:
+  struct Source {
+    std::string input;
+    std::vector<int64_t> shape;
+    const storage::StoredTensor *array;
+    bool isFromState;
+    /// Zero if every batch has the whole array.
+    size_t elementsPerItem = 0;
+    std::vector<std::byte> batch{};
+  };
+
+  void countItems();
+  void orderItems(int64_t epoch);
+
+  std::vector<Source> sources;
+  std::vector<ampc_tensor> tensors;
+  /// An item is an example, or a whole batch if the arrays are stacks of those.
+  int64_t items = 1, itemsPerBatch = 1;
+  std::optional<uint64_t> seed;
+  std::vector<int64_t> order;
+  int64_t orderedEpoch = -1;
+};
+
+} // namespace ampc::run
+
+#endif // AMPC_LIB_TOOLS_RUN_FEED_H

@@ -1,0 +1,61 @@
+// One module in training, through the C API, with its overflows repaired.
+
+#ifndef AMPC_LIB_TOOLS_RUN_SESSION_H
+#define AMPC_LIB_TOOLS_RUN_SESSION_H
+
+#include "ampc/Storage/TensorFile.h"
+
+#include <functional>
+#include <set>
+
+namespace ampc::run {
+
+/// Throws the error, if there is one.
+void check(ampc_error *error);
+
+class Session {
+public:
+  struct Settings {
+    std::string source, name, options, device;
+    bool repairs = true;
+    /// Takes a line for the user.
+    std::function<void(const std::string &)> report;
+  };
+
+  explicit Session(Settings settings);
+
+  /// They last until the next step.
+  std::vector<ampc_slot> slotsWith(ampc_role role) const;
+  /// Each parameter and buffer must be in the file.
+  void loadWeights(const storage::TensorFile &file, const std::string &path);
+  /// Draws each matrix that is all zeros uniformly, as Glorot and Bengio scale
+  /// it.
+  void randomizeWeights(uint64_t seed);
+  void setLearningRate(float rate);
+  void restore(const std::string &path);
+  void save(const std::string &path, std::span<const ampc_named_tensor> extras);
+
+  /// `batch` is in host memory.
+  ampc_verdict step(int64_t number, std::span<const ampc_tensor> batch);
+
+private:
+  template <typename T>
+  using Handle = std::unique_ptr<T, void (*)(T *)>;
+
+  void compile();
+  bool mayReplay(int64_t number);
+  void examine(int64_t number, const ampc_verdict &verdict, bool inGradient);
+  bool scaleStaysAt(float scale) const;
+
+  Settings settings;
+  Handle<ampc_trainer> trainer{nullptr, ampc_trainer_destroy};
+  Handle<ampc_program> program{nullptr, ampc_program_destroy};
+  double replaysLeft;
+  int64_t latestFailure = 0;
+  bool excusesScale = false, isAtFloor = false;
+  std::set<std::string> reported;
+};
+
+} // namespace ampc::run
+
+#endif // AMPC_LIB_TOOLS_RUN_SESSION_H
