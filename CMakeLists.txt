@@ -14,6 +14,12 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 add_compile_options(-Wall -Wextra -Wno-unused-parameter
                     -ffunction-sections -fdata-sections)
 add_link_options(-fuse-ld=lld)
+option(AMPC_SANITIZE "Build all that does not use MLIR with ASan and UBSan" OFF)
+if(AMPC_SANITIZE)
+  set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_compile_options(${sanitizers})
+  add_link_options(${sanitizers} -shared-libsan -frtlib-add-rpath)
+endif()
 include_directories(include)
 # Generated headers count as system headers, so that linters pass over them.
 include_directories(SYSTEM ${PROJECT_BINARY_DIR}/include)

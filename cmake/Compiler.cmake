@@ -16,6 +16,10 @@ file(GLOB AMPC_LLVM_ARCHIVES
 # The compiler's time goes to LLVM, so its own code is tuned for build time.
 set(AMPC_COMPILER_OPTIONS -O1 -DNDEBUG -fno-exceptions
     "SHELL:-Xclang -fno-pch-timestamp")
+if(AMPC_SANITIZE)
+  # MLIR's inline code would poison memory that its archives then use.
+  list(APPEND AMPC_COMPILER_OPTIONS -fno-sanitize=all)
+endif()
 
 add_custom_target(ampc-generated)
 

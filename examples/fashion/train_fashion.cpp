@@ -15,6 +15,7 @@
 #include <random>
 #include <span>
 #include <sstream>
+#include <tuple>
 #include <vector>
 
 constexpr int64_t kBatch = 100, kPixels = 784, kHidden = 256, kClasses = 10;

@@ -9,6 +9,7 @@
 #include "llvm/Support/Process.h"
 
 #include <link.h>
+#include <unistd.h>
 
 using namespace llvm;
 
@@ -39,6 +40,12 @@ DiskCache::DiskCache() {
     folder = *given;
   else if (sys::path::cache_directory(folder))
     sys::path::append(folder, "ampc");
+  // Whoever can write there can run code in this process.
+  if (sys::fs::file_status status;
+      !folder.empty() && !sys::fs::status(folder, status) &&
+      (status.getUser() != geteuid() ||
+       (status.permissions() & sys::fs::others_write)))
+    folder.clear();
 }
 
 std::string DiskCache::pathOf(StringRef key) const {
@@ -67,7 +74,6 @@ std::optional<MachineCode> DiskCache::find(StringRef key) const {
 }
 
 void DiskCache::store(StringRef key, const MachineCode &code) const {
-  // Whoever can write there can run code in this process.
   if (folder.empty() ||
       sys::fs::create_directories(folder, true, sys::fs::owner_all))
     return;

@@ -149,7 +149,7 @@ class RegionWatch:
             scaling.has_failed = True
         ruling = None
         if call.is_finite and _total_norm(given).isfinite():
-            ruling = self.triage.examine(call.case((), given, scaling and scaling.is_at_floor()))
+            ruling = self.triage.examine(call.case((), given, scaling.is_at_floor() if scaling else None))
         elif call.is_finite and scaling is not None and is_first and scaling.is_all_f32_outside_regions():
             # No other piece and no 16-bit op can have spoilt what arrived.
             size = float(_total_norm(given))

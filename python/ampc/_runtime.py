@@ -252,7 +252,9 @@ class Trainer:
     def save(self, program: Program, path: Path, inputs: Mapping[Slot, Tensor]) -> None:
         """Writes a checkpoint, which also holds the values of those inputs."""
         host = {slot: usable(tensor, slot, torch.device("cpu")) for slot, tensor in inputs.items()}
-        named = ((slot.name.encode(), describe(slot.dtype, slot.shape, x.data_ptr())) for slot, x in host.items())
+        named = (
+            CNamedTensor(slot.name.encode(), describe(slot.dtype, slot.shape, x.data_ptr())) for slot, x in host.items()
+        )
         self.follow_stream()
         library().ampc_trainer_save(
             self.handle, program.handle, os.fsencode(path), (CNamedTensor * len(host))(*named), len(host)

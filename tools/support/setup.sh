@@ -105,7 +105,7 @@ configure() {
   cmake -S "$root" -B "$build" -G Ninja --log-level=WARNING \
     -DCMAKE_C_COMPILER="$llvm/bin/clang" -DCMAKE_CXX_COMPILER="$llvm/bin/clang++" \
     -DCMAKE_CXX_COMPILER_LAUNCHER=ccache \
-    -DMLIR_DIR="$llvm/lib/cmake/mlir" -DLLVM_DIR="$llvm/lib/cmake/llvm" -DCMAKE_PREFIX_PATH="$venv" >&2
+    -DMLIR_DIR="$llvm/lib/cmake/mlir" -DLLVM_DIR="$llvm/lib/cmake/llvm" -DCMAKE_PREFIX_PATH="$venv" "$@" >&2
 }
 
 # Makes the build usable from .venv with nothing installed, so that edits take effect at once.

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -20,7 +21,7 @@ def loss_fn(model: nn.Module, features: Tensor, labels: Tensor) -> Tensor:
 
 
 def train_one_step() -> str:
-    """Checks an update against eager PyTorch's, and returns the step's IR."""
+    """Checks an update against eager PyTorch's, trains on with amp-run, and returns the step's IR."""
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.Linear(32, 4))
     reference = copy.deepcopy(model)
@@ -34,6 +35,10 @@ def train_one_step() -> str:
         assert before.grad is not None
         error = (before - after - before.grad).norm() / before.grad.norm()
         assert error < 0.03, f"the update is off by {error:.1%}"
+    step.export("exported")
+    for index, tensor in enumerate(batch):
+        np.save(f"{index}.npy", tensor.numpy())
+    assert "step 3/3" in output_of(["amp-run", "exported", "0.npy", "1.npy", "--steps=3"], "")
     return str(step.ir("input"))
 
 

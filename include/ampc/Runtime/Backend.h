@@ -54,6 +54,8 @@ public:
   /// Memory aligned to 256 bytes.
   virtual std::byte *allocate(size_t bytes) = 0;
   virtual void release(std::byte *memory) noexcept = 0;
+  /// More than this cannot be had, even where an allocation would seem to work.
+  virtual size_t totalMemory() const { return SIZE_MAX; }
   /// Waits for queued work, before memory goes back to the host's allocator.
   virtual void drain() noexcept {}
   /// Whether the device can use memory that the host provides.

@@ -8,6 +8,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <sys/mman.h>
+#include <sys/sysinfo.h>
 
 namespace ampc::runtime::cpu {
 namespace {
@@ -135,6 +136,13 @@ public:
     if (huge)
       madvise(memory, bytes, MADV_HUGEPAGE);
     return static_cast<std::byte *>(memory);
+  }
+
+  size_t totalMemory() const override {
+    struct sysinfo machine{};
+    return sysinfo(&machine) == 0
+               ? (machine.totalram + machine.totalswap) * machine.mem_unit
+               : SIZE_MAX;
   }
 
   void release(std::byte *memory) noexcept override { std::free(memory); }

@@ -40,5 +40,5 @@ target_compile_options(ampc-cuda PRIVATE -O1)
 target_include_directories(ampc-cuda SYSTEM PRIVATE ${AMPC_CUDA_INCLUDE_DIR})
 target_link_libraries(ampc-cuda PRIVATE ampc-cudnn ${CMAKE_DL_LIBS})
 # PyTorch holds another version of the front end, whose symbols must not bind.
-target_link_options(ampc-cuda PRIVATE
-                    LINKER:--no-undefined,--gc-sections,-Bsymbolic)
+target_link_options(ampc-cuda PRIVATE LINKER:--no-undefined,--gc-sections
+                    LINKER:--version-script=${PROJECT_SOURCE_DIR}/lib/exports.map)

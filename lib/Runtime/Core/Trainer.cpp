@@ -85,6 +85,12 @@ Trainer::LoadedProgram
 Trainer::prepare(std::shared_ptr<const Program> program) {
   LoadedProgram loaded;
   Backend &backend = device.backend();
+  // Preparing calls of such a size would take minutes.
+  if (size_t(program->arenaBytes) > backend.totalMemory())
+    throw Error("out of memory: the program needs " +
+                std::to_string(program->arenaBytes) +
+                " bytes, and the device has " +
+                std::to_string(backend.totalMemory()));
   if (program->region) {
     loaded.forward = backend.prepare(*program, program->region->forward);
     loaded.backward = backend.prepare(*program, program->region->backward);

@@ -1,0 +1,135 @@
+"""Hostile surroundings: interrupts, forks, other compilers, a spoilt cache, and modules beyond the limits."""
+
+import copy
+import os
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+from support import (
+    assert_identical,
+    assert_same_weights,
+    classify,
+    eager_step,
+    make_batch,
+    mlp,
+    sgd_step,
+    training_state,
+)
+from torch.utils.data import DataLoader, TensorDataset
+
+import ampc
+from ampc import _plans, _runtime
+
+ROOT = Path(__file__).parents[2]
+CLASSIFIER = (ROOT / "examples/classifier.mlir").read_text()
+
+
+def test_ctrl_c_during_compilation_loses_nothing(device, monkeypatch):
+    def interrupted(*arguments):
+        threading.Timer(0.005, os.kill, (os.getpid(), signal.SIGINT)).start()
+        while True:
+            _runtime.Program(*arguments)
+
+    model, batches = mlp(device, norm=True), [make_batch(device, rows) for rows in (9, 6)]
+    twin = copy.deepcopy(model)
+    optimizer, twin_optimizer = (torch.optim.SGD(m.parameters(), lr=0.1, momentum=0.9) for m in (model, twin))
+    step = ampc.compile_step(classify, model, optimizer, opt_level="O0")
+    for batch in batches:
+        before = training_state(model, optimizer)
+        with monkeypatch.context() as patch:
+            patch.setattr(_plans, "Program", interrupted)
+            with pytest.raises(KeyboardInterrupt):
+                step(*batch)
+        assert_identical(training_state(model, optimizer), before)
+        step(*batch)
+        eager_step(classify, twin, twin_optimizer, batch)
+    assert_same_weights(model, twin)
+
+
+def test_an_arena_beyond_memory_loses_nothing():
+    def loss_fn(model, x, labels, repeats):
+        tall = x[:1].expand(repeats, 7)
+        return classify(model, x, labels) + model(tall).mean()
+
+    model, batch = mlp("cpu"), make_batch("cpu")
+    step = sgd_step(loss_fn, model)
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(ampc.Error, match="out of memory"):
+        step(*batch, 2**38)
+    assert_identical(model.state_dict(), before)
+    assert not step(*batch, 2).skipped
+
+
+@pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*use of fork")
+def test_forked_loaders_down_to_a_batch_of_one():
+    model, data = mlp("cpu"), TensorDataset(*make_batch("cpu", 9))
+    twin, step = copy.deepcopy(model), sgd_step(classify, model, opt_level="O0")
+    optimizer = torch.optim.SGD(twin.parameters(), lr=0.1)
+    # The second epoch forks a process that has compiled and trained.
+    for _ in range(2):
+        for batch in DataLoader(data, 4, num_workers=2, multiprocessing_context="fork", timeout=60):
+            step(*batch)
+            eager_step(classify, twin, optimizer, batch)
+    assert_same_weights(model, twin)
+
+
+@pytest.mark.parametrize("triton_is_first", [True, False])
+def test_beside_tritons_llvm(triton_is_first):
+    pytest.importorskip("triton")
+    triton = "from triton._C.libtriton import ir, llvm; llvm.init_targets(); ir.load_dialects(ir.context())"
+    train = "import support as s; assert not s.sgd_step(s.classify, s.mlp('cpu'))(*s.make_batch('cpu')).skipped"
+    load = f"import ctypes; ctypes.CDLL({str(Path(ampc.__file__).parent / 'lib/libampc.so')!r})"
+    lines = [triton, train] if triton_is_first else [load, triton, train, triton]
+    subprocess.run([sys.executable, "-c", "\n".join(lines)], cwd=Path(__file__).parent, check=True)
+
+
+def train_with_cache(folder):
+    command = [ROOT / "build/bin/train-classifier", ROOT / "examples/classifier.mlir"]
+    return subprocess.Popen(command, env={"AMPC_CACHE_DIR": str(folder)}, stdout=subprocess.PIPE)
+
+
+def output_of(process):
+    output, _ = process.communicate()
+    assert process.returncode == 0
+    return output
+
+
+def test_a_shared_spoilt_or_unusable_cache_changes_no_result(tmp_path):
+    cache, expected = tmp_path / "cache", output_of(train_with_cache(""))
+    assert [output_of(each) for each in [train_with_cache(cache) for _ in range(2)]] == [expected] * 2
+    assert cache.stat().st_mode & 0o077 == 0
+    files = sorted(cache.glob("llvmcache-*"))
+    for index, file in enumerate(files):
+        content = file.read_bytes()
+        file.write_bytes([content[:-9], b"", content[:-99] + bytes(99)][index % 3])
+    assert len(files) > 3
+    # Not even root can make a folder within a file.
+    assert [output_of(train_with_cache(folder)) for folder in (cache, files[0] / "cache")] == [expected] * 2
+
+
+def test_a_cache_that_others_can_write_is_not_used(tmp_path):
+    tmp_path.chmod(0o777)
+    output_of(train_with_cache(tmp_path))
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("opening", ["[", "{a = ", "tuple<", "(() -> ", "$(("])
+def test_deep_nesting_is_refused_with_its_line(opening):
+    source = f"// {'(' * 999}\nmodule attributes {{my.deep = {opening * 100_000}}} {{}}"
+    with pytest.raises(ampc.Error, match=r"step\.mlir:2: error: brackets nest more than 128 deep"):
+        _runtime.Program(source, "")
+    done = subprocess.run([ROOT / "build/bin/amp-opt"], input=source, capture_output=True, text=True, check=False)
+    assert (done.returncode, "nest more than 128 deep" in done.stderr) == (1, True)
+
+
+def test_what_only_looks_nested_is_accepted():
+    requirements = "$require(n < 99)\n$require(n <= 98)\n" * 200
+    named = CLASSIFIER.replace('"points"', '"' + "<[(" * 200 + '"').replace(
+        "  amp.training", requirements + "amp.training"
+    )
+    assert _runtime.Program(named, "sizes=n=1").slots
