@@ -18,7 +18,10 @@ option(AMPC_SANITIZE "Build all that does not use MLIR with ASan and UBSan" OFF)
 if(AMPC_SANITIZE)
   set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
   add_compile_options(${sanitizers})
-  add_link_options(${sanitizers} -shared-libsan -frtlib-add-rpath)
+  execute_process(OUTPUT_VARIABLE runtime OUTPUT_STRIP_TRAILING_WHITESPACE
+    COMMAND ${CMAKE_CXX_COMPILER} -print-file-name=libclang_rt.asan-x86_64.so)
+  cmake_path(GET runtime PARENT_PATH runtime_folder)
+  add_link_options(${sanitizers} -shared-libsan LINKER:-rpath,${runtime_folder})
 endif()
 include_directories(include)
 # Generated headers count as system headers, so that linters pass over them.

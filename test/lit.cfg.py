@@ -19,6 +19,10 @@ config.test_exec_root = str(build / "test")
 path = os.pathsep.join([str(build / "bin"), os.environ["PATH"], config.llvm_tools_dir])
 config.environment["PATH"] = path
 config.environment["AMPC_CACHE_DIR"] = str(build / "test" / "cache")
+# Tests ask for more memory than there is. ASan's own dlopen does not search their run paths.
+config.environment["ASAN_OPTIONS"] = "allocator_may_return_null=1"
+libraries = [str(build / "lib"), os.environ.get("LD_LIBRARY_PATH")]
+config.environment["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, libraries))
 config.substitutions.append(("%examples", str(tests.parent / "examples")))
 if shutil.which("ptxas", path=path):
     config.available_features.add("ptxas")

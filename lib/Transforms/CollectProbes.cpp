@@ -80,9 +80,7 @@ struct CollectProbesPass : impl::CollectProbesBase<CollectProbesPass> {
 
   void runOnOperation() override {
     ModuleOp module = getOperation();
-    func::FuncOp function = findForward(module);
-    if (!function)
-      function = findTrain(module);
+    func::FuncOp function = findEntryPoint(module);
     if (!function)
       return signalPassFailure();
     takeOverGradients(function);

@@ -170,9 +170,7 @@ struct InsertProbesPass : impl::InsertProbesBase<InsertProbesPass> {
 
   void runOnOperation() override {
     ModuleOp module = getOperation();
-    func::FuncOp function = findForward(module);
-    if (!function)
-      function = findTrain(module);
+    func::FuncOp function = findEntryPoint(module);
     if (!function)
       return signalPassFailure();
     chooseWidths(module, {OptLevel::O2, dtype, target, {}, {}});

@@ -38,6 +38,11 @@ func::FuncOp ampc::findForward(ModuleOp module) {
   return forward && forward.getBody().hasOneBlock() ? forward : func::FuncOp();
 }
 
+func::FuncOp ampc::findEntryPoint(ModuleOp module) {
+  func::FuncOp forward = findForward(module);
+  return forward ? forward : findTrain(module);
+}
+
 Value ampc::appendArgument(func::FuncOp function, Type type, Location loc,
                            NamedAttribute attribute) {
   (void)function.insertArgument(

@@ -24,6 +24,9 @@ UpdateOp findUpdate(mlir::ModuleOp module);
 /// The function `@forward`, or null if the module is a whole step.
 mlir::func::FuncOp findForward(mlir::ModuleOp module);
 
+/// `@forward`, or else as `findTrain`.
+mlir::func::FuncOp findEntryPoint(mlir::ModuleOp module);
+
 /// Adds a last argument, with one attribute.
 mlir::Value appendArgument(mlir::func::FuncOp function, mlir::Type type,
                            mlir::Location loc, mlir::NamedAttribute attribute);

@@ -21,6 +21,10 @@ add_library(ampc-cpu SHARED
 target_include_directories(ampc-cpu SYSTEM PRIVATE ${AMPC_DNNL_INCLUDE_DIR})
 # Functions that take vectors are always inlined, so their ABI does not matter.
 target_compile_options(ampc-cpu PRIVATE -O2 -Wno-psabi)
+if(AMPC_SANITIZE)
+  # That check reads a signature before each function, and JIT code has none.
+  target_compile_options(ampc-cpu PRIVATE -fno-sanitize=function)
+endif()
 target_link_libraries(ampc-cpu PRIVATE ${AMPC_DNNL_LIBRARY} -l:libgomp.so.1)
 target_link_options(ampc-cpu PRIVATE
   LINKER:--gc-sections LINKER:--no-undefined
