@@ -79,7 +79,7 @@ func.func @positions(%w: tensor<1x1xf32>) -> (!column, !column) {
 // CHECK: the phase of the cos at model.py:7", amp.width = "wide"
 // CHECK: the phase of the sin {{.*}} amp.width = "wide_result"
 // CHECK: the phase of the sin {{.*}} amp.width = "wide"
-func.func @phases(%x: !m, %w: !m) -> !m {
+func.func @phases(%x: !m, %w: !m {amp.weight}) -> !m {
   %0 = amp.matmul %x, %w : !m, !m -> !m
   %1 = math.cos %0 : !m loc("model.py":7:0)
   %2 = amp.matmul %1, %w : !m, !m -> !m
@@ -124,4 +124,17 @@ func.func @near_zero(%x: !m, %w: !m) -> (!m, !m, !m, !m, !m) {
   %squares = arith.mulf %stream, %stream : !m
   %norm = math.rsqrt %squares : !m
   return %log, %ratio, %inverse, %root, %norm : !m, !m, !m, !m, !m
+}
+
+// -----
+
+!s = tensor<f32>
+// 2^-20 times the boost is 2^-8.
+// BF16-NOT: amp.seed_boost
+// F16: amp.seed_boost = 4.096000e+03
+// CHECK: func.func @train
+func.func @train(%x: !s) -> !s {
+  %factor = arith.constant dense<9.5367431640625e-07> : !s
+  %loss = arith.mulf %x, %factor : !s
+  return %loss : !s
 }
