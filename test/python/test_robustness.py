@@ -29,10 +29,19 @@ ROOT = Path(__file__).parents[2]
 CLASSIFIER = (ROOT / "examples/classifier.mlir").read_text()
 
 
+@pytest.fixture
+def _interruptible():
+    """A process that a shell starts in the background ignores Ctrl-C."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("_interruptible")
 def test_ctrl_c_during_compilation_loses_nothing(device, monkeypatch):
     def interrupted(*arguments):
         threading.Timer(0.005, os.kill, (os.getpid(), signal.SIGINT)).start()
-        while True:
+        for _ in range(1000):
             _runtime.Program(*arguments)
 
     model, batches = mlp(device, norm=True), [make_batch(device, rows) for rows in (9, 6)]

@@ -161,10 +161,10 @@ static int train(const Options &options) {
       session.save(options.checkpoint, extras);
   };
 
-  // A file that cannot be written shows now, and not after hours of work.
-  save();
   for (int signal : {SIGINT, SIGTERM})
     std::signal(signal, [](int number) { stoppedBy = number; });
+  // A file that cannot be written shows now, and not after hours of work.
+  save();
   Progress progress(done, total);
   try {
     while (done < total && !stoppedBy) {
