@@ -10,6 +10,11 @@ namespace ampc {
 void registerElementwiseGradients(mlir::DialectRegistry &registry);
 void registerRangeRules(mlir::DialectRegistry &registry);
 
+template <template <typename> class Rule, typename... Ops>
+void attachRules(mlir::MLIRContext &context) {
+  (Ops::template attachInterface<Rule<Ops>>(context), ...);
+}
+
 /// Reports what was expected and what was found, unless they agree.
 mlir::LogicalResult expectShape(mlir::Operation *op, llvm::StringRef what,
                                 mlir::Value value,

@@ -92,23 +92,18 @@ struct Rule : Differentiable::ExternalModel<Rule<Op>, Op> {
   }
 };
 
-template <typename... Ops>
-void attachRules(MLIRContext &context) {
-  (Ops::template attachInterface<Rule<Ops>>(context), ...);
-}
-
 } // namespace
 
 void ampc::registerElementwiseGradients(DialectRegistry &registry) {
   registry.addExtension(+[](MLIRContext *context, arith::ArithDialect *) {
     using namespace arith;
-    attachRules<AddFOp, SubFOp, MulFOp, DivFOp, NegFOp, MaximumFOp, MinimumFOp,
-                ExtFOp, TruncFOp, SelectOp>(*context);
+    attachRules<Rule, AddFOp, SubFOp, MulFOp, DivFOp, NegFOp, MaximumFOp,
+                MinimumFOp, ExtFOp, TruncFOp, SelectOp>(*context);
   });
   registry.addExtension(+[](MLIRContext *context, math::MathDialect *) {
     using namespace math;
-    attachRules<AbsFOp, FloorOp, CeilOp, RoundEvenOp, TruncOp, SqrtOp, RsqrtOp,
-                ExpOp, ExpM1Op, LogOp, Log1pOp, PowFOp, TanhOp, ErfOp, SinOp,
-                CosOp>(*context);
+    attachRules<Rule, AbsFOp, FloorOp, CeilOp, RoundEvenOp, TruncOp, SqrtOp,
+                RsqrtOp, ExpOp, ExpM1Op, LogOp, Log1pOp, PowFOp, TanhOp, ErfOp,
+                SinOp, CosOp>(*context);
   });
 }

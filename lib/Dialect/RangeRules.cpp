@@ -306,29 +306,24 @@ struct Rule : Bounded::ExternalModel<Rule<Op>, Op> {
   }
 };
 
-template <typename... Ops>
-void attachRules(MLIRContext &context) {
-  (Ops::template attachInterface<Rule<Ops>>(context), ...);
-}
-
 } // namespace
 
 void ampc::registerRangeRules(DialectRegistry &registry) {
   registry.addExtension(+[](MLIRContext *context, arith::ArithDialect *) {
     using namespace arith;
-    attachRules<ConstantOp, SelectOp, NegFOp, AddFOp, SubFOp, MulFOp, DivFOp,
-                MaximumFOp, MinimumFOp, AddIOp, SubIOp, MulIOp, DivSIOp,
+    attachRules<Rule, ConstantOp, SelectOp, NegFOp, AddFOp, SubFOp, MulFOp,
+                DivFOp, MaximumFOp, MinimumFOp, AddIOp, SubIOp, MulIOp, DivSIOp,
                 FloorDivSIOp, RemSIOp, MaxSIOp, MinSIOp, ExtFOp, ExtSIOp,
                 ExtUIOp, TruncFOp, TruncIOp, UIToFPOp, SIToFPOp>(*context);
   });
   registry.addExtension(+[](MLIRContext *context, math::MathDialect *) {
     using namespace math;
-    attachRules<AbsFOp, AbsIOp, FloorOp, CeilOp, RoundEvenOp, TruncOp, SqrtOp,
-                RsqrtOp, ExpOp, ExpM1Op, LogOp, Log1pOp, PowFOp, TanhOp, ErfOp,
-                SinOp, CosOp>(*context);
+    attachRules<Rule, AbsFOp, AbsIOp, FloorOp, CeilOp, RoundEvenOp, TruncOp,
+                SqrtOp, RsqrtOp, ExpOp, ExpM1Op, LogOp, Log1pOp, PowFOp, TanhOp,
+                ErfOp, SinOp, CosOp>(*context);
   });
   registry.addExtension(+[](MLIRContext *context, AmpDialect *) {
-    attachRules<ReshapeOp, TransposeOp, BroadcastOp, SliceOp, ConcatOp,
+    attachRules<Rule, ReshapeOp, TransposeOp, BroadcastOp, SliceOp, ConcatOp,
                 GatherOp, DetachOp, ReverseOp, ReflectPadOp, SortOp, MaxPoolOp,
                 UnfoldOp, IotaOp, RandomOp, ReduceOp, ScanOp, ScatterAddOp,
                 MeanOp, VarianceOp, AvgPoolOp, ResizeOp, SigmoidOp, SoftmaxOp,

@@ -2,6 +2,7 @@
 #include "ampc/JIT/Pipeline.h"
 #include "ampc/Tools/Tools.h"
 #include "ampc/Transforms/SymbolicText.h"
+#include "mlir/Bytecode/BytecodeReader.h"
 #include "mlir/Support/FileUtilities.h"
 #include "mlir/Tools/mlir-opt/MlirOptMain.h"
 #include "llvm/Support/InitLLVM.h"
@@ -21,7 +22,7 @@ static LogicalResult processFile(StringRef inputName, StringRef outputName,
     llvm::errs() << problem << '\n';
     return failure();
   }
-  bool isBytecode = input->getBuffer().starts_with("ML\xEFR");
+  bool isBytecode = mlir::isBytecode(*input);
   if (MLIRContext scratch(MLIRContext::Threading::DISABLED);
       !isBytecode &&
       failed(ampc::checkTextLimits(input->getBuffer(),

@@ -202,11 +202,8 @@ Choice Chooser::usual(MatrixOp op) const {
 /// The default scale is dynamic only where there is f16, and a run must keep
 /// its scale when the last such op is widened.
 static void keepDynamicScale(ModuleOp module) {
-  if (findForward(module) || findOp<LossScaleOp>(*module.getBody()))
-    return;
-  auto builder = OpBuilder::atBlockBegin(module.getBody());
-  LossScaleOp::create(builder, module.getLoc(), TypeRange(), ValueRange(),
-                      ArrayRef<NamedAttribute>());
+  if (!findForward(module) && !findOp<LossScaleOp>(*module.getBody()))
+    addDefaultLossScale(module);
 }
 
 /// The largest constant factor of a loss's terms, leaving out a mean's count.

@@ -22,9 +22,7 @@ static bool usesF16(Block &body) {
 static LossScaleOp findSettings(ModuleOp module, Block &body) {
   if (auto settings = findOp<LossScaleOp>(*module.getBody()))
     return settings;
-  auto builder = OpBuilder::atBlockBegin(module.getBody());
-  auto settings = LossScaleOp::create(builder, module.getLoc(), TypeRange(),
-                                      ValueRange(), ArrayRef<NamedAttribute>());
+  LossScaleOp settings = addDefaultLossScale(module);
   if (!usesF16(body))
     settings.setFixed(APFloat(1.0));
   return settings;

@@ -26,10 +26,11 @@ namespace {
 struct ReportFaultsPass : impl::ReportFaultsBase<ReportFaultsPass> {
   void runOnOperation() override {
     func::FuncOp forward = findForward(getOperation());
-    if (!forward || (!findOp<AssertOp>(forward.front()) &&
-                     !findOp<CheckOp>(forward.front())))
+    if (!forward)
       return;
     bool isChecked = findOp<CheckOp>(forward.front());
+    if (!isChecked && !findOp<AssertOp>(forward.front()))
+      return;
     TensorBuilder b(forward.front().getTerminator());
     Faults faults = takeAssertions(b);
     Tensor isFinite = takeChecks(b);

@@ -65,6 +65,14 @@ private:
   mlir::SymbolTable symbols;
 };
 
+/// Gives the module a dynamic loss scale with the default settings.
+inline LossScaleOp addDefaultLossScale(mlir::ModuleOp module) {
+  auto builder = mlir::OpBuilder::atBlockBegin(module.getBody());
+  return LossScaleOp::create(builder, module.getLoc(), mlir::TypeRange(),
+                             mlir::ValueRange(),
+                             llvm::ArrayRef<mlir::NamedAttribute>());
+}
+
 } // namespace ampc
 
 #endif // AMPC_LIB_TRANSFORMS_STEP_H

@@ -4,12 +4,12 @@ import argparse
 import random
 import statistics
 import time
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
 import ampc
+from benchmarks.memory import resident_mib
 from benchmarks.workloads import WORKLOADS, Workload
 
 
@@ -23,10 +23,6 @@ def batch_of(workload: Workload, rows: int, length: int) -> list[Tensor]:
             tensor = tensor.index_select(dim, torch.arange(length) % old_length)
         batch.append(tensor)
     return batch
-
-
-def _resident_mib() -> float:
-    return int(Path("/proc/self/statm").read_text().split()[1]) / 256
 
 
 def main() -> None:
@@ -56,7 +52,7 @@ def main() -> None:
             marks.append(time.perf_counter())
         costs.append((marks[1] - marks[0]) - (marks[2] - marks[1]))
         built.append(next(reversed(step._plans.plans.values())).program.kernel_counts.built)
-        memory.append(_resident_mib())
+        memory.append(resident_mib())
 
     later = sorted(costs[2:])
     print(f"first shape {costs[0]:.2f} s, {built[0]} kernels built; second {costs[1]:.2f} s, {built[1]} built")

@@ -7,19 +7,13 @@ import resource
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import torch
 import transformers
 from torch import Tensor, nn
 
 import ampc
-
-MIB = 2**20
-
-
-def resident_mib() -> float:
-    return int(Path("/proc/self/statm").read_text(encoding="ascii").split()[1]) * resource.getpagesize() / MIB
+from benchmarks.memory import resident_mib
 
 
 def huge_tensors() -> bool:

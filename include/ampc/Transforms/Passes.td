@@ -105,7 +105,7 @@ def ChoosePrecision : Amp_Pass<"amp-choose-precision"> {
     gains
     ```mlir
     {amp.op = "rotary#0", amp.width = "wide",
-     amp.reason = "an operand holds 1023 evenly spaced positions, ..."}
+     amp.reason = "an operand holds positions up to 1023 steps from zero, ..."}
     ```
   }];
   let options = PrecisionOptions # [
