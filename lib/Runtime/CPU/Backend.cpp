@@ -1,5 +1,6 @@
 // The CPU back end. Commands run at once, so there is no queue to wait for.
 
+#include "MemoryLimit.h"
 #include "Operation.h"
 #include "PrimitiveCache.h"
 
@@ -8,7 +9,6 @@
 #include <cstdlib>
 #include <cstring>
 #include <sys/mman.h>
-#include <sys/sysinfo.h>
 
 namespace ampc::runtime::cpu {
 namespace {
@@ -138,12 +138,7 @@ public:
     return static_cast<std::byte *>(memory);
   }
 
-  size_t totalMemory() const override {
-    struct sysinfo machine{};
-    return sysinfo(&machine) == 0
-               ? (machine.totalram + machine.totalswap) * machine.mem_unit
-               : SIZE_MAX;
-  }
+  size_t totalMemory() const override { return usableMemory(); }
 
   void release(std::byte *memory) noexcept override { std::free(memory); }
 

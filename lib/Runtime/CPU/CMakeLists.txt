@@ -14,6 +14,7 @@ add_library(ampc-cpu SHARED
   Loop.cpp
   Matmul.cpp
   Matrix.cpp
+  MemoryLimit.cpp
   Primitive.cpp
   Product.cpp
   Softmax.cpp

@@ -1,0 +1,51 @@
+#include "MemoryLimit.h"
+
+#include <algorithm>
+#include <fstream>
+#include <sys/sysinfo.h>
+
+namespace ampc::runtime::cpu {
+
+using std::filesystem::path;
+
+/// Every group above one limits it too. A container may see only its own, at
+/// the mount, under a name that is the host's.
+static void lower(size_t &bytes, const path &mount, const path &group,
+                  const char *file) {
+  path folder = mount;
+  for (const path &name : group) {
+    folder /= name.relative_path();
+    // With no limit, the file is missing or says `max`.
+    if (size_t limit = 0; std::ifstream(folder / file) >> limit)
+      bytes = std::min(bytes, limit);
+  }
+}
+
+size_t limitByControlGroups(size_t memory, size_t swap, const path &root) {
+  size_t both = SIZE_MAX;
+  path mount = root / "sys/fs/cgroup";
+  std::ifstream groups(root / "proc/self/cgroup");
+  for (std::string id, controllers, group;
+       std::getline(groups, id, ':') &&
+       std::getline(groups, controllers, ':') && std::getline(groups, group);) {
+    if (controllers.empty()) { // Version 2.
+      lower(memory, mount, group, "memory.max");
+      lower(swap, mount, group, "memory.swap.max");
+    } else if (("," + controllers + ",").find(",memory,") !=
+               std::string::npos) {
+      lower(memory, mount / "memory", group, "memory.limit_in_bytes");
+      lower(both, mount / "memory", group, "memory.memsw.limit_in_bytes");
+    }
+  }
+  return std::min(memory + swap, both);
+}
+
+size_t usableMemory() {
+  struct sysinfo machine{};
+  if (sysinfo(&machine) != 0)
+    return SIZE_MAX;
+  return limitByControlGroups(machine.totalram * machine.mem_unit,
+                              machine.totalswap * machine.mem_unit, "/");
+}
+
+} // namespace ampc::runtime::cpu
