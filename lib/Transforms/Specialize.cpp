@@ -1,10 +1,12 @@
 #include "SizeFormula.h"
 #include "ampc/Dialect/Names.h"
+#include "ampc/Transforms/Lexemes.h"
 #include "ampc/Transforms/Passes.h"
 #include "ampc/Transforms/SymbolicText.h"
 #include "mlir/Parser/Parser.h"
 #include "llvm/ADT/MapVector.h"
 #include "llvm/ADT/StringExtras.h"
+#include "llvm/Support/CheckedArithmetic.h"
 
 #include <array>
 #include <charconv>
@@ -16,45 +18,12 @@ namespace ampc {
 #define GEN_PASS_DEF_SPECIALIZE
 #include "ampc/Transforms/Passes.h.inc"
 
-/// The offset of the next unescaped one of `stops` in the rest of a string.
-static size_t findInString(StringRef text, StringRef stops) {
-  size_t at = 0;
-  while (at < text.size() && !stops.contains(text[at]))
-    at += text[at] == '\\' ? 2 : 1;
-  return std::min(at, text.size());
-}
-
-/// The offset of the first `$` outside strings, comments and names, or else of
-/// the end. MLIR itself allows none there.
-static size_t findDollar(StringRef text) {
-  StringRef rest = text;
-  while (!rest.empty() && rest.front() != '$') {
-    char first = rest.front();
-    rest = rest.drop_front();
-    if (first == '"')
-      rest = rest.substr(findInString(rest, "\"\n") + 1);
-    else if (first == '/' && rest.starts_with("/"))
-      rest = rest.substr(rest.find('\n'));
-    else if (first == '%' || first == '@' || first == '^' || first == '#' ||
-             first == '!')
-      rest = rest.drop_while([](char c) {
-        return llvm::isAlnum(c) || StringRef("$._-").contains(c);
-      });
-  }
-  return text.size() - rest.size();
-}
-
-/// Whether the `$` at the front is ours, and not one within a bare name.
-static bool isSymbolic(StringRef text) {
-  return text.starts_with("$(") || text.starts_with("$\"") ||
-         text.starts_with("$require(");
-}
-
+/// The offset of the first formula or string of formulas, or else of the end.
 static size_t findSymbolic(StringRef text) {
-  size_t at = findDollar(text);
-  while (at < text.size() && !isSymbolic(text.substr(at)))
-    at += 1 + findDollar(text.substr(at + 1));
-  return at;
+  StringRef rest = text;
+  while (!rest.empty() && !startsWithFormula(rest) && !rest.starts_with("$\""))
+    rest = rest.drop_front(firstLexeme(rest).size());
+  return text.size() - rest.size();
 }
 
 std::optional<std::string> wrapSymbolicText(StringRef source) {
@@ -79,28 +48,23 @@ static std::string spell(SizeNumber number) {
               .ptr};
 }
 
-/// Drops a formula from the front of a text, if there is one.
-static bool skipFormula(StringRef &text) {
-  if (!text.consume_front("$("))
-    return false;
-  for (int depth = 1; depth > 0 && !text.empty(); text = text.drop_front())
-    depth += int(text.front() == '(') - int(text.front() == ')');
-  return true;
-}
-
-/// Each product of adjacent dimensions that a tensor type spells as numbers.
 static SmallVector<int64_t> findFixedSizes(StringRef text) {
   std::set<int64_t> sizes;
   while (!(text = text.split("tensor<").second).empty()) {
-    SmallVector<uint64_t> products;
+    // Those that end at this dimension. Without repeats, they are few.
+    std::set<int64_t> products;
     do {
-      uint64_t size = 0;
-      if (skipFormula(text)) {
+      int64_t size = 0;
+      if (startsWithFormula(text)) {
+        text = text.drop_front(firstLexeme(text).size());
         products.clear();
       } else if (!text.consumeInteger(10, size)) {
-        products.push_back(1);
-        for (uint64_t &product : products)
-          sizes.insert(int64_t(product *= size));
+        std::set<int64_t> longer{size};
+        for (int64_t product : products)
+          if (std::optional<int64_t> next = llvm::checkedMul(product, size))
+            longer.insert(*next);
+        products = std::move(longer);
+        sizes.insert(products.begin(), products.end());
       }
     } while (text.consume_front("x"));
   }
@@ -108,13 +72,13 @@ static SmallVector<int64_t> findFixedSizes(StringRef text) {
 }
 
 namespace {
-/// Writes a text out with numbers for its formulas. Lines keep their numbers.
+/// Writes a text out with numbers for its formulas.
 class Substitution {
 public:
-  Substitution(StringRef source, StringAttr file)
-      : source(source), rest(source), file(file) {}
+  Substitution(StringRef source, TextProblemHandler onProblem)
+      : source(source), rest(source), onProblem(onProblem) {}
 
-  FailureOr<std::string> run(StringRef option) {
+  FailureOr<SpecializedText> run(StringRef option) {
     if (failed(readSizes(option)))
       return failure();
     for (copy(findSymbolic(rest)); !rest.empty(); copy(findSymbolic(rest)))
@@ -122,14 +86,10 @@ public:
         return failure();
     for (auto [name, size] : sizes)
       if (!size.isUsed)
-        return emitError(UnknownLoc::get(file.getContext()),
-                         "the module has no size named \"")
-               << name << '"';
-    return output;
-  }
-
-  SmallVector<float> valuesOfFormulas() const {
-    return {values.begin(), values.end()};
+        return fail("the module has no size named \"" + name + "\"");
+    return SpecializedText{std::move(output),
+                           findFixedSizes(source),
+                           {values.begin(), values.end()}};
   }
 
 private:
@@ -139,21 +99,19 @@ private:
   };
 
   LogicalResult readSizes(StringRef option) {
-    Location nowhere = UnknownLoc::get(file.getContext());
     SmallVector<StringRef> entries;
     option.split(entries, ',', -1, /*KeepEmpty=*/false);
     for (StringRef entry : entries) {
       auto [name, digits] = entry.split('=');
       int64_t value = 0;
       if (digits.trim().getAsInteger(10, value) || value < 1)
-        return emitError(nowhere, "expected each of the sizes to be NAME=N, "
-                                  "with N above zero, found \"")
-               << entry << '"';
+        return fail("expected each of the sizes to be NAME=N, with N above "
+                    "zero, found \"" +
+                    entry + "\"");
       int64_t first = sizes.insert({name.trim(), {value}}).first->second.value;
       if (first != value)
-        return emitError(nowhere, "the size \"")
-               << name.trim() << "\" is given as both " << first << " and "
-               << value;
+        return fail("the size \"" + name.trim() + "\" is given as both " +
+                    Twine(first) + " and " + Twine(value));
     }
     return success();
   }
@@ -171,19 +129,19 @@ private:
     rest = rest.substr(length);
   }
 
-  InFlightDiagnostic errorAt(StringRef place) const {
-    StringRef before = source.drop_back(place.size());
-    size_t column = before.size() - (before.rfind('\n') + 1) + 1;
-    return emitError(FileLineColLoc::get(file, before.count('\n') + 1, column));
+  LogicalResult fail(const Twine &message,
+                     std::optional<size_t> offset = std::nullopt) const {
+    onProblem(offset, message);
+    return failure();
   }
 
   LogicalResult replace() {
-    StringRef place = rest;
+    size_t place = source.size() - rest.size();
     auto find = [&](StringRef name) { return lookup(name); };
     if (rest.consume_front("$(")) {
       llvm::Expected<SizeNumber> number = consumeFormula(rest, find);
       if (!number)
-        return errorAt(place) << toString(number.takeError());
+        return fail(toString(number.takeError()), place);
       output += spell(*number);
       values.insert(std::visit([](auto any) { return float(any); }, *number));
       return success();
@@ -191,10 +149,12 @@ private:
     if (rest.consume_front("$require(")) {
       llvm::Expected<bool> holds = consumeComparison(rest, find);
       if (!holds)
-        return errorAt(place) << toString(holds.takeError());
+        return fail(toString(holds.takeError()), place);
       if (!*holds)
-        return errorAt(place)
-               << "the sizes do not meet " << place.drop_back(rest.size());
+        return fail("the sizes do not meet " +
+                        source.drop_back(rest.size()).drop_front(place),
+                    place);
+      output += ' '; // Or its neighbours could join, as in `//`.
       return success();
     }
     rest = rest.drop_front();
@@ -207,19 +167,36 @@ private:
         copy(1);
       else if (failed(replace()))
         return failure();
-      copy(findInString(rest, "\"\n$"));
+      copy(findInString(rest, "\"$"));
     } while (rest.starts_with("$"));
     copy(1);
     return success();
   }
 
   StringRef source, rest;
-  StringAttr file;
+  TextProblemHandler onProblem;
   llvm::MapVector<StringRef, Size> sizes;
   std::string output;
   std::set<float> values;
 };
 
+} // namespace
+
+std::optional<SpecializedText> specializeText(StringRef source, StringRef sizes,
+                                              TextProblemHandler onProblem) {
+  return Substitution(source, onProblem).run(sizes);
+}
+
+static Location locate(StringRef source, std::optional<size_t> offset,
+                       StringAttr file) {
+  if (!offset)
+    return UnknownLoc::get(file.getContext());
+  StringRef before = source.take_front(*offset);
+  size_t column = before.size() - (before.rfind('\n') + 1) + 1;
+  return FileLineColLoc::get(file, before.count('\n') + 1, column);
+}
+
+namespace {
 struct SpecializePass : impl::SpecializeBase<SpecializePass> {
   using SpecializeBase::SpecializeBase;
 
@@ -236,23 +213,26 @@ struct SpecializePass : impl::SpecializeBase<SpecializePass> {
       return failure();
     });
 
-    Substitution substitution(text ? text.getValue() : "", file);
-    FailureOr<std::string> specialized = substitution.run(sizes);
-    if (failed(specialized))
+    StringRef source = text ? text.getValue() : "";
+    std::optional<SpecializedText> specialized = specializeText(
+        source, sizes, [&](std::optional<size_t> offset, const Twine &message) {
+          emitError(locate(source, offset, file), message);
+        });
+    if (!specialized)
       return signalPassFailure();
     if (!text)
       return markAllAnalysesPreserved();
     OwningOpRef<ModuleOp> parsed =
-        parseSourceString<ModuleOp>(*specialized, context, file);
+        parseSourceString<ModuleOp>(specialized->text, context, file);
     if (!parsed)
       return signalPassFailure();
     module->setLoc(parsed->getLoc());
     module->setAttrs((*parsed)->getAttrDictionary());
     module->setAttr(names::kFixedSizes,
-                    DenseI64ArrayAttr::get(context, findFixedSizes(text)));
+                    DenseI64ArrayAttr::get(context, specialized->fixedSizes));
     module->setAttr(
         names::kVaryingNumbers,
-        DenseF32ArrayAttr::get(context, substitution.valuesOfFormulas()));
+        DenseF32ArrayAttr::get(context, specialized->valuesOfFormulas));
     module.getBodyRegion().takeBody(parsed->getBodyRegion());
   }
 };

@@ -6,12 +6,15 @@ function(ampc_fuzzer name)
   target_compile_options(fuzz-${name} PRIVATE -O1 -g -DNDEBUG ${sanitizers})
   target_link_options(fuzz-${name} PRIVATE ${sanitizers} LINKER:--gc-sections)
   target_include_directories(fuzz-${name} PRIVATE ${PROJECT_SOURCE_DIR}/lib)
-  target_link_libraries(fuzz-${name} PRIVATE ${LLVM_LIBRARY_DIR}/libLLVMSupport.a
-                        ${LLVM_LIBRARY_DIR}/libLLVMDemangle.a)
+  target_link_libraries(fuzz-${name} PRIVATE ${AMPC_LLVM_ARCHIVES} -l:libzstd.a -l:libz.a)
+  add_dependencies(fuzz-${name} ampc-generated)
 endfunction()
 
 set(storage NumPy.cpp Safetensors.cpp TensorFile.cpp)
 list(TRANSFORM storage PREPEND ${PROJECT_SOURCE_DIR}/lib/Storage/)
 ampc_fuzzer(tensors Tensors.cpp ${storage})
-ampc_fuzzer(formulas Formulas.cpp
-            ${PROJECT_SOURCE_DIR}/lib/Transforms/SizeFormula.cpp)
+set(lib ${PROJECT_SOURCE_DIR}/lib)
+ampc_fuzzer(nesting Nesting.cpp ${lib}/JIT/Limits.cpp)
+ampc_fuzzer(symbolic Symbolic.cpp ${lib}/JIT/Limits.cpp
+            ${lib}/Transforms/Specialize.cpp ${lib}/Transforms/SizeFormula.cpp)
+ampc_fuzzer(formulas Formulas.cpp ${lib}/Transforms/SizeFormula.cpp)

@@ -1,10 +1,13 @@
 """Hostile surroundings: interrupts, forks, other compilers, a spoilt cache, and modules beyond the limits."""
 
 import copy
+import ctypes
+import mmap
 import os
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 from pathlib import Path
 
@@ -23,7 +26,7 @@ from support import (
 from torch.utils.data import DataLoader, TensorDataset
 
 import ampc
-from ampc import _plans, _runtime
+from ampc import _library, _plans, _runtime
 
 ROOT = Path(__file__).parents[2]
 CLASSIFIER = (ROOT / "examples/classifier.mlir").read_text()
@@ -121,6 +124,48 @@ def test_a_shared_spoilt_or_unusable_cache_changes_no_result(tmp_path):
     assert [output_of(train_with_cache(folder)) for folder in (cache, files[0] / "cache")] == [expected] * 2
 
 
+# Root ignores modes, so it becomes the folder's owner once it has loaded what only root may be able to read.
+COMPILE_AS_OWNER = """
+import ctypes, os, sys
+library = ctypes.CDLL(sys.argv[1])
+class Counts(ctypes.Structure):
+    _fields_ = [(name, ctypes.c_size_t) for name in ("built", "in_memory", "on_disk")]
+library.ampc_program_kernel_counts.restype = Counts
+folder = os.environ["AMPC_CACHE_DIR"]
+os.setuid(os.stat(folder).st_uid)
+source, program = sys.stdin.buffer.read(), ctypes.c_void_p()
+assert not library.ampc_compile(source, ctypes.c_size_t(len(source)), b"step.mlir", b"", ctypes.byref(program))
+counts = library.ampc_program_kernel_counts(program)
+print(counts.built, counts.on_disk, int(os.access(folder, os.W_OK)))
+"""
+
+
+def test_a_read_only_cache_gives_what_it_has():
+    # Only pytest's own user may enter its folders.
+    with tempfile.TemporaryDirectory() as folder:
+        cache = Path(folder)
+        os.chown(cache, os.geteuid() or 65534, -1)
+
+        def compile_as_owner():
+            command = [sys.executable, "-c", COMPILE_AS_OWNER, ROOT / "build/lib/libampc.so"]
+            environment = {**os.environ, "AMPC_CACHE_DIR": folder}
+            done = subprocess.run(
+                command, input=CLASSIFIER, env=environment, capture_output=True, text=True, check=False
+            )
+            assert (done.returncode, done.stderr) == (0, "")
+            return [int(word) for word in done.stdout.split()]
+
+        kernels, *rest = compile_as_owner()
+        assert rest == [0, True]
+        for file in (next(cache.glob("llvmcache-*")), cache / "llvmcache.timestamp"):
+            file.unlink()
+        files = {file: file.read_bytes() for file in cache.iterdir()}
+        for path in (*files, cache):
+            path.chmod(0o500)
+        assert compile_as_owner() == [1, kernels - 1, False]
+        assert {file: file.read_bytes() for file in cache.iterdir()} == files
+
+
 def test_a_cache_that_others_can_write_is_not_used(tmp_path):
     tmp_path.chmod(0o777)
     output_of(train_with_cache(tmp_path))
@@ -136,9 +181,57 @@ def test_deep_nesting_is_refused_with_its_line(opening):
     assert (done.returncode, "nest more than 128 deep" in done.stderr) == (1, True)
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "// A carriage return ends a comment.\r" + "[" * 129,
+        "$(n // 2) " + "[" * 129,
+        "tuple<tensor<1xf32, affine_set<(d) : (d >= 0)>>, " * 129,
+    ],
+    ids=["comment", "division", "comparison"],
+)
+def test_deep_nesting_cannot_hide(text):
+    with pytest.raises(ampc.Error, match="brackets nest more than 128 deep"):
+        _runtime.Program(text, "sizes=n=2")
+
+
+def test_a_requirement_does_not_join_its_neighbours():
+    """As `//`, they would hide brackets from the parser that the limit has counted as closed."""
+    with pytest.raises(ampc.Error, match=r"step\.mlir:1:\d+: error"):
+        _runtime.Program("/$require(n > 1)/\n" + CLASSIFIER, "sizes=n=2")
+
+
+def test_a_text_beyond_the_limit_is_refused_unread():
+    unreadable = mmap.mmap(-1, 2**30 + 1, mmap.MAP_PRIVATE)
+    start = ctypes.addressof(ctypes.c_char.from_buffer(unreadable))
+    assert not ctypes.CDLL(None).mprotect(
+        ctypes.c_void_p(start + mmap.PAGESIZE), ctypes.c_size_t(2**30 - mmap.PAGESIZE), 0
+    )
+    with pytest.raises(
+        ampc.Error, match=r"huge\.mlir:1: error: the source has 1073741825 bytes, and the limit is 1 GiB"
+    ):
+        _library.library().ampc_compile(
+            ctypes.c_char_p(start), len(unreadable), b"huge.mlir", b"", ctypes.byref(ctypes.c_void_p())
+        )
+
+
+def test_too_many_ops_are_refused():
+    body = "".join(f"%{index} = math.sin %x : tensor<f32>\n" for index in range(500_000))
+    source = f"func.func @train(%x: tensor<f32>) -> tensor<f32> {{\n{body}return %0 : tensor<f32>\n}}"
+    with pytest.raises(
+        ampc.Error, match=r"step\.mlir:1:1: error: the function has 500001 ops, and the limit is 500000"
+    ):
+        _runtime.Program(source, "")
+
+
 def test_what_only_looks_nested_is_accepted():
-    requirements = "$require(n < 99)\n$require(n <= 98)\n" * 200
+    requirements = "$require(n < 99)\n$require(n <= 98)\n$require(n // 2 == 0)\n" * 200
     named = CLASSIFIER.replace('"points"', '"' + "<[(" * 200 + '"').replace(
         "  amp.training", requirements + "amp.training"
     )
     assert _runtime.Program(named, "sizes=n=1").slots
+
+
+def test_floor_division_is_no_comment():
+    aliases = "".join(f"!t{index} = tensor<$(n // 2)xf32>\n" for index in range(200))
+    assert _runtime.Program(aliases + CLASSIFIER, "sizes=n=4").slots

@@ -33,10 +33,23 @@ def seed_formulas(folder: Path) -> None:
         (folder / str(index)).write_text(text, encoding="utf-8")
 
 
+def seed_modules(folder: Path) -> None:
+    for index, text in enumerate(
+        [
+            '$require(n <= m)\n%a = amp.slice %x : tensor<$(n // 2)x3x4xf32> -> tensor<$(m)xf32> // "$(\r\n',
+            'func.func @f$1() { amp.assert %ok, $"\\"$(n / 3) $ \\$(m)" {a = #b<"[">} }',
+            "#s = affine_set<(d0) : (d0 >= 0, d0 <= $(n + m))>" + "[{(<" * 31,
+        ]
+    ):
+        (folder / str(index)).write_text(text, encoding="utf-8")
+
+
 READERS: dict[str, tuple[str, Callable[[Path], None]]] = {
     "npy": ("fuzz-tensors", seed_npy),
     "safetensors": ("fuzz-tensors", seed_safetensors),
     "formulas": ("fuzz-formulas", seed_formulas),
+    "symbolic": ("fuzz-symbolic", seed_modules),
+    "nesting": ("fuzz-nesting", seed_modules),
 }
 
 

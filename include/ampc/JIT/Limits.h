@@ -7,6 +7,11 @@
 
 namespace ampc {
 
+inline constexpr size_t kDeepestNesting = 128;
+
+/// The offset at which brackets first nest deeper than that.
+std::optional<size_t> findTooDeep(llvm::StringRef text);
+
 /// Of the text's size and nesting, before MLIR's parser recurses into it.
 mlir::LogicalResult checkTextLimits(llvm::StringRef text,
                                     mlir::StringAttr file);

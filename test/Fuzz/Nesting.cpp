@@ -1,0 +1,15 @@
+// Scans any text for deep nesting, and checks that it can hide none on the next
+// line.
+
+#include "ampc/JIT/Limits.h"
+
+// NOLINTNEXTLINE(readability-identifier-naming)
+extern "C" int LLVMFuzzerTestOneInput(const char *data, size_t size) {
+  llvm::StringRef text(data, size);
+  std::optional<size_t> first = ampc::findTooDeep(text);
+  std::optional<size_t> second = ampc::findTooDeep(
+      text.str() + '\n' + std::string(ampc::kDeepestNesting + 1, '['));
+  if (first ? *first >= size || second != first : second <= size)
+    std::abort();
+  return 0;
+}
