@@ -53,6 +53,25 @@ static void aLaunchHasItsGeometryAndParameters() {
                                                   9, 5});
 }
 
+static void aHugeLaunchKeepsItsSizesAndFitsTheGrid() {
+  constexpr uint64_t kHuge = (uint64_t(1) << 33) + 1;
+  for (auto [rows, columns] : {std::array<uint64_t, 2>{kHuge, 3}, {3, kHuge}}) {
+    Rig rig;
+    Launch launch = addIdleKernel(rig.program);
+    launch.rows = int64_t(rows);
+    launch.columns = int64_t(columns);
+    rig.program.cudaKernels[0].columnShare = 1;
+    rig.program.cudaKernels[0].threads = {1, 1};
+    rig.commands = {launch};
+    sim::variable("recordLaunches") = 1;
+    rig.run();
+    rig.finish();
+    const sim::KernelLaunch &seen = sim::launches().back();
+    EXPECT(seen.parameters[2] == rows && seen.parameters[3] == columns);
+    EXPECT(seen.grid[0] * seen.grid[1] > 30000);
+  }
+}
+
 static void entriesShareOneModule() {
   Rig rig;
   rig.commands = {addIdleKernel(rig.program)};
@@ -92,6 +111,7 @@ static void uploadsLetGoOfHostMemory() {
 
 int main() {
   runOnSimulator({theVerdictComesBeforeLaterWork,
-                  aLaunchHasItsGeometryAndParameters, entriesShareOneModule,
+                  aLaunchHasItsGeometryAndParameters,
+                  aHugeLaunchKeepsItsSizesAndFitsTheGrid, entriesShareOneModule,
                   aRejectedModuleShowsTheDriversLog, uploadsLetGoOfHostMemory});
 }

@@ -212,10 +212,28 @@ static void impossibleProductsAreExplained() {
          }).ends_with("neither row-major nor column-major"));
 }
 
+/// Cut to 32 bits, each of these would fit the rig's memory.
+static void hugeSizesReachTheLibraryWhole() {
+  constexpr int64_t kWrap = int64_t(1) << 32;
+  std::vector<Matmul> huge(3, denseMatmul(AMPC_F32));
+  huge[0].m += kWrap;
+  huge[1].rhs.strides[1] += kWrap;
+  huge[2].batch = 2;
+  huge[2].lhs.strides[0] = kWrap;
+  huge[2].out.strides[0] = 8;
+  for (const Matmul &matmul : huge) {
+    Rig rig;
+    rig.commands = {matmul};
+    EXPECT(errorOf([&] { rig.run(); }).starts_with("cublasLtMatmul failed"));
+    EXPECT(sim::lastMessage().ends_with("does not lie within one allocation"));
+  }
+}
+
 int main() {
   runOnSimulator({productsMatchTheirStrides, epiloguesAddTheBiasAndThenGelu,
                   aRefusedBatchRunsAMatrixAtATime, productsRunWithoutHeuristics,
                   partialSumsStayInF32, equalProductsShareOneQuery,
                   aRefusedEpilogueNamesItsOption,
-                  impossibleProductsAreExplained});
+                  impossibleProductsAreExplained,
+                  hugeSizesReachTheLibraryWhole});
 }
