@@ -7,6 +7,7 @@
 #include "Common/Lowered.h"
 #include "DiskCache.h"
 #include "ampc/Codegen/Codegen.h"
+#include "ampc/Support/FatalErrors.h"
 
 #include <mutex>
 
@@ -81,6 +82,7 @@ public:
   LogicalResult fill(ModuleOp module, runtime::Program &program);
 
 private:
+  LogicalResult fillLocked(ModuleOp module, runtime::Program &program);
   LogicalResult add(StringRef key, const MachineCode &code, StringRef target,
                     Location loc);
 
@@ -102,12 +104,24 @@ LogicalResult KernelCache::add(StringRef key, const MachineCode &code,
 }
 
 LogicalResult KernelCache::fill(ModuleOp module, runtime::Program &program) {
+  LogicalResult result = failure();
+  mutex.lock();
+  runOrAbandon([&] { result = fillLocked(module, program); },
+               [&] {
+                 abandonHostLinker();
+                 mutex.unlock();
+               });
+  mutex.unlock();
+  return result;
+}
+
+LogicalResult KernelCache::fillLocked(ModuleOp module,
+                                      runtime::Program &program) {
   SmallVector<Attribute> entries = listEntries(module), missing;
   SmallVector<std::string> keys =
                                describeEntries(module, entries, program.target),
                            missingKeys;
   DiskCache disk;
-  std::scoped_lock lock(mutex);
   for (auto [entry, key] : llvm::zip_equal(entries, keys)) {
     if (ready.contains(key)) {
       ++program.kernelCounts.inMemory;

@@ -5,6 +5,7 @@
 #include "ampc/Codegen/Codegen.h"
 #include "ampc/JIT/Limits.h"
 #include "ampc/JIT/Pipeline.h"
+#include "ampc/Support/FatalErrors.h"
 #include "ampc/Transforms/SymbolicText.h"
 
 #include "mlir/Bytecode/BytecodeReader.h"
@@ -49,14 +50,19 @@ static OwningOpRef<ModuleOp> parse(const CompileRequest &request,
 /// Each call has its own context, so threads may compile at once.
 template <typename T>
 static Compiled<T> inNewContext(function_ref<FailureOr<T>(MLIRContext &)> run) {
-  DialectRegistry registry;
-  registerDialects(registry);
-  MLIRContext context(registry, MLIRContext::Threading::DISABLED);
-  ErrorLog log(&context);
-  FailureOr<T> result = run(context);
-  if (failed(result))
-    return {std::nullopt, log.str()};
-  return {std::move(result), ""};
+  Compiled<T> compiled;
+  runIsolated([&] {
+    DialectRegistry registry;
+    registerDialects(registry);
+    MLIRContext context(registry, MLIRContext::Threading::DISABLED);
+    ErrorLog log(&context);
+    FailureOr<T> result = run(context);
+    if (failed(result))
+      compiled.errors = log.str();
+    else
+      compiled.value = std::move(*result);
+  });
+  return compiled;
 }
 
 /// Runs the pipeline, and hands the module and its target to `finish`.

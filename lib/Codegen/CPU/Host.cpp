@@ -58,15 +58,20 @@ struct Linker {
 };
 } // namespace
 
+// Never destroyed: another thread may be in a kernel as the process exits.
+static Linker *currentLinker = nullptr;
+
 /// Null after an error.
 static Linker *getLinker(Location loc) {
-  // Never destroyed: another thread may be in a kernel as the process exits.
-  static auto *linker = new Linker;
-  if (!linker->jit)
-    if (llvm::Error error = linker->start())
+  if (!currentLinker)
+    currentLinker = new Linker;
+  if (!currentLinker->jit)
+    if (llvm::Error error = currentLinker->start())
       std::ignore = report(loc, std::move(error));
-  return linker->jit ? linker : nullptr;
+  return currentLinker->jit ? currentLinker : nullptr;
 }
+
+void abandonHostLinker() { currentLinker = nullptr; }
 
 FailureOr<MachineCode> compileForHost(ModuleOp code) {
   Linker *linker = getLinker(code.getLoc());

@@ -18,13 +18,15 @@ bool hostHas(llvm::StringRef feature);
 /// Its model and features, which hosts that share a disk cache may differ in.
 const std::string &describeHost();
 
-// Only one thread at a time may call these two.
+// Only one thread at a time may call these three.
 
 /// Takes a module with one function.
 mlir::FailureOr<MachineCode> compileForHost(mlir::ModuleOp code);
 /// The code stays loaded for as long as the process lasts.
 mlir::FailureOr<runtime::CpuKernel> loadOnHost(const MachineCode &code,
                                                mlir::Location loc);
+/// After a fatal error within either. The code that is loaded stays.
+void abandonHostLinker();
 
 } // namespace ampc::codegen
 

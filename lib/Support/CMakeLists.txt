@@ -1,0 +1,1 @@
+ampc_plain_library(ampc-support FatalErrors.cpp)
