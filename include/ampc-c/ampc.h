@@ -17,7 +17,7 @@ extern "C" {
 #define AMPC_API __attribute__((visibility("default")))
 
 /* Rises when functions are added. Existing ones never change. */
-#define AMPC_API_VERSION 4
+#define AMPC_API_VERSION 5
 AMPC_API uint32_t ampc_api_version(void);
 
 /* Errors */
@@ -179,7 +179,7 @@ ampc_trainer_step(ampc_trainer *trainer, const ampc_program *program,
 
 /* One command of a step. The texts live as long as the program. */
 typedef struct ampc_timing {
-  /* "kernel", "matmul", "attention", "convolution", "loop", "copy" or
+  /* "kernel", "matmul", "attention", "convolution", "loop", "copy", "sum" or
    * "publish" */
   const char *kind;
   const char *name;   /* of the kernel, or else of the op */
@@ -211,6 +211,38 @@ typedef struct ampc_verdict {
  * and the error names the cause and its source line. */
 AMPC_API ampc_error *ampc_trainer_verdict(ampc_trainer *trainer,
                                           ampc_verdict *verdict);
+
+/* Several processes
+ *
+ * A step compiled with "ranks=N rank=R" trains together with N - 1 others. The
+ * host supplies the one collective that it needs. See docs/distributed.md. */
+
+/* `data` is in the trainer's arena. Set `succeeded`, or else the step stops
+ * with an error and changes nothing. */
+typedef struct ampc_sum {
+  float *data;
+  size_t count;
+  int32_t succeeded;
+} ampc_sum;
+
+/* `start_sum` begins to replace the numbers by their sums over all ranks, which
+ * must be the same bits on each. `finish_sum` waits for the sum with that
+ * `data`. All ranks start theirs in one order, and several may be under way.
+ * On CUDA both order their work against the trainer's stream, and need not
+ * block. They are called from within a step, and must make no call on the
+ * trainer. After a failed step, end the sums under way before the next. */
+typedef struct ampc_ranks {
+  void *context;
+  void (*start_sum)(void *context, ampc_sum *sum);
+  void (*finish_sum)(void *context, ampc_sum *sum);
+} ampc_ranks;
+
+AMPC_API ampc_error *ampc_trainer_set_ranks(ampc_trainer *trainer,
+                                            const ampc_ranks *ranks);
+
+/* Programs can step together only if this is the same for all, as it is for one
+ * model at any batch shape. It is zero for a program of one rank. */
+AMPC_API uint64_t ampc_program_sum_signature(const ampc_program *program);
 
 /* Checkpoints
  *

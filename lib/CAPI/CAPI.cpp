@@ -198,6 +198,19 @@ ampc_error *ampc_trainer_set_allocator(ampc_trainer *trainer,
   });
 }
 
+ampc_error *ampc_trainer_set_ranks(ampc_trainer *trainer,
+                                   const ampc_ranks *ranks) {
+  return guarded([&] {
+    required(required(ranks, "ranks")->start_sum, "ranks->start_sum");
+    required(ranks->finish_sum, "ranks->finish_sum");
+    required(trainer, "trainer")->setRanks(*ranks);
+  });
+}
+
+uint64_t ampc_program_sum_signature(const ampc_program *program) {
+  return program ? program->program.sumSignature : 0;
+}
+
 ampc_error *ampc_trainer_bind(ampc_trainer *trainer, const char *name,
                               const ampc_tensor *tensor) {
   return guarded([&] {

@@ -18,6 +18,7 @@ ampc_compiler_library(ampc-dialect
   RandomRules.cpp
   Range.cpp
   RangeRules.cpp
+  RankOps.cpp
   RecurrentOps.cpp
   RecurrentRules.cpp
   ResizeRules.cpp

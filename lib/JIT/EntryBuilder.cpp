@@ -37,6 +37,8 @@ private:
   void add(LoopOp op);
   void add(YieldOp op);
   void add(PublishOp op);
+  void add(StartSumOp op);
+  void add(FinishSumOp op);
   void add(StoreOp op);
   void add(func::ReturnOp op);
 
@@ -51,6 +53,7 @@ private:
   runtime::Matmul getProduct(Value lhs, Value rhs, Value out);
   template <typename FlashOp>
   runtime::Attention getAttention(FlashOp op);
+  runtime::SumPhase getSumPhase(Operation *op);
   void reject(const Twine &problem);
 
   func::FuncOp function;
@@ -338,6 +341,25 @@ void EntryBuilder::add(PublishOp op) {
   commands.emplace_back(runtime::Publish{getDense(op.getVerdict())});
 }
 
+runtime::SumPhase EntryBuilder::getSumPhase(Operation *op) {
+  Address first = addresses.lookup(op->getResult(0));
+  Value last = op->getResults().back();
+  int64_t bytes = addresses.lookup(last).offset + bytesOf(last) - first.offset;
+  return {first, bytes / int64_t(sizeof(float)), isa<FinishSumOp>(op)};
+}
+
+void EntryBuilder::add(StartSumOp op) {
+  placeResults(op);
+  for (auto [piece, sum] : llvm::zip(op.getPieces(), op.getSums()))
+    copy(piece, addresses.lookup(sum));
+  commands.emplace_back(getSumPhase(op));
+}
+
+void EntryBuilder::add(FinishSumOp op) {
+  placeResults(op);
+  commands.emplace_back(getSumPhase(op));
+}
+
 void EntryBuilder::add(StoreOp op) {
   copy(op.getValue(), {numbering.states.lookup(op.getState()), 0});
 }
@@ -352,7 +374,8 @@ void EntryBuilder::translate(Operation *op) {
   llvm::TypeSwitch<Operation *>(op)
       .Case<LoadOp, StridedOp, LaunchOp, MatmulOp, LinearOp, FlashAttentionOp,
             FlashAttentionGradOp, ConvolutionOp, LoopOp, YieldOp, PublishOp,
-            StoreOp, func::ReturnOp>([&](auto known) { add(known); })
+            StartSumOp, FinishSumOp, StoreOp, func::ReturnOp>(
+          [&](auto known) { add(known); })
       .Default([&](Operation *) { reject("has no runtime command"); });
 }
 

@@ -95,6 +95,8 @@ Note describeCommand(const runtime::Command &command, Operation *op,
     note.bytes = 2 * copy->bytes;
   } else if (std::holds_alternative<runtime::Publish>(command)) {
     note.kind = "publish";
+  } else if (std::holds_alternative<runtime::SumPhase>(command)) {
+    note.kind = "sum";
   } else if (const auto *product = std::get_if<runtime::Matmul>(&command)) {
     note.kind = "matmul";
     note.flops = flopsOf(*product);

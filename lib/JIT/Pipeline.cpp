@@ -38,6 +38,15 @@ struct Options : PassPipelineOptions<Options> {
   Option<bool> fusion{*this, "fusion",
                       llvm::cl::desc("Let ops share kernels and launches"),
                       llvm::cl::init(true)};
+  Option<int32_t> ranks{*this, "ranks",
+                        llvm::cl::desc("The processes that train together"),
+                        llvm::cl::init(1)};
+  Option<int32_t> rank{*this, "rank",
+                       llvm::cl::desc("This process's number, from zero")};
+  Option<int64_t> bucketBytes{
+      *this, "bucket-bytes",
+      llvm::cl::desc("The size at which a bucket of gradients is summed"),
+      llvm::cl::init(ExpandOptimizerOptions().bucketBytes)};
   Option<bool> exposeGradients{
       *this, "expose-gradients",
       llvm::cl::desc("Return the gradients instead of applying them")};
@@ -71,7 +80,8 @@ static void addTraining(Passes &passes, const Options &options, OptLevel level,
   passes.push_back(createInsertLossScaling());
   passes.push_back(options.exposeGradients
                        ? createExposeGradients()
-                       : createExpandOptimizer({level, dtype}));
+                       : createExpandOptimizer({level, dtype, options.ranks,
+                                                options.bucketBytes}));
   passes.push_back(createReportFaults());
 }
 
@@ -96,6 +106,9 @@ static Passes graphPasses(const Options &options) {
   Passes passes;
   passes.push_back(createSpecialize({options.sizes}));
   passes.push_back(createVerifyInput());
+  bool isAlone =
+      options.ranks == 1 || options.probes != "none" || options.exposeGradients;
+  passes.push_back(createAssignRank({options.rank, isAlone}));
   passes.push_back(createSimplify());
   passes.push_back(createPropagateLayout());
   passes.push_back(createChoosePrecision(
@@ -134,7 +147,7 @@ ampc::buildPipeline(OpPassManager &passes, StringRef text,
     return onError("cannot read the options \"" + text +
                    "\": expected NAME=VALUE, with the names target, opt-level, "
                    "dtype, sizes, attention, epilogues, checks, fusion, widen, "
-                   "widen-result, "
+                   "widen-result, ranks, rank, bucket-bytes, "
                    "stop-after, unused-outputs and expose-gradients");
   auto check = [&](const Options::Option<std::string> &option,
                    ArrayRef<StringRef> choices) {
@@ -150,6 +163,12 @@ ampc::buildPipeline(OpPassManager &passes, StringRef text,
       failed(check(options.attention, {"library", "generated"})) ||
       failed(check(options.probes, {"none", "matrix", "samples", "every"})))
     return failure();
+  if (options.rank < 0 || options.rank >= options.ranks)
+    return onError("expected rank to be from 0 to below ranks, found rank=" +
+                   Twine(options.rank) + " ranks=" + Twine(options.ranks));
+  if (options.bucketBytes < 1)
+    return onError("expected bucket-bytes to be positive, found " +
+                   Twine(options.bucketBytes));
   const std::string &target = options.target;
 
   SetVector<StringRef> names;

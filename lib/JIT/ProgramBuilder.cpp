@@ -4,6 +4,7 @@
 #include "ampc/Analysis/Batches.h"
 #include "ampc/Dialect/Names.h"
 #include "ampc/Dialect/Ops.h"
+#include "llvm/Support/xxhash.h"
 
 using namespace mlir;
 using ampc::runtime::Program;
@@ -238,6 +239,22 @@ static runtime::Probe readProbe(DictionaryAttr entry) {
           .sampleSize = numberIn(entry, "sample").value_or(0)};
 }
 
+/// Sums line up if they have the same sizes, and serve the same states.
+static uint64_t signatureOfSums(const Program &program) {
+  std::string text;
+  for (const runtime::Entry *entry : {&program.accumulate, &program.train})
+    for (const runtime::Command &command : entry->commands)
+      if (const auto *phase = std::get_if<runtime::SumPhase>(&command))
+        text += std::to_string(phase->count) + (phase->finishes ? ")" : "(");
+  if (text.empty())
+    return 0;
+  for (const Slot &slot : program.slots)
+    if (slot.written &&
+        (slot.role == AMPC_ROLE_PARAMETER || slot.role == AMPC_ROLE_BUFFER))
+      text += slot.name + '\0';
+  return llvm::xxh3_64bits(text) | 1;
+}
+
 LogicalResult buildProgram(ModuleOp module, Program &program) {
   auto arenaBytes = module->getAttrOfType<IntegerAttr>(names::kArenaBytes);
   auto forward = module.lookupSymbol<func::FuncOp>(names::kForward);
@@ -283,7 +300,10 @@ LogicalResult buildProgram(ModuleOp module, Program &program) {
   if (auto refresh = module.lookupSymbol<func::FuncOp>(names::kRefresh))
     if (failed(buildEntry(refresh, numbering, program.refresh)))
       return failure();
-  return buildStep(main, program.train);
+  if (failed(buildStep(main, program.train)))
+    return failure();
+  program.sumSignature = signatureOfSums(program);
+  return success();
 }
 
 } // namespace ampc

@@ -1,7 +1,9 @@
 ampc_compiler_library(ampc-transforms
   AssignLayout.cpp
   AssignPrecision.cpp
+  AssignRank.cpp
   BatchLaunches.cpp
+  Buckets.cpp
   CheckIndices.cpp
   CheckOverflow.cpp
   ChoosePrecision.cpp

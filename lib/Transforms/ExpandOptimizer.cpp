@@ -1,3 +1,4 @@
+#include "Buckets.h"
 #include "UpdateRules.h"
 #include "Verdict.h"
 #include "ampc/Dialect/Names.h"
@@ -16,8 +17,10 @@ using Window = runtime::WindowCondition;
 
 class Expander {
 public:
-  Expander(ModuleOp module, OptLevel level, FloatType narrowType)
-      : module(module), states(module), level(level), narrowType(narrowType) {
+  Expander(ModuleOp module, const ExpandOptimizerOptions &options)
+      : module(module), states(module), level(options.level),
+        narrowType(getFloatType(module.getContext(), options.dtype)),
+        ranks(options.ranks), bucketBytes(options.bucketBytes) {
     if (auto training = findOp<TrainingOp>(*module.getBody())) {
       window = int64_t(training.getAccumulate());
       maxNorm = training.getMaxGradNorm();
@@ -81,7 +84,7 @@ private:
   StateTable states;
   OptLevel level;
   FloatType narrowType;
-  int64_t window = 1;
+  int64_t ranks, bucketBytes, window = 1;
   std::optional<APFloat> maxNorm;
   llvm::MapVector<StateOp, StateOp> narrowCopies;
 };
@@ -145,6 +148,8 @@ void Expander::expand(Block &body, Ending ending) {
 void Expander::accumulate(TensorBuilder &b, UpdateOp update, Verdict &verdict) {
   verdict.inspect(llvm::map_to_vector(
       update.getGradients(), [&](Value gradient) { return b(gradient); }));
+  if (ranks > 1)
+    verdict.agree(b.make<SumRanksOp>(verdict.troubles()));
   Tensor wasClean = windowIs(b, Window::Clean);
   verdict.hasBadGradient = verdict.hasBadGradient & wasClean;
   verdict.publish();
@@ -173,11 +178,19 @@ void Expander::commit(TensorBuilder &b, UpdateOp update, Verdict &verdict) {
     Tensor gradient = b(latest);
     if (window > 1) {
       StateOp sum = accumulated(parameter, latest);
-      gradient = (b.load(sum) + gradient) * (1.0 / double(window));
+      gradient = b.load(sum) + gradient;
       b.store(sum, gradient.filled(0));
     }
     gradients.push_back(gradient);
   }
+  if (ranks > 1) {
+    gradients.push_back(verdict.troubles());
+    gradients = sumInBuckets(b, gradients, bucketBytes);
+    verdict.agree(gradients.pop_back_val());
+  }
+  if (window * ranks > 1)
+    for (Tensor &gradient : gradients)
+      gradient = gradient * (1.0 / double(window * ranks));
   if (window > 1)
     for (StringRef name : {names::kWindow, names::kSpoiled})
       b.store(states.declareCounter(name), b.scalar(b.getI64Type(), 0));
@@ -248,7 +261,7 @@ struct ExpandOptimizerPass : impl::ExpandOptimizerBase<ExpandOptimizerPass> {
     UpdateOp update = findUpdate(getOperation());
     if (!update)
       return signalPassFailure();
-    Expander(getOperation(), level, getFloatType(&getContext(), dtype))
+    Expander(getOperation(), {level, dtype, ranks, bucketBytes})
         .run(update->getParentOfType<func::FuncOp>());
   }
 };

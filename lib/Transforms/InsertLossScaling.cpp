@@ -57,6 +57,18 @@ static Tensor dynamicScale(TensorBuilder &b, LossScaleOp settings,
   return scale;
 }
 
+/// A boost may follow from the batch's size, so ranks need not share it.
+static void sumWithoutBoost(SeedOp seed, double boost) {
+  for (SumRanksOp sum :
+       llvm::to_vector(seed->getBlock()->getOps<SumRanksOp>())) {
+    if (boost == 1 || sum->isBeforeInBlock(seed))
+      continue;
+    TensorBuilder b(sum);
+    sum.replaceAllUsesWith(
+        Value(b.make<SumRanksOp>(b(sum.getSource()) / boost) * boost));
+  }
+}
+
 namespace {
 struct InsertLossScalingPass
     : impl::InsertLossScalingBase<InsertLossScalingPass> {
@@ -78,6 +90,7 @@ struct InsertLossScalingPass
     update.getScaleMutable().assign(scale);
     b.setInsertionPoint(seed);
     scale = scale * seedBoostOf(getOperation());
+    sumWithoutBoost(seed, seedBoostOf(getOperation()));
     seed.replaceAllUsesWith(scale);
     seed.erase();
 

@@ -32,6 +32,8 @@ private:
   bool canOverwrite(Value next, ArrayRef<Value> olds) const;
   void placeYielded(LoopOp loop);
   void placeInResult(Value returned, int64_t number);
+  void allocateBucket(FinishSumOp finish);
+  void placeInBucket(Value piece, int64_t offset);
   void allocate(OpResult result);
   int64_t pack();
 
@@ -42,6 +44,8 @@ private:
   DenseMap<Attribute, SmallVector<Value, 1>> loads;
   DenseMap<Value, Attribute> fixedPlaces;
   DenseMap<Value, size_t> allocationOf;
+  /// For what shares an allocation with the other pieces of a bucket.
+  DenseMap<Value, int64_t> offsetsInBucket;
   std::vector<Allocation> allocations;
   /// The planner of each loop's body, and the allocation that it works in.
   std::vector<std::pair<std::unique_ptr<Planner>, size_t>> loops;
@@ -133,6 +137,39 @@ void Planner::placeInResult(Value returned, int64_t number) {
     placeInResult(base, number);
 }
 
+/// Has a piece computed in the latest bucket, unless more than the sum reads
+/// it.
+void Planner::placeInBucket(Value piece, int64_t offset) {
+  auto tensor = dyn_cast<OpResult>(storageOf(piece));
+  if (!tensor || !computes(*tensor.getOwner()) || !piece.hasOneUse() ||
+      !tensor.hasOneUse() || sizeOf(tensor) != sizeOf(piece) ||
+      allocationOf.contains(tensor))
+    return;
+  allocationOf[tensor] = allocations.size() - 1;
+  offsetsInBucket[tensor] = offset;
+  unsigned &first = allocations.back().first;
+  first = std::min(first, times[tensor.getOwner()]);
+  if (auto launch = dyn_cast<LaunchOp>(tensor.getOwner());
+      launch && launch.getBase() && tensor.getResultNumber() == 0)
+    placeInBucket(launch.getBase(), offset);
+}
+
+void Planner::allocateBucket(FinishSumOp finish) {
+  StartSumOp start = finish.getStart();
+  Allocation &bucket =
+      allocations.emplace_back(Allocation{0, times[start], times[finish]});
+  for (auto [piece, pending, sum] :
+       llvm::zip(start.getPieces(), start.getSums(), finish.getSums())) {
+    for (Value held : {pending, sum}) {
+      allocationOf[held] = allocations.size() - 1;
+      offsetsInBucket[held] = bucket.bytes;
+    }
+    placeInBucket(piece, bucket.bytes);
+    bucket.last = std::max(bucket.last, lastReads.lookup(sum));
+    bucket.bytes += int64_t(llvm::alignTo(bytesOf(sum), kAlignment));
+  }
+}
+
 void Planner::allocate(OpResult result) {
   unsigned time = times[result.getOwner()];
   unsigned last = lastReads.lookup_or(result, time);
@@ -145,6 +182,7 @@ void Planner::allocate(OpResult result) {
       base = view.getSource();
     auto found = allocationOf.find(base);
     if (found != allocationOf.end() && lastReads[base] == time &&
+        !offsetsInBucket.contains(base) &&
         !llvm::is_contained(launch.getInputs(), base)) {
       size_t index = found->second;
       allocations[index].last = last;
@@ -192,9 +230,11 @@ int64_t Planner::plan() {
                    function.getName() == names::kBackward))
     for (OpOperand &result : body.getTerminator()->getOpOperands())
       placeInResult(result.get(), result.getOperandNumber());
+  for (FinishSumOp finish : body.getOps<FinishSumOp>())
+    allocateBucket(finish);
   for (Operation &op : llvm::make_filter_range(body, computes))
     for (OpResult result : op.getResults())
-      if (!fixedPlaces.contains(result))
+      if (!fixedPlaces.contains(result) && !allocationOf.contains(result))
         allocate(result);
   for (LoopOp loop : body.getOps<LoopOp>()) {
     auto inner = std::make_unique<Planner>(*loop.getBody(), symbols);
@@ -212,10 +252,11 @@ void Planner::writePlaces(int64_t start) {
     SmallVector<Attribute> places;
     for (Value result : op.getResults()) {
       Attribute state = fixedPlaces.lookup(result);
-      places.push_back(
-          state ? state
-                : builder.getI64IntegerAttr(
-                      start + allocations[allocationOf[result]].offset));
+      places.push_back(state ? state
+                             : builder.getI64IntegerAttr(
+                                   start +
+                                   allocations[allocationOf[result]].offset +
+                                   offsetsInBucket.lookup(result)));
     }
     op.setAttr(names::kPlaces, builder.getArrayAttr(places));
   }

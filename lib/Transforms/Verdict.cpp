@@ -100,6 +100,27 @@ Tensor Verdict::inspect(ArrayRef<Tensor> gradients) {
   return length;
 }
 
+Tensor Verdict::troubles() {
+  auto count = [](Tensor flag) { return flag.widened().reshape({1}); };
+  return b.concat({count(logicalNot(isForwardFinite)),
+                   count(less(0, faults.first)), count(hasBadGradient)},
+                  0);
+}
+
+void Verdict::agree(Tensor summed) {
+  auto noneHas = [&](int64_t trouble) {
+    return equal(summed.slice(0, trouble, 1).reshape({}), 0);
+  };
+  isForwardFinite = noneHas(0);
+  sound = sound & isForwardFinite & noneHas(1);
+  hasBadGradient = sound & logicalNot(noneHas(2));
+  faults.messages.push_back(
+      b.getStringAttr("the step was skipped for a fault in another rank's "
+                      "batch. That rank's error names it"));
+  faults.first = select(noneHas(1) | less(0, faults.first), faults.first,
+                        double(faults.messages.size()));
+}
+
 void Verdict::judge(ArrayRef<Tensor> gradients) {
   norm = inspect(gradients);
   overflowed = hasBadGradient;

@@ -34,6 +34,11 @@ public:
   /// Notes whether these gradients are finite, and returns their norm.
   Tensor inspect(llvm::ArrayRef<Tensor> gradients);
 
+  /// What this rank has found wrong so far, as numbers to sum over all ranks.
+  Tensor troubles();
+  /// Takes that sum, so that any rank's trouble is everyone's.
+  void agree(Tensor summed);
+
   /// Decides on an update with these gradients. Without this call, the step
   /// only accumulates.
   void judge(llvm::ArrayRef<Tensor> gradients);

@@ -2,6 +2,7 @@
 
 from ampc import amp
 from ampc._check import CheckReport
+from ampc._compile import compile_step
 from ampc._errors import Error, FallbackWarning, OverflowWarning
 from ampc._evaluation import compile_forward
 from ampc._explain.explanation import Explanation
@@ -10,7 +11,7 @@ from ampc._overflow import Cause, Overflow
 from ampc._region_watch import overflows
 from ampc._result import StepResult
 from ampc._settings import LossScale
-from ampc._step import Step, compile_step
+from ampc._step import Step
 
 __all__ = [
     "Cause",

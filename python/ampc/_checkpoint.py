@@ -54,22 +54,28 @@ def _expected_type(name: str, inventory: Inventory) -> tuple[torch.dtype, tuple[
     return tensor.dtype, tuple(tensor.shape)
 
 
-def _controls_after(scalers: list[SavedScaler], settings: Settings) -> dict[str, Tensor]:
+def _controls_after(scalers: list[SavedScaler], settings: Settings, initial: Mapping[str, Tensor]) -> dict[str, Tensor]:
     if len(scalers) > 1:
         raise _refusal(
             f"it holds {len(scalers)} of Apex's scalers, and a step has one. "
             "Choose it, as in {'loss_scaler0': state['loss_scaler1']}"
         )
-    return initial_controls() | {
+    return {
+        **initial,
         SCALE: torch.tensor(settings.scaler.clamp(scalers[0].scale), dtype=torch.float32, device="cpu"),
         _GROWTH_TRACKER: torch.tensor(scalers[0].clean_steps, device="cpu"),
     }
 
 
-def load(state: Any, settings: Settings, inventory: Inventory) -> tuple[dict[str, Tensor], bool, Repairs]:
-    """Checks a saved state. Returns copies of its controls, whether the scheduler is due, and its repairs."""
+def load(
+    state: Any, settings: Settings, inventory: Inventory, initial: Mapping[str, Tensor]
+) -> tuple[dict[str, Tensor], bool, Repairs]:
+    """Checks a saved state. Returns copies of its controls, whether the scheduler is due, and its repairs.
+
+    A scaler's state has no random counter, and takes the `initial` one.
+    """
     if scalers := read_scalers(state):
-        return _controls_after(scalers, settings), False, Repairs()
+        return _controls_after(scalers, settings, initial), False, Repairs()
     if not isinstance(state, Mapping) or state.get("format") != _FORMAT or not isinstance(state.get("version"), int):
         raise _refusal("it does not come from the state_dict() of an ampc step, Apex or an enabled GradScaler")
     if state["version"] > _VERSION:

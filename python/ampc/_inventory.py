@@ -51,7 +51,9 @@ def _check_trainable(state: State, device: torch.device) -> None:
 
 def _check_module(module: nn.Module) -> None:
     if isinstance(module, nn.parallel.DistributedDataParallel):
-        raise error_at_user_line("ampc does not support DistributedDataParallel: it would not average gradients")
+        raise error_at_user_line(
+            "a part of the model is a DistributedDataParallel. Wrap all of it, or none and pass process_group"
+        )
     if module._backward_hooks or module._backward_pre_hooks:
         raise error_at_user_line(f"a {type(module).__name__} has a gradient hook, which a compiled step cannot call")
 

@@ -115,6 +115,17 @@ class CAllocator(ctypes.Structure):
     _fields_ = (("context", c_void_p), ("allocate", ALLOCATE), ("release", RELEASE))
 
 
+class CSum(ctypes.Structure):
+    _fields_ = (("data", c_void_p), ("count", c_size_t), ("succeeded", c_int32))
+
+
+SUM_PHASE = CFUNCTYPE(None, c_void_p, POINTER(CSum))
+
+
+class CRanks(ctypes.Structure):
+    _fields_ = (("context", c_void_p), ("start_sum", SUM_PHASE), ("finish_sum", SUM_PHASE))
+
+
 _FALLIBLE = object()
 _SOURCE = (c_char_p, c_size_t, c_char_p, c_char_p)
 _TENSORS = (POINTER(CTensor), c_size_t)
@@ -131,10 +142,12 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "ampc_program_slot_count": (c_size_t, c_void_p),
     "ampc_program_slot": (POINTER(CSlot), c_void_p, c_size_t),
     "ampc_program_kernel_counts": (KernelCounts, c_void_p),
+    "ampc_program_sum_signature": (ctypes.c_uint64, c_void_p),
     "ampc_trainer_create": (_FALLIBLE, c_char_p, POINTER(c_void_p)),
     "ampc_trainer_destroy": (None, c_void_p),
     "ampc_trainer_set_stream": (_FALLIBLE, c_void_p, c_void_p),
     "ampc_trainer_set_allocator": (_FALLIBLE, c_void_p, POINTER(CAllocator)),
+    "ampc_trainer_set_ranks": (_FALLIBLE, c_void_p, POINTER(CRanks)),
     "ampc_trainer_bind": (_FALLIBLE, c_void_p, c_char_p, POINTER(CTensor)),
     "ampc_trainer_load": (_FALLIBLE, c_void_p, c_void_p),
     "ampc_trainer_unload": (None, c_void_p, c_void_p),

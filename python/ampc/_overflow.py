@@ -26,6 +26,7 @@ class Overflow:
         in_gradient: Whether the value belongs to the op's backward pass.
         magnitude: The value's largest in fp32, times the loss scale for a gradient that overflowed.
         replayed: False if the batch was not examined, and is taken to have failed as the last one like it did.
+        rank: The process whose batch showed it, if a step has several.
     """
 
     step: int
@@ -38,6 +39,7 @@ class Overflow:
     magnitude: float
     remedy: str
     replayed: bool = True
+    rank: int | None = None
 
     @property
     def place(self) -> str:
@@ -63,4 +65,5 @@ class Overflow:
         else:
             evidence = "no replay of the batch showed the failure"
         assumed = "" if self.replayed else ", presumably"
-        return f"step {self.step}: {self.cause}{assumed}: {evidence}. Remedy: {self.remedy}"
+        rank = "" if self.rank is None else f", rank {self.rank}"
+        return f"step {self.step}{rank}: {self.cause}{assumed}: {evidence}. Remedy: {self.remedy}"

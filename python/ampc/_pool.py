@@ -29,6 +29,11 @@ class Pool:
     def _release(self, _context: None, address: int) -> None:
         del self._lent[address]
 
+    def bytes_at(self, address: int, size: int) -> Tensor:
+        """A view of lent memory."""
+        start = max(start for start in self._lent if start <= address)
+        return self._lent[start].narrow(0, address - start, size)
+
     def explain(self, error: Exception) -> None:
         """Takes the error of a load, which calls any failure to allocate a lack of memory, and gives it its cause."""
         failure, self._failure = self._failure, None

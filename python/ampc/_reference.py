@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ampc._capture.forward import split_result
+from ampc._capture.parallel import local_norms
 from ampc._capture.random import RANDOM_OPS
 from ampc._errors import error_at_user_line
 from ampc._inventory import Inventory
@@ -73,6 +74,7 @@ def run_eagerly(
     trained = {name: state.tensor for name, state in inventory.states.items() if state.group is not None}
     buffers = {name: state.tensor for name, state in inventory.states.items() if not state.is_parameter}
     with (
+        local_norms(inventory.modules),
         Snapshot(inventory.model) as snapshot,
         _restoring(list(buffers.values())),
         torch.random.fork_rng(devices=[]),

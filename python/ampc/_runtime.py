@@ -19,6 +19,7 @@ from ampc._library import (
     CBatch,
     CFinding,
     CNamedTensor,
+    CRanks,
     CTensor,
     CTiming,
     KernelCounts,
@@ -175,6 +176,7 @@ class Program:
             slot = Slot(raw.name.decode(), Role(raw.role), DTYPES[raw.type], shape, bool(raw.written))
             self.slots[slot.role].append(slot)
         self.names = {role: {slot.name for slot in slots} for role, slots in self.slots.items()}
+        self.sum_signature: int = library().ampc_program_sum_signature(self.handle)
         self.inputs, self.outputs = self._descriptors(Role.INPUT), self._descriptors(Role.OUTPUT)
 
     @property
@@ -218,6 +220,15 @@ class Trainer:
         """Queues later work on PyTorch's current stream."""
         if self._current_stream is not None:
             library().ampc_trainer_set_stream(self.handle, self._current_stream())
+
+    def set_ranks(self, callbacks: CRanks) -> None:
+        library().ampc_trainer_set_ranks(self.handle, callbacks)
+
+    def floats_at(self, address: int, count: int) -> Tensor:
+        """A view of a part of the arena."""
+        if self._pool is None:
+            return torch.frombuffer((ctypes.c_float * count).from_address(address), dtype=torch.float32)
+        return self._pool.bytes_at(address, count * torch.float32.itemsize).view(torch.float32)
 
     def load(self, program: Program) -> None:
         # The pool's memory is ready for use only on the stream that it was taken on.

@@ -27,6 +27,7 @@ class _Writes:
     """What a program writes."""
 
     tensors: list[Tensor]
+    buffers: list[Tensor]
     regions: Regions
     # The buffers whose running values are kept elsewhere until an accumulation window ends.
     staged: dict[str, Tensor]
@@ -140,7 +141,8 @@ class Session:
             for name, tensor in written.items()
             if f"{name}:staged" in program.names[Role.CONTROL] and not tensor.is_inference()
         }
-        self._written[program] = _Writes(list(written.values()), Regions(written), staged)
+        buffers = [tensor for name, tensor in written.items() if name in program.names[Role.BUFFER]]
+        self._written[program] = _Writes(list(written.values()), buffers, Regions(written), staged)
         self._inventory = inventory
 
     def unload(self, program: Program) -> None:
@@ -149,6 +151,9 @@ class Session:
 
     def is_prepared_for(self, program: Program) -> bool:
         return program in self._written
+
+    def written_buffers(self, program: Program) -> list[Tensor]:
+        return self._written[program].buffers
 
     def note_model_change(self) -> None:
         self._written.clear()

@@ -1,12 +1,13 @@
-"""`compile_step`, and the step that it returns."""
+"""The step that `compile_step` returns."""
 
+import contextlib
 import functools
 import os
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +16,6 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from ampc import _checkpoint, _optimizer, _tree
 from ampc._capture.forward import Forward, capture
-from ampc._capture.sites import pinned_modules
 from ampc._capture.symbols import Symbols
 from ampc._check import CheckReport, compare_with_eager
 from ampc._errors import error_at_user_line
@@ -27,11 +27,13 @@ from ampc._library import Role, Symptom, Verdict
 from ampc._marks import ModuleWatch
 from ampc._overflow import Overflow
 from ampc._plans import Plan, Plans, Trace, shapes_of
+from ampc._replica import Replica
 from ampc._result import Outcome, StepResult
-from ampc._runtime import Batch, Timing, lower, target_of
+from ampc._runtime import Batch, Program, Timing, lower, target_of
 from ampc._session import COUNTER, SCALE, SEED, Session
-from ampc._settings import LossScale, Settings
+from ampc._settings import Settings
 from ampc._source import module_text
+from ampc._sums import Sums
 from ampc._triage import Case, Remedies, Ruling, Triage, new_log
 
 _REMEDIES = Remedies(
@@ -65,30 +67,43 @@ class Step:
         optimizer: Optimizer,
         scheduler: LRScheduler | None,
         settings: Settings,
+        replica: Replica | None = None,
     ) -> None:
         self._loss_fn = loss_fn
         self._scheduler = scheduler
         self._settings = settings
         self._inventory = Inventory(model, optimizer)
         self._triage, self._history = Triage(new_log(), _REMEDIES, settings.repair), History()
-        self._start_session(self._inventory.device, _checkpoint.initial_controls())
+        self._replica = replica
+        self._initial_controls = _checkpoint.initial_controls()
+        if replica is not None:
+            self._initial_controls = replica.join(self._inventory, settings, self._initial_controls)
+        self._start_session(self._inventory.device, self._initial_controls)
+        # What tells the latest loaded state from another, which other ranks might have loaded.
+        self._loaded: object = None
         # The inventory's fingerprint when the session was last prepared.
         self._fingerprint: list[Any] | None = None
         self._latest_call: _Call | None = None
         # The latest module's text, and the option that gives its sizes.
         self._latest: tuple[str, str] | None = None
         self._unread: Outcome | None = None
+        self._undiagnosed: Verdict | None = None
         self._scheduler_is_due = False
 
     def _start_session(self, device: torch.device, controls: Mapping[str, Tensor]) -> None:
         self._level_options = self._settings.pipeline_options(target_of(device))
         self._session = Session(device, controls)
+        self._sums = Sums(self._replica.ranks, self._session.trainer) if self._replica else None
         self._plans = Plans[_Captured](
             self._options, lambda captured: captured.outside.is_current(), self._session.unload
         )
 
     @property
     def _options(self) -> str:
+        return self._lone_options + (self._replica.pipeline_options() if self._replica else "")
+
+    @property
+    def _lone_options(self) -> str:
         return self._level_options + self._triage.repairs.options()
 
     def __call__(self, *batch: Any) -> StepResult:
@@ -106,19 +121,32 @@ class Step:
         marks = self._inventory.model_marks()
         tensors: list[Tensor] = []
         structure = _tree.flatten(batch, tensors)
-        self._read_verdict()
-        self._advance_scheduler()
+        self._settle()
         plan = self._prepare(structure, tensors, marks)
         session, forward = self._session, plan.trace.captured.forward
         if (self._settings.opt_level, self._settings.dtype) == ("O3", torch.float16):
             session.require_weights_fit_f16(self._inventory)
-        loss, *extras = session.step(plan.program, self._inventory, forward.inputs(tensors), timings)
+        with self._with_other_ranks(plan.program):
+            loss, *extras = session.step(plan.program, self._inventory, forward.inputs(tensors), timings)
         self._latest_call = _Call(plan, structure, tensors)
         self._unread = outcome = Outcome(session.trainer, forward.origins)
+        if self._replica is not None and self._replica.shares_buffers:
+            self._replica.ranks.copy_from_first(session.written_buffers(plan.program))
         if not session.trainer.is_asynchronous:
-            self._read_verdict()
-            self._advance_scheduler()
+            self._settle()
         return StepResult(loss, forward.extras.rebuild(extras), outcome)
+
+    def _with_other_ranks(self, program: Program) -> contextlib.AbstractContextManager[None]:
+        if self._replica is None or self._sums is None:
+            return contextlib.nullcontext()
+        progress = self._history.calls, self._loaded
+        return self._sums.serving(self._replica.compare(program.sum_signature, progress, self._inventory))
+
+    def _settle(self) -> None:
+        """Does all that the latest call has left to do."""
+        self._read_verdict()
+        self._diagnose()
+        self._advance_scheduler()
 
     def _prepare(
         self, structure: _tree.Structure, tensors: list[Tensor], marks: list[Any] | None = None
@@ -183,8 +211,11 @@ class Step:
         self._read_verdict()
         self._follow_model()
         controls, self._scheduler_is_due, self._triage.repairs = _checkpoint.load(
-            state, self._settings, self._inventory
+            state, self._settings, self._inventory, self._initial_controls
         )
+        self._undiagnosed = None
+        scalars = {name: value.item() for name, value in sorted(controls.items()) if name.startswith("amp:")}
+        self._loaded = scalars, self._triage.repairs.options()
         self._session.write_controls(controls, self._settings.initial_scale)
         self._history = History(int(controls[COUNTER]))
         self._latest_call = None
@@ -244,7 +275,7 @@ class Step:
                 self._loss_fn,
                 self._inventory,
                 self._settings,
-                self._options,
+                self._lone_options,
                 forward,
                 controls,
                 structure,
@@ -290,10 +321,19 @@ class Step:
             raise outcome.fault
         if verdict.applied:
             self._triage.note_success()
-        else:
-            if ruling := self._examine(verdict):
-                self._triage.report(ruling)
-            self._history.warn_if_stalled(next(reversed(self._triage.log), None))
+            return
+        self._undiagnosed = verdict
+        # Ranks diagnose together, and so only within a call, which is the one thing that all are sure to do.
+        if self._replica is None:
+            self._diagnose()
+
+    def _diagnose(self) -> None:
+        verdict, self._undiagnosed = self._undiagnosed, None
+        if verdict is None:
+            return
+        if ruling := self._examine(verdict):
+            self._triage.report(ruling)
+        self._history.warn_if_stalled(next(reversed(self._triage.log), None))
 
     def _examine(self, verdict: Verdict) -> Ruling | None:
         """Diagnoses the latest call if it was not finite, and mends what can be mended."""
@@ -311,6 +351,8 @@ class Step:
             results=[torch.tensor(verdict.loss, device="cpu")],
             is_at_floor=in_gradient and self._settings.is_at_floor(verdict.scale),
         )
+        if self._replica is not None:
+            case = replace(case, gather=functools.partial(self._replica.ranks.gather, device=trainer.device))
         ruling = self._triage.examine(case)
         if in_gradient and ruling.excuses_scale:
             trainer.excuse_scale()
@@ -335,7 +377,8 @@ class Step:
 
     def _capture(self, structure: _tree.Structure, tensors: list[Tensor], symbols: Symbols) -> tuple[_Captured, str]:
         inventory = self._inventory
-        forward = capture(self._loss_fn, inventory, self._settings.precision, structure, tensors, symbols)
+        ranks = self._replica.ranks if self._replica else None
+        forward = capture(self._loss_fn, inventory, self._settings.precision, structure, tensors, symbols, ranks)
         source = module_text(forward.lines, inventory.optimizer, self._settings)
         # So that `ir` can show what the compiler refuses.
         self._latest = source, symbols.conditions().option(shapes_of(tensors))
@@ -344,47 +387,3 @@ class Step:
     def _key(self, structure: _tree.Structure, tensors: list[Tensor]) -> tuple[Any, ...]:
         types = [(tensor.dim(), tensor.dtype, tensor.device, tensor.layout, tensor.is_leaf) for tensor in tensors]
         return types, structure, self._inventory.state_names(tensors), self._inventory.signature
-
-
-def compile_step(
-    loss_fn: Callable[..., Any],
-    model: nn.Module,
-    optimizer: Optimizer,
-    *,
-    opt_level: str = "O2",
-    dtype: torch.dtype = torch.bfloat16,
-    loss_scale: LossScale | float | Literal["dynamic"] | None = None,
-    max_grad_norm: float | None = None,
-    accumulate: int = 1,
-    scheduler: LRScheduler | None = None,
-    precision: Mapping[str, torch.dtype] | None = None,
-    repair: bool = True,
-) -> Step:
-    """Turns an fp32 model, its loss and its optimizer into one mixed-precision training step.
-
-    The step is compiled when it first sees a batch, and updates the model's and the optimizer's own tensors.
-
-    Args:
-        loss_fn: Called as `loss_fn(model, *batch)`. Returns the loss, or `(loss, extras)`.
-        model: A module with float32 parameters, on the CPU or on one CUDA device.
-        optimizer: `torch.optim.SGD`, `Adam`, `AdamW` or `RMSprop`.
-        opt_level: "O0" is all fp32. "O1" gives matrix ops 16-bit operands. "O2" also stores activations in 16 bits,
-            and keeps a 16-bit copy of the weights. "O3" keeps the weights themselves to 16 bits.
-        dtype: `torch.bfloat16` or `torch.float16`.
-        loss_scale: "dynamic", a `LossScale`, or a fixed number. By default it is dynamic for float16, and else off.
-        max_grad_norm: Clips the norm of the whole gradient, in unscaled units.
-        accumulate: Every n-th call updates, with the mean gradient.
-        scheduler: A learning rate scheduler, which advances after each update that is applied.
-        precision: Globs of module names whose matrix ops stay in fp32, as in `{"head": torch.float32}`.
-        repair: Whether an op that fails only because of 16 bits is widened.
-    """
-    if not callable(loss_fn) or not isinstance(model, nn.Module):
-        raise error_at_user_line(
-            "compile_step takes a loss function, a torch.nn.Module and an optimizer, in that order"
-        )
-    _optimizer.check_optimizer(optimizer)
-    if scheduler is not None:
-        _optimizer.check_scheduler(scheduler, optimizer)
-    settings = Settings(opt_level, dtype, loss_scale, max_grad_norm, accumulate, precision or {}, repair)
-    pinned_modules(model, settings.precision)
-    return Step(loss_fn, model, optimizer, scheduler, settings)

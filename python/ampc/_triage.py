@@ -7,6 +7,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -19,6 +20,8 @@ _MOST_EVENTS = 10_000
 # Failures that look alike get this many replays at once, and then one in so many calls.
 _BURST, _CALLS_PER_REPLAY = 8, 32
 _OPS_NAMED = 3
+# Where ranks find different causes, the earlier one accounts for the later.
+_PRECEDENCE = (Cause.FP32, Cause.FORWARD, Cause.GRADIENT, Cause.UNDECIDED)
 _LOGGER = logging.getLogger("ampc")
 
 
@@ -34,6 +37,15 @@ class Case:
     results: Sequence[Tensor]
     # Whether the loss scale can go no lower. None if that is not known, as the scale is someone else's.
     is_at_floor: bool | None
+    # Takes something of this rank's, and gives that of each rank. All then come to one ruling.
+    gather: Callable[[Any], list[Any]] = lambda own: [own]
+
+
+@dataclass(frozen=True)
+class _Replayed:
+    findings: list[Finding]
+    input_names: Sequence[str]
+    error: str = ""
 
 
 @dataclass(frozen=True)
@@ -88,7 +100,8 @@ class Triage:
     def examine(self, case: Case) -> Ruling:
         """Logs the case, and notes its repairs. The caller applies the ruling, and then calls `report`."""
         # Failures that look different have allowances of their own, so that bad data cannot delay a repair.
-        kind = case.in_gradient, case.is_at_floor, *_flaws(case.inputs), *_flaws(case.results)
+        flaws = case.gather((*_flaws(case.inputs), *_flaws(case.results)))
+        kind = case.in_gradient, case.is_at_floor, *map(any, zip(*flaws, strict=True))
         allowance = self._allowances.setdefault(kind, _Allowance(case.step))
         if allowance.spend(case.step) or allowance.latest is None:
             ruling = self._replay(case)
@@ -102,17 +115,29 @@ class Triage:
         return ruling
 
     def _replay(self, case: Case) -> Ruling:
-        try:
-            findings = case.diagnose()
-        except Error as error:
-            nothing = Finding(Cause.UNDECIDED, case.in_gradient, "", "", "", "", math.nan, "")
-            return Ruling([_event(case, nothing, f"{self._remedy(case, nothing)}; the replay failed: {error}")], False)
-        first = findings[0]
-        if self._may_repair and _needs_repair(case, first):
-            widened = [found for found in findings if self.repairs.add(found.name, found.repair)]
-            if widened:
-                return Ruling([_event(case, found, _describe_repair(found)) for found in widened], True)
-        return Ruling([_event(case, first, self._remedy(case, first))], False)
+        replays: list[_Replayed] = case.gather(_replay_own(case))
+        cause = min((replayed.findings[0].cause for replayed in replays), key=_PRECEDENCE.index)
+        telling = [(rank, replayed) for rank, replayed in enumerate(replays) if replayed.findings[0].cause is cause]
+
+        def event(rank: int, found: Finding, remedy: str) -> Overflow:
+            is_input = found.op == "input"
+            name = replays[rank].input_names[int(found.name.removeprefix("input "))] if is_input else found.name
+            evidence = found.cause, found.op, name, found.module, found.source, found.in_gradient, found.magnitude
+            is_located = len(replays) > 1 and bool(found.op)
+            return Overflow(case.step, *evidence, remedy, rank=rank if is_located else None)
+
+        widened = [
+            event(rank, found, _describe_repair(found))
+            for rank, replayed in telling
+            if self._may_repair and _needs_repair(case, replayed.findings[0])
+            for found in replayed.findings
+            if self.repairs.add(found.name, found.repair)
+        ]
+        if widened:
+            return Ruling(widened, True)
+        rank, replayed = max(telling, key=lambda each: bool(each[1].error or each[1].findings[0].op))
+        first = replayed.findings[0]
+        return Ruling([event(rank, first, self._remedy(case, first) + replayed.error)], False)
 
     def _remedy(self, case: Case, finding: Finding) -> str:
         if _needs_repair(case, finding):
@@ -152,8 +177,9 @@ def _describe_repair(finding: Finding) -> str:
     return f"widened {'the op' if finding.repair == WIDEN else 'its result'} to f32"
 
 
-def _event(case: Case, found: Finding, remedy: str) -> Overflow:
-    name = case.input_names[int(found.name.removeprefix("input "))] if found.op == "input" else found.name
-    return Overflow(
-        case.step, found.cause, found.op, name, found.module, found.source, found.in_gradient, found.magnitude, remedy
-    )
+def _replay_own(case: Case) -> _Replayed:
+    try:
+        return _Replayed(case.diagnose(), case.input_names)
+    except Error as error:
+        nothing = Finding(Cause.UNDECIDED, case.in_gradient, "", "", "", "", math.nan, "")
+        return _Replayed([nothing], (), f"; the replay failed: {error}")

@@ -152,3 +152,12 @@ amp.optimizer @o rmsprop {lr = 0.1, momentum = 0.9, nesterov}
 
 // expected-error @below {{adam has no setting named "alpha"}}
 amp.optimizer @o adam {lr = 0.1, alpha = 0.9}
+
+// -----
+
+func.func @read_during_its_sum(%x: tensor<4xf32>) -> tensor<4xf32> {
+  %0 = amp.start_sum %x : tensor<4xf32>
+  // expected-error @below {{expected to be the only user of all the results of one amp.start_sum}}
+  %1 = amp.finish_sum %0 : tensor<4xf32>
+  return %0 : tensor<4xf32>
+}

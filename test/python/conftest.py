@@ -1,4 +1,5 @@
 import pytest
+import ranks
 import simulator
 import torch
 
@@ -34,3 +35,35 @@ def device(request):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def _pairs():
+    pairs = {}
+    yield pairs
+    for pair in pairs.values():
+        pair.close()
+
+
+@pytest.fixture
+def pair_on(_pairs, tmp_path_factory):
+    """Gives two ranks on a back end. Tests share them until one fails."""
+
+    def find(backend):
+        if backend in _pairs and _pairs[backend].is_broken:
+            _pairs.pop(backend).close()
+        if backend not in _pairs:
+            _pairs[backend] = ranks.Pair(tmp_path_factory.mktemp("ranks"), backend)
+        return _pairs[backend]
+
+    return find
+
+
+@pytest.fixture(params=["cpu", "simulated", pytest.param("cuda", marks=_NEEDS_GPU)])
+def on_both(request, pair_on):
+    """Calls `function(rank, device, *arguments)` on two ranks. They use NCCL if each can have a GPU."""
+    has_nccl = request.param == "cuda" and torch.cuda.device_count() > 1
+    pair = pair_on("nccl" if has_nccl else "gloo")
+    folder = request.config.getoption("simulator") if request.param == "simulated" else None
+    device = torch.device("cuda" if request.param == "cuda" else "cpu")
+    return lambda function, *arguments: pair.run(function, device, *arguments, card_folder=folder)

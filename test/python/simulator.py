@@ -163,6 +163,15 @@ class Library:
         self.latest_scratch = self._scratch.setdefault(trainer.value, weakref.WeakSet())
         self.latest_scratch.update(loan for loan in self._allocated if loan.is_unwritten())
 
+    def ampc_trainer_set_ranks(self, trainer, callbacks):
+        def start_after_queued_work(context, request):
+            self._card.finish()
+            start(context, request)
+
+        start = _library.SUM_PHASE(ctypes.cast(callbacks.start_sum, c_void_p).value)
+        callbacks.on_card = _library.CRanks(None, _library.SUM_PHASE(start_after_queued_work), callbacks.finish_sum)
+        self._library.ampc_trainer_set_ranks(trainer, callbacks.on_card)
+
     def ampc_trainer_write(self, *arguments):
         self._library.ampc_trainer_write(*arguments)
         self._card.finish()

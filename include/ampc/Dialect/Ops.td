@@ -20,6 +20,7 @@ include "ampc/Dialect/ConvolutionOps.td"
 include "ampc/Dialect/WindowOps.td"
 include "ampc/Dialect/OrderOps.td"
 include "ampc/Dialect/RecurrentOps.td"
+include "ampc/Dialect/RankOps.td"
 include "ampc/Dialect/ProbeOps.td"
 include "ampc/Dialect/KernelOps.td"
 

@@ -5,7 +5,7 @@
 #ifndef AMPC_RUNTIME_BACKEND_H
 #define AMPC_RUNTIME_BACKEND_H
 
-#include "ampc/Runtime/Program.h"
+#include "ampc/Runtime/Ranks.h"
 
 #include <span>
 #include <stdexcept>
@@ -72,6 +72,9 @@ public:
                                               const Entry &entry) = 0;
   /// Waits for the latest `Publish` command.
   virtual Verdict awaitVerdict() = 0;
+
+  /// Runs the `SumPhase` commands of every executable.
+  Ranks ranks{};
 };
 
 } // namespace ampc::runtime

@@ -199,9 +199,17 @@ struct Publish {
   Address verdict;
 };
 
+/// Has the host start or finish a sum over all ranks, in place, of `count` f32s
+/// in the arena. The gaps between a bucket's pieces hold anything.
+struct SumPhase {
+  Address address;
+  int64_t count = 0;
+  bool finishes = false;
+};
+
 using Command =
     std::variant<Launch, Batch, Matmul, Attention, AttentionGradient,
-                 Convolution, Copy, Loop, Publish>;
+                 Convolution, Copy, Loop, Publish, SumPhase>;
 
 /// What a profile says of a command. `ampc_timing` explains the fields.
 struct Note {
@@ -325,6 +333,8 @@ struct Program {
   Entry train, accumulate, refresh;
   /// If set, those three are empty.
   std::optional<Region> region;
+  /// See `ampc_program_sum_signature`.
+  uint64_t sumSignature = 0;
   /// What a verdict's fault n > 0 means is `faults[n - 1]`.
   std::vector<std::string> faults;
 

@@ -48,6 +48,26 @@ def VerifyInput : Amp_Pass<"amp-verify-input"> {
   }];
 }
 
+def AssignRank : Amp_Pass<"amp-assign-rank"> {
+  let summary = "Makes the step that of one process among several";
+  let description = [{
+    Afterwards each rank draws random numbers of its own. A step that runs
+    `alone` has no `amp.sum_ranks` left.
+
+    ```mlir
+    %u = amp.random stream 3
+    ```
+    becomes, for rank 1,
+    ```mlir
+    %u = amp.random stream 4294967299
+    ```
+  }];
+  let options = [
+    Option<"rank", "rank", "int32_t", "0", "This process's number, from zero">,
+    Option<"alone", "alone", "bool", "true", "No other rank takes part">
+  ];
+}
+
 def Simplify : Amp_Pass<"amp-simplify"> {
   let summary = "Folds constants and views, recognises attention, and runs CSE";
   let description = [{
@@ -297,7 +317,8 @@ def ExpandOptimizer : Amp_Pass<"amp-expand-optimizer"> {
     or a buffer chooses between the new and the old value by the verdict, which
     is published first. From O2, matrix ops read 16-bit copies that the update
     writes, and `@"amp:refresh"` rebuilds. With accumulation, all but a window's
-    last micro-batch run `@"amp:accumulate"`.
+    last micro-batch run `@"amp:accumulate"`. With several ranks, an update
+    takes their mean gradient, and every verdict counts the troubles of all.
 
     ```mlir
     amp.update [@w] with %g
@@ -311,7 +332,11 @@ def ExpandOptimizer : Amp_Pass<"amp-expand-optimizer"> {
     amp.store @"w:half", %narrow
     ```
   }];
-  let options = PrecisionOptions;
+  let options = PrecisionOptions # [
+    Option<"ranks", "ranks", "int32_t", "1", "The processes that train together">,
+    Option<"bucketBytes", "bucket-bytes", "int64_t", "25 << 20",
+           "The size at which a bucket of gradients is summed">
+  ];
 }
 
 def ExposeGradients : Amp_Pass<"amp-expose-gradients"> {

@@ -41,6 +41,18 @@ private:
   Verdict &to;
 };
 
+class SumOperation final : public Operation {
+public:
+  SumOperation(const SumPhase &phase, const Ranks &ranks)
+      : phase(phase), ranks(ranks) {}
+
+  void run(const Frame &frame) override { ranks.run(phase, frame.bases); }
+
+private:
+  const SumPhase &phase;
+  const Ranks &ranks;
+};
+
 struct Preparer {
   using Result = std::unique_ptr<Operation>;
 
@@ -68,6 +80,9 @@ struct Preparer {
   Result operator()(const Publish &publish) const {
     return std::make_unique<PublishOperation>(publish.verdict, verdict);
   }
+  Result operator()(const SumPhase &phase) const {
+    return std::make_unique<SumOperation>(phase, ranks);
+  }
   Result operator()(const Loop &loop) const {
     return prepareLoop(loop, [&](const LoopCursor &cursor) {
       return std::visit(*this, cursor.command);
@@ -77,14 +92,16 @@ struct Preparer {
   const Program &program;
   PrimitiveCache &cache;
   Verdict &verdict;
+  const Ranks &ranks;
 };
 
 class CpuExecutable final : public Executable {
 public:
-  CpuExecutable(const Program &program, const Entry &entry, Verdict &verdict) {
+  CpuExecutable(const Program &program, const Entry &entry, Verdict &verdict,
+                const Ranks &ranks) {
     for (const Command &command : entry.commands)
       operations.push_back(
-          std::visit(Preparer{program, cache, verdict}, command));
+          std::visit(Preparer{program, cache, verdict, ranks}, command));
   }
 
   size_t workspaceBytes() const override {
@@ -154,7 +171,7 @@ public:
 
   std::unique_ptr<Executable> prepare(const Program &program,
                                       const Entry &entry) override {
-    return std::make_unique<CpuExecutable>(program, entry, verdict);
+    return std::make_unique<CpuExecutable>(program, entry, verdict, ranks);
   }
 
   Verdict awaitVerdict() override { return verdict; }

@@ -10,7 +10,7 @@ namespace {
 
 class CudaBackend : public Backend {
 public:
-  explicit CudaBackend(int index) : card(index) {}
+  explicit CudaBackend(int index) : card(index, ranks) {}
 
   std::byte *allocate(size_t bytes) override {
     Context::Scope scope(card);

@@ -4,7 +4,7 @@
 
 namespace ampc::runtime::cuda {
 
-Card::Card(int index) : Context(index) {
+Card::Card(int index, const Ranks &ranks) : Context(index), ranks(ranks) {
   Scope scope(*this);
   void *pinned = nullptr;
   driver().cuMemAllocHost(&pinned, sizeof(Verdict));

@@ -33,7 +33,7 @@ private:
 /// The context must be current during every call but the constructor.
 class Card : public Context {
 public:
-  explicit Card(int index);
+  Card(int index, const Ranks &ranks);
 
   /// Later work waits for all that the previous stream holds.
   void switchStream(CUstream next);
@@ -64,6 +64,7 @@ public:
   void publish(const std::byte *verdict, CUstream on);
   Verdict awaitVerdict();
 
+  const Ranks &ranks;
   /// Only ever captures. The host's stream cannot, if it is the legacy one.
   Owned<CUstream> capturing;
 

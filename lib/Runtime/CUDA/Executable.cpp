@@ -1,4 +1,5 @@
-// Replays the commands of one entry as a CUDA graph.
+// Replays the commands of one entry as a CUDA graph, or as one for each stretch
+// between sums over the ranks.
 //
 // A graph holds its addresses for good, and a batch has new ones in each call.
 // So inputs are copied to the front of the workspace before the graph, and the
@@ -39,6 +40,14 @@ private:
     size_t tableOffset;
   };
 
+  /// Operations from `begin` to below `end`.
+  struct Stretch {
+    size_t begin, end;
+    bool isGraph;
+    /// Empty until it is captured with the memory of the latest run.
+    Owned<CUgraphExec> graph{};
+  };
+
   bool isOutput(uint32_t base) const {
     return base > inputs.size() && base < firstState;
   }
@@ -46,7 +55,7 @@ private:
   void stage(std::span<std::byte *const> bases, std::byte *workspace);
   void writeTables();
   Frame getFrame(const Prepared &prepared, CUstream stream) const;
-  void queue(std::span<const Prepared> some, CUstream stream) const;
+  void queue(size_t begin, size_t end, CUstream stream) const;
 
   Card &card;
   std::vector<Input> inputs;
@@ -54,15 +63,14 @@ private:
   size_t firstState = 1;
   size_t inputBytes = 0, scratchBytes = 0, tableBytes = 0;
   std::vector<Prepared> operations;
-  /// How many of the operations come before the copies to outputs.
-  size_t graphSize = 0;
+  std::vector<Stretch> stretches;
   Owned<std::byte *> tables;
 
   /// The memory of the latest run, with the copies of its inputs.
   std::vector<std::byte *> staged;
   std::byte *stagedWorkspace = nullptr;
-  /// Empty until it is captured with that memory.
-  Owned<CUgraphExec> graph;
+  /// Whether the tables are those of that memory.
+  bool hasTables = false;
 };
 
 } // namespace
@@ -89,8 +97,11 @@ CudaExecutable::CudaExecutable(Card &card, const Program &program,
     operations.push_back({std::move(operation), tableBytes});
     tableBytes += roundUp(bytes, kOperandAlignment);
     const auto *copy = std::get_if<Copy>(&command);
-    if (!copy || !isOutput(copy->to.base))
-      graphSize = operations.size();
+    bool isGraph = copy ? !isOutput(copy->to.base)
+                        : !std::holds_alternative<SumPhase>(command);
+    if (stretches.empty() || stretches.back().isGraph != isGraph)
+      stretches.push_back({operations.size() - 1, 0, isGraph});
+    stretches.back().end = operations.size();
   }
   if (tableBytes > 0)
     tables = card.allocate(tableBytes);
@@ -106,8 +117,11 @@ bool CudaExecutable::hasMoved(std::span<std::byte *const> bases,
 
 void CudaExecutable::stage(std::span<std::byte *const> bases,
                            std::byte *workspace) {
-  if (hasMoved(bases, workspace))
-    graph.reset();
+  if (hasMoved(bases, workspace)) {
+    hasTables = false;
+    for (Stretch &stretch : stretches)
+      stretch.graph.reset();
+  }
   staged.assign(bases.begin(), bases.end());
   stagedWorkspace = workspace;
   for (size_t i = 0; i < inputs.size(); ++i) {
@@ -115,8 +129,9 @@ void CudaExecutable::stage(std::span<std::byte *const> bases,
     driver().cuMemcpyAsync(onDevice(staged[1 + i]), onDevice(bases[1 + i]),
                            inputs[i].bytes, card.stream);
   }
-  if (!graph && tables)
+  if (tables && !hasTables)
     writeTables();
+  hasTables = true;
 }
 
 void CudaExecutable::writeTables() {
@@ -137,22 +152,26 @@ Frame CudaExecutable::getFrame(const Prepared &prepared,
           .stream = stream};
 }
 
-void CudaExecutable::queue(std::span<const Prepared> some,
-                           CUstream stream) const {
-  for (const Prepared &prepared : some)
-    prepared.operation->queue(getFrame(prepared, stream));
+void CudaExecutable::queue(size_t begin, size_t end, CUstream stream) const {
+  for (size_t i = begin; i < end; ++i)
+    operations[i].operation->queue(getFrame(operations[i], stream));
 }
 
 void CudaExecutable::run(std::span<std::byte *const> bases,
                          std::byte *workspace) {
   Context::Scope scope(card);
   stage(bases, workspace);
-  if (!graph)
-    graph = captureGraph(card, [&] {
-      queue(std::span(operations).first(graphSize), card.capturing.get());
-    });
-  driver().cuGraphLaunch(graph.get(), card.stream);
-  queue(std::span(operations).subspan(graphSize), card.stream);
+  for (Stretch &stretch : stretches) {
+    if (!stretch.isGraph) {
+      queue(stretch.begin, stretch.end, card.stream);
+      continue;
+    }
+    if (!stretch.graph)
+      stretch.graph = captureGraph(card, [&] {
+        queue(stretch.begin, stretch.end, card.capturing.get());
+      });
+    driver().cuGraphLaunch(stretch.graph.get(), card.stream);
+  }
 }
 
 /// Timing a graph keeps the host's time to launch each command out of it.
@@ -163,16 +182,26 @@ std::vector<double> CudaExecutable::profile(std::span<std::byte *const> bases,
   std::vector<Owned<CUevent>> events(operations.size() + 1);
   for (Owned<CUevent> &event : events)
     event = card.createEvent(CU_EVENT_DEFAULT);
-  Owned<CUgraphExec> timed = captureGraph(card, [&] {
-    CUstream stream = card.capturing.get();
-    for (size_t i = 0; i < events.size(); ++i) {
-      if (i > 0)
-        queue(std::span(operations).subspan(i - 1, 1), stream);
-      driver().cuEventRecordWithFlags(events[i].get(), stream,
-                                      CU_EVENT_RECORD_EXTERNAL);
+  auto queueTimed = [&](const Stretch &stretch, CUstream stream,
+                        CUevent_record_flags flags) {
+    if (stretch.begin == 0)
+      driver().cuEventRecordWithFlags(events[0].get(), stream, flags);
+    for (size_t i = stretch.begin; i < stretch.end; ++i) {
+      queue(i, i + 1, stream);
+      driver().cuEventRecordWithFlags(events[i + 1].get(), stream, flags);
     }
-  });
-  driver().cuGraphLaunch(timed.get(), card.stream);
+  };
+  std::vector<Owned<CUgraphExec>> graphs;
+  for (const Stretch &stretch : stretches) {
+    if (!stretch.isGraph) {
+      queueTimed(stretch, card.stream, CU_EVENT_RECORD_DEFAULT);
+      continue;
+    }
+    graphs.push_back(captureGraph(card, [&] {
+      queueTimed(stretch, card.capturing.get(), CU_EVENT_RECORD_EXTERNAL);
+    }));
+    driver().cuGraphLaunch(graphs.back().get(), card.stream);
+  }
   driver().cuStreamSynchronize(card.stream);
 
   std::vector<double> seconds(operations.size());

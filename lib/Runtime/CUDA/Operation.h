@@ -46,6 +46,7 @@ std::unique_ptr<Operation> prepare(Card &, const Program &,
                                    const AttentionGradient &);
 std::unique_ptr<Operation> prepare(Card &, const Program &, const Copy &);
 std::unique_ptr<Operation> prepare(Card &, const Program &, const Publish &);
+std::unique_ptr<Operation> prepare(Card &, const Program &, const SumPhase &);
 std::unique_ptr<Operation> prepare(Card &, const Program &,
                                    const Convolution &);
 std::unique_ptr<Operation> prepare(Card &, const Program &, const Loop &);

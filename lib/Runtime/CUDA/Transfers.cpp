@@ -1,4 +1,4 @@
-// Copies within the card, and that of the verdict to the host.
+// Copies within the card, that of the verdict to the host, and sums over ranks.
 
 #include "Operation.h"
 
@@ -34,6 +34,19 @@ private:
   Address verdict;
 };
 
+/// The host queues the work on its own stream, so no graph can hold it.
+class SumOperation final : public Operation {
+public:
+  SumOperation(const SumPhase &phase, const Ranks &ranks)
+      : phase(phase), ranks(ranks) {}
+
+  void queue(const Frame &frame) override { ranks.run(phase, frame.bases); }
+
+private:
+  const SumPhase &phase;
+  const Ranks &ranks;
+};
+
 } // namespace
 
 std::unique_ptr<Operation> prepare(Card &, const Program &, const Copy &copy) {
@@ -43,6 +56,11 @@ std::unique_ptr<Operation> prepare(Card &, const Program &, const Copy &copy) {
 std::unique_ptr<Operation> prepare(Card &card, const Program &,
                                    const Publish &publish) {
   return std::make_unique<PublishOperation>(card, publish.verdict);
+}
+
+std::unique_ptr<Operation> prepare(Card &card, const Program &,
+                                   const SumPhase &phase) {
+  return std::make_unique<SumOperation>(phase, card.ranks);
 }
 
 } // namespace ampc::runtime::cuda

@@ -312,6 +312,9 @@ void Trainer::advance(const Program &program,
   LoadedProgram &loaded = findLoaded(program);
   if (program.region)
     throw Error("the program has no @train; run it with ampc_trainer_forward");
+  if (program.sumSignature && !device.backend().ranks.start_sum)
+    throw Error("the program was compiled for several ranks; call "
+                "ampc_trainer_set_ranks first");
   checkBoundNames(loaded);
   setBases(loaded, inputs, outputs);
   refreshStaleCaches(loaded);

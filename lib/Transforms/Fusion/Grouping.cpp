@@ -54,6 +54,7 @@ private:
   /// The values that must be written.
   DenseSet<Value> escaping;
   /// The update joins no kernel from before the verdict, which it would delay.
+  /// Nor does any join cross a sum over the ranks, so those keep their order.
   NodeId firstOpen = 0;
 };
 } // namespace
@@ -105,7 +106,7 @@ void Grouper::placeCall(Operation *call) {
     read(arrival, storageOf(operand));
   nodes.emplace_back().group.call = call;
   connect(nodes.size() - 1, arrival, call->getResults());
-  if (isa<PublishOp>(call))
+  if (isa<PublishOp, StartSumOp, FinishSumOp>(call))
     firstOpen = nodes.size();
 }
 

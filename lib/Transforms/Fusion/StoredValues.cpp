@@ -110,6 +110,9 @@ void StoredValues::pinOperands(Operation *op) {
   } else if (isa<ConvolutionOp, LoopOp>(op)) {
     for (OpOperand &operand : op->getOpOperands())
       pinView(operand, acceptDense, LoopOp::kAlignment);
+  } else if (isa<StartSumOp>(op)) {
+    for (OpOperand &operand : op->getOpOperands())
+      pinView(operand, acceptDense);
   } else if (isa<YieldOp>(op)) {
     for (OpOperand &operand : op->getOpOperands()) {
       if (operand.get().getDefiningOp<JoinOp>())

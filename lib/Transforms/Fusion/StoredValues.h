@@ -11,7 +11,8 @@ namespace ampc {
 /// An op that becomes a command of its own, and not part of a kernel.
 inline bool isCall(mlir::Operation *op) {
   return llvm::isa<MatmulOp, LinearOp, FlashAttentionOp, FlashAttentionGradOp,
-                   ConvolutionOp, LoopOp, PublishOp>(op);
+                   ConvolutionOp, LoopOp, PublishOp, StartSumOp, FinishSumOp>(
+      op);
 }
 
 /// The stored tensor whose memory an operand of a call lies in.

@@ -1,5 +1,6 @@
 """Captures a loss function as the states and the function of a step's IR."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from ampc import _tree
 from ampc._capture.calls import autocast_flag
 from ampc._capture.memory import Block
+from ampc._capture.parallel import synchronized_norms
 from ampc._capture.recording import Recording, Results
 from ampc._capture.symbols import Symbols
 from ampc._errors import error_at_user_line
@@ -17,6 +19,7 @@ from ampc._inventory import Inventory, State
 from ampc._ir import text
 from ampc._ir.text import Shape
 from ampc._ir.value import Value, leaf, working_dtype
+from ampc._ranks import Ranks
 from ampc._snapshot import Snapshot
 
 
@@ -181,6 +184,8 @@ def capture(
     structure: _tree.Structure,
     tensors: Sequence[Tensor],
     symbols: Symbols,
+    ranks: Ranks | None = None,
 ) -> Forward:
     """Leaves the model and PyTorch's random generators as they were."""
-    return _Capture(inventory, pinned_globs, symbols).run(loss_fn, structure, tensors)
+    with synchronized_norms(inventory.modules, ranks.group) if ranks else contextlib.nullcontext():
+        return _Capture(inventory, pinned_globs, symbols).run(loss_fn, structure, tensors)

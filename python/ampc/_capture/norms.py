@@ -81,7 +81,7 @@ def _instance_norm(
 NORMS: dict[str, Callable[..., Any]] = {"batch_norm": _batch_norm, "instance_norm": _instance_norm}
 
 
-class _Cumulative(float):
+class Cumulative(float):
     """Stands for `momentum=None`, whose factor PyTorch would read from the module's counter on the host."""
 
     module: nn.Module
@@ -91,7 +91,7 @@ class _CumulativeAverages(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         options = kwargs or {}
         momentum = options.get("momentum")
-        if function is not F.batch_norm or not isinstance(momentum, _Cumulative) or not options["training"]:
+        if function is not F.batch_norm or not isinstance(momentum, Cumulative) or not options["training"]:
             return function(*args, **options)
         x, *statistics = args
         latest = [running.clone() for running in statistics]
@@ -113,7 +113,7 @@ def cumulative_averages(modules: Iterable[nn.Module]) -> Iterator[None]:
         and module.track_running_stats
     ]
     for module in norms:
-        module.momentum = marker = _Cumulative()
+        module.momentum = marker = Cumulative()
         marker.module = module
     try:
         with _CumulativeAverages() if norms else contextlib.nullcontext():

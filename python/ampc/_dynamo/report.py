@@ -5,12 +5,14 @@ import warnings
 from typing import Any
 
 from ampc._dynamo.nodes import Place, users_places
-from ampc._errors import FallbackWarning, user_line
+from ampc._errors import FallbackWarning, is_users, user_line
 
 _reported: set[tuple[str, Place]] = set()
 _LEADING_PLACE = re.compile(r"^.+?:\d+: ")
 _TRAILING_ORIGIN = re.compile(r" \(reached from .*\)$")
 _COMPILED_APART = ("torch/nn/modules/rnn.py", "ampc/_dynamo/recurrent.py")
+# DistributedDataParallel's own breaks leave none of the model to PyTorch.
+_WRAPPER = re.compile(r"DDPOptimizer|DistributedDataParallel|torch/nn/parallel/distributed\.py")
 # Dynamo explains a graph break in a title and several paragraphs. These name the op.
 _BROKEN_OP = re.compile(r"`((?:aten|Tensor)\.\w+)|(\w+)\.default|context: .*?qualname: ([\w.<>]+)")
 
@@ -37,6 +39,9 @@ def graph_break(cause: Any) -> None:
     if any(frame.filename.endswith(_COMPILED_APART) for frame in cause.user_stack):
         return
     text = str(cause.reason).strip()
+    files = [frame.filename for frame in cause.user_stack]
+    if _WRAPPER.search(" ".join([text, *files])) and not any(map(is_users, files)):
+        return
     title = text.partition("\n")[0]
     op = _BROKEN_OP.search(text)
     subject = op[op.lastindex or 0] if op else "this line"

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from ampc._ir import text
-from ampc._ir.value import Value, emit, splat
+from ampc._ir.value import Value, compare, concat, emit, iota, select, splat
 from ampc._ops.reductions import mean
 from ampc._ops.table import rule
 
@@ -65,6 +65,47 @@ def _group_norm(
     return _normalize(grouped, [2, 3], (1, groups, members, 1), weight, bias, eps)
 
 
+def _standardize(
+    x: Value, center: Value, variance: Value, weight: Value | None, bias: Value | None, eps: float
+) -> Value:
+    inverse = (variance + eps).apply("math.rsqrt")
+    factor = inverse if weight is None else inverse * weight.reshape(center.shape)
+    return _affine(x - center, factor, None if bias is None else bias.reshape(center.shape))
+
+
+def _moments(x: Value) -> tuple[list[int], Value, Value]:
+    """All dimensions but that of the channels, and the mean and the variance over them."""
+    dims, channels = [0, *range(2, x.rank)], (1, x.shape[1], *[1] * (x.rank - 2))
+    center, variance = (
+        emit(f"amp.{name} {x} {text.integers(dims)} : {x.type} -> {{type}}", [x], channels, x.dtype)
+        for name in ("mean", "variance")
+    )
+    return dims, center, variance
+
+
+@rule("ampc.sync_norm")
+def _sync_norm(
+    x: Value, weight: Value | None, bias: Value | None, eps: float, rank: int, ranks: int
+) -> tuple[Value, ...]:
+    """Each rank fills its row of a table with its count and its moments, so one sum gathers them all."""
+    dims, own_center, own_variance = _moments(x)
+    width = x.shape[1]
+    count = splat(x.graph, 1, (1,), x.dtype) * math.prod(x.shape[dim] for dim in dims)
+    row = concat([count, own_center.reshape((width,)), own_variance.reshape((width,))], 0)
+    table = select(compare("eq", iota(x.graph, (ranks, row.count), 0), rank), row, 0.0).apply("amp.sum_ranks")
+
+    counts, centers, variances = (
+        table.narrow(1, 0, 1).detach(),
+        table.narrow(1, 1, width),
+        table.narrow(1, 1 + width, width),
+    )
+    total = counts.reduce("sum", [0])
+    center = (centers * (counts / total)).reduce("sum", [0])
+    variance = ((variances + (centers - center) * (centers - center)) * (counts / total)).reduce("sum", [0])
+    result = _standardize(x, center.reshape(own_center.shape), variance.reshape(own_center.shape), weight, bias, eps)
+    return result, center.detach(), variance.detach() * total / (total - 1)
+
+
 @rule("_native_batch_norm_legit_functional")
 def _batch_norm(
     x: Value,
@@ -77,21 +118,16 @@ def _batch_norm(
     eps: float,
 ) -> tuple[Value, ...]:
     """The result, the mean and inverse deviation that it used, and the new running statistics."""
-    dims, channels = [0, *range(2, x.rank)], (1, x.shape[1], *[1] * (x.rank - 2))
-    old_mean, old_variance = running_mean.reshape(channels), running_var.reshape(channels)
+    dims, center, variance = _moments(x)
+    old_mean, old_variance = running_mean.reshape(center.shape), running_var.reshape(center.shape)
     if not training:
-        inverse = (old_variance + eps).apply("math.rsqrt")
-        factor = inverse if weight is None else inverse * weight.reshape(channels)
-        result = _affine(x - old_mean, factor, None if bias is None else bias.reshape(channels))
-        return result, old_mean, inverse, old_mean, old_variance
+        result = _standardize(x, old_mean, old_variance, weight, bias, eps)
+        return result, old_mean, (old_variance + eps).apply("math.rsqrt"), old_mean, old_variance
 
-    center, variance = (
-        emit(f"amp.{name} {x} {text.integers(dims)} : {x.type} -> {{type}}", [x], channels, x.dtype).detach()
-        for name in ("mean", "variance")
-    )
+    center, variance = center.detach(), variance.detach()
     count = math.prod(x.shape[dim] for dim in dims)
     return (
-        _normalize(x, dims, channels, weight, bias, eps),
+        _normalize(x, dims, center.shape, weight, bias, eps),
         center,
         (variance + eps).apply("math.rsqrt"),
         old_mean * (1 - momentum) + center * momentum,

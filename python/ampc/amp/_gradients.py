@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ampc._region_watch import PROCESS
 from ampc.amp._scaler import Scaler
+from ampc.amp._state import STATE
 
 
 @dataclass(frozen=True)
@@ -87,11 +89,11 @@ class Gradients:
         self._carried = _Carried(scaler, scaler.scale, bad_loss, spoiled)
         self.is_in_backward = True
 
-    def _note(self, carried: _Carried, non_finite: Tensor) -> None:
+    def _finding_after(self, carried: _Carried, non_finite: Tensor) -> Finding:
         skip, bad_loss = non_finite | carried.bad_loss, carried.bad_loss
         if self.finding is not None:
             skip, bad_loss = skip | self.finding.skip, bad_loss | self.finding.bad_loss
-        self.finding, self._carried = Finding(carried.scaler, skip, bad_loss), None
+        return Finding(carried.scaler, skip, bad_loss)
 
     @staticmethod
     def scale(together: Sequence["Gradients"], scaler: Scaler, loss: Tensor) -> Tensor:
@@ -112,6 +114,15 @@ class Gradients:
         found = [_multiply(gradients._tensors(seen), carried.scale.reciprocal()) for gradients, carried in scaled]
         non_finite = torch.stack(found).any()
         is_excused = torch.stack([carried.bad_loss | carried.spoiled for _, carried in scaled]).any()
-        scaled[0][1].scaler.adjust(non_finite, is_excused)
-        for gradients, carried in scaled:
-            gradients._note(carried, non_finite)
+        scaler = scaled[0][1].scaler
+        findings = [gradients._finding_after(carried, non_finite) for gradients, carried in scaled]
+        if STATE.ranks is not None:
+            # Under no_sync the gradients are this rank's own, and a loss or a diagnosis always is.
+            PROCESS.settle()
+            flags = [non_finite, is_excused | scaler.is_excused]
+            flags += [flag for finding in findings for flag in (finding.skip, finding.bad_loss)]
+            non_finite, is_excused, *rest = STATE.ranks.maximum(torch.stack(flags).int()).bool()
+            findings = [Finding(own.scaler, *pair) for own, *pair in zip(findings, rest[::2], rest[1::2], strict=True)]
+        scaler.adjust(non_finite, is_excused)
+        for (gradients, _), finding in zip(scaled, findings, strict=True):
+            gradients.finding, gradients._carried = finding, None

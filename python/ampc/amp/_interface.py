@@ -7,11 +7,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar, overload
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ampc._errors import error_at_user_line, user_line
 from ampc._foreign_scalers import APEX_KEY, read_scalers
+from ampc._ranks import Ranks
 from ampc._region_watch import PROCESS
 from ampc._repairs import Repairs
 from ampc._settings import LossScale, require
@@ -61,11 +63,13 @@ def initialize(
     max_loss_scale: float | str | None = 2.0**24,
     *,
     repair: bool | str = True,
+    process_group: "dist.ProcessGroup | None" = None,
 ) -> Any:
     """Compiles the models and guards the optimizers, in place, and returns them as they were given.
 
     The keywords are Apex's, and may be strings. Parameters and batch norm stay float32 whatever they say.
-    `repair` is as for `compile_step`. If this raises an error, nothing has changed.
+    `repair` is as for `compile_step`. The ranks of `process_group` agree on each skip and scale; under
+    `DistributedDataParallel` it need not be given. If this raises an error, nothing has changed.
     """
     result = models if optimizers is None else (models, optimizers)
     if not flag("enabled", enabled):
@@ -85,6 +89,7 @@ def initialize(
     )
     scalers = [Scaler(loss_id, policy.loss_scale) for loss_id in range(count("num_losses", num_losses, 1))]
     is_verbose = count("verbosity", verbosity, 0) > 0
+    ranks = None if process_group is None else Ranks(process_group)
     all_models = _listed("models", models, nn.Module)
     all_optimizers = _listed("optimizers", [] if optimizers is None else optimizers, Optimizer)
     for model in all_models:
@@ -92,10 +97,10 @@ def initialize(
 
     PROCESS.forget_loaded_repairs()
     for model in all_models:
-        compile_in_place(model, policy, STATE.buffers)
+        compile_in_place(model, policy, STATE)
     for optimizer in all_optimizers:
         Guard(optimizer, STATE.buffers, is_verbose)
-    STATE.is_initialized, STATE.policy, STATE.scalers = True, policy, scalers
+    STATE.is_initialized, STATE.policy, STATE.scalers, STATE.ranks = True, policy, scalers, ranks
     return result
 
 

@@ -4,11 +4,13 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from ampc._errors import error_at_user_line
-from ampc.amp._buffers import StagedBuffers
+from ampc._ranks import Ranks
 from ampc.amp._casts import cast
 from ampc.amp._policy import NARROW, Policy
+from ampc.amp._state import State
 
 
 def check_model(model: nn.Module) -> None:
@@ -19,8 +21,10 @@ def check_model(model: nn.Module) -> None:
             )
 
 
-def compile_in_place(model: nn.Module, policy: Policy, buffers: StagedBuffers) -> None:
+def compile_in_place(model: nn.Module, policy: Policy, state: State) -> None:
     """Uses the hook behind `Module.compile`, which copies and pickles of the model leave out."""
+    if isinstance(model, DistributedDataParallel):
+        model = model.module
     options: dict[str, Any] = {"opt_level": policy.opt_level, "dtype": policy.dtype, "repair": policy.repair}
 
     # Dynamo starts no graph in PyTorch's own code, such as that of a Sequential.
@@ -33,7 +37,10 @@ def compile_in_place(model: nn.Module, policy: Policy, buffers: StagedBuffers) -
 
     def call(*args: Any, **keywords: Any) -> Any:
         args, keywords = cast((args, keywords), torch.float32)
-        with buffers.watching(model):
+        wrapper = DistributedDataParallel._active_ddp_module
+        if state.ranks is None and wrapper is not None:
+            state.ranks = Ranks(wrapper.process_group)
+        with state.buffers.watching(model):
             return cast(forward(*args, **keywords), policy.output_dtype or torch.float32)
 
     model._compiled_call_impl = call

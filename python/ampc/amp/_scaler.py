@@ -18,7 +18,8 @@ class Scaler:
         self.scale = _scalar(rule.init if isinstance(rule, LossScale) else rule, torch.float32)
         self._clean_steps = _scalar(0, torch.int64)
         self.adjustments = 0
-        self._is_excused = False
+        # Whether a diagnosis has called the next adjustment off.
+        self.is_excused = False
         self._before = self.scale, self._clean_steps
 
     def move_to(self, device: torch.device) -> None:
@@ -28,7 +29,7 @@ class Scaler:
         """Follows one backward pass. If it was excused, no scale could have kept its gradients finite."""
         rule, self._before = self.rule, (self.scale, self._clean_steps)
         self.adjustments += 1
-        was_excused, self._is_excused = self._is_excused, False
+        was_excused, self.is_excused = self.is_excused, False
         if was_excused or not isinstance(rule, LossScale):
             return
         self.move_to(non_finite.device)
@@ -42,7 +43,7 @@ class Scaler:
     def excuse(self, adjustment: int) -> None:
         """Calls that adjustment off, or takes it back if it is the latest."""
         if adjustment == self.adjustments:
-            self._is_excused = True
+            self.is_excused = True
         elif adjustment == self.adjustments - 1:
             self.scale, self._clean_steps = self._before
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from ampc._errors import error_at_user_line
+from ampc._ranks import Ranks
 from ampc.amp._buffers import StagedBuffers
 from ampc.amp._policy import Policy
 from ampc.amp._scaler import Scaler
@@ -15,6 +16,8 @@ class State:
     policy: Policy | None = None
     scalers: list[Scaler] = field(default_factory=list)
     buffers: StagedBuffers = field(default_factory=StagedBuffers)
+    # Those that must agree on each skip and scale.
+    ranks: Ranks | None = None
 
     def require_initialized(self, caller: str) -> None:
         if not self.is_initialized:

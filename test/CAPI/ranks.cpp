@@ -1,0 +1,94 @@
+// Two ranks as threads, which sum through shared memory.
+
+#include "Linear.h"
+
+#include <barrier>
+#include <thread>
+
+static const char *const kSgd = "amp.optimizer @opt sgd {lr = 0.1}";
+
+namespace {
+struct Meeting {
+  void add(int rank, ampc_sum &sum) {
+    offered[rank].assign(sum.data, sum.data + sum.count);
+    barrier.arrive_and_wait();
+    std::ranges::transform(offered[0], offered[1], sum.data, std::plus());
+    barrier.arrive_and_wait();
+    sum.succeeded = 1;
+  }
+
+  std::barrier<> barrier{2};
+  std::array<std::vector<float>, 2> offered;
+};
+
+struct Rank {
+  Rank(Meeting &meeting, int number, int64_t rows)
+      : meeting(meeting), number(number), batch(rows, number),
+        program(compile(
+            linearStep(rows, kSgd),
+            ("opt-level=O0 ranks=2 rank=" + std::to_string(number)).c_str())) {
+    check(ampc_trainer_load(trainer.get(), program.get()));
+    writeWeights(trainer, someWeights(1));
+  }
+
+  void connect() {
+    ampc_ranks ranks{this, [](void *, ampc_sum *sum) { sum->succeeded = 1; },
+                     [](void *context, ampc_sum *sum) {
+                       auto *self = static_cast<Rank *>(context);
+                       self->meeting.add(self->number, *sum);
+                     }};
+    check(ampc_trainer_set_ranks(trainer.get(), &ranks));
+  }
+
+  Meeting &meeting;
+  int number;
+  Batch batch;
+  ProgramHandle program;
+  TrainerHandle trainer = createTrainer();
+};
+} // namespace
+
+static void testMeanGradient() {
+  Meeting meeting;
+  Rank first(meeting, 0, 5), second(meeting, 1, 2);
+  EXPECT(ampc_program_sum_signature(first.program.get()) ==
+         ampc_program_sum_signature(second.program.get()));
+  auto train = [](Rank &rank) {
+    rank.connect();
+    EXPECT(rank.batch.step(rank.trainer, rank.program.get()).applied);
+  };
+  std::thread other(train, std::ref(second));
+  train(first);
+  other.join();
+
+  Weights expected = someWeights(1);
+  for (const Rank *rank : {&first, &second})
+    rank->batch.descend(someWeights(1), 0.1F / 2, expected);
+  EXPECT(isClose(readWeights(first.trainer), expected, 1e-5F));
+  EXPECT(readWeights(first.trainer) == readWeights(second.trainer));
+}
+
+static void testFailuresChangeNothing() {
+  Meeting meeting;
+  Rank rank(meeting, 0, 5);
+  auto failure = [&] {
+    return messageOf(rank.batch.queue(rank.trainer, rank.program.get()));
+  };
+  EXPECT(failure().ends_with("call ampc_trainer_set_ranks first"));
+  auto refuse = [](void *, ampc_sum *) {};
+  ampc_ranks broken{nullptr, refuse, refuse};
+  check(ampc_trainer_set_ranks(rank.trainer.get(), &broken));
+  EXPECT(failure().starts_with("a sum over the ranks failed"));
+  EXPECT(readWeights(rank.trainer) == someWeights(1));
+  int64_t counter = -1;
+  check(ampc_trainer_read(rank.trainer.get(), "amp:counter", &counter,
+                          sizeof(counter)));
+  EXPECT(counter == 0);
+}
+
+int main() {
+  testMeanGradient();
+  testFailuresChangeNothing();
+  EXPECT(ampc_program_sum_signature(compile(linearStep(5, kSgd), "").get()) ==
+         0);
+}
