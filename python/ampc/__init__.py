@@ -6,6 +6,7 @@ from ampc._compile import compile_step
 from ampc._errors import Error, FallbackWarning, OverflowWarning
 from ampc._evaluation import compile_forward
 from ampc._explain.explanation import Explanation
+from ampc._explain.profile import Profile
 from ampc._explain.regions import explain
 from ampc._overflow import Cause, Overflow
 from ampc._region_watch import overflows
@@ -22,6 +23,7 @@ __all__ = [
     "LossScale",
     "Overflow",
     "OverflowWarning",
+    "Profile",
     "Step",
     "StepResult",
     "amp",

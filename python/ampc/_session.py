@@ -252,8 +252,24 @@ class Session:
             self._program = program
         self._write_hyperparameters(program, inventory)
 
+    def rehearse(self, program: Program, inventory: Inventory, inputs: Sequence[Tensor]) -> list[Timing]:
+        """Times a step's commands, and puts back all that it wrote. The copies lie in the host's memory."""
+        self.stage_host_writes(inventory)
+        written = [(tensor.data, tensor.detach().to("cpu", copy=True)) for tensor in self._written[program].tensors]
+        controls = {slot.name: self.trainer.read(slot) for slot in program.slots[Role.CONTROL]}
+        timings: list[Timing] = []
+        try:
+            self.step(program, inventory, inputs, timings)
+        finally:
+            for tensor, before in written:
+                tensor.copy_(before)
+            for name, before in controls.items():
+                self.trainer.write(name, before)
+            self.refresh()
+        return timings
+
     def step(
-        self, program: Program, inventory: Inventory, inputs: Sequence[Tensor], timings: list[Timing] | None
+        self, program: Program, inventory: Inventory, inputs: Sequence[Tensor], timings: list[Timing] | None = None
     ) -> list[Tensor]:
         self._use(program, inventory)
         writes = self._written[program]

@@ -21,6 +21,7 @@ from ampc._check import CheckReport, compare_with_eager
 from ampc._errors import error_at_user_line
 from ampc._explain.explanation import Explanation, shown
 from ampc._explain.facts import Facts, read_spreads
+from ampc._explain.profile import Profile
 from ampc._history import History
 from ampc._inventory import Inventory
 from ampc._library import Role, Symptom, Verdict
@@ -29,13 +30,14 @@ from ampc._overflow import Overflow
 from ampc._plans import Plan, Plans, Trace, shapes_of
 from ampc._replica import Replica
 from ampc._result import Outcome, StepResult
-from ampc._runtime import Batch, Program, Timing, lower, target_of
+from ampc._runtime import Batch, Program, lower, target_of
 from ampc._session import COUNTER, SCALE, SEED, Session
 from ampc._settings import Settings
 from ampc._source import module_text
 from ampc._sums import Sums
 from ampc._triage import Case, Remedies, Ruling, Triage, new_log
 
+_PROFILED_RUNS = 5
 _REMEDIES = Remedies(
     overflowed_gradient="skipped the update, and backed the loss scale off",
     otherwise="skipped the update, and left the loss scale alone",
@@ -108,15 +110,6 @@ class Step:
 
     def __call__(self, *batch: Any) -> StepResult:
         """Runs the forward and backward passes on a batch, and updates the model if an update is due."""
-        return self._run(batch, None)
-
-    def _profile(self, *batch: Any) -> list[Timing]:
-        """Does what a call does, and times each command on the device."""
-        timings: list[Timing] = []
-        self._run(batch, timings)
-        return timings
-
-    def _run(self, batch: tuple[Any, ...], timings: list[Timing] | None) -> StepResult:
         # After the verdict the device has only the update left to run, so all that can come before it does.
         marks = self._inventory.model_marks()
         tensors: list[Tensor] = []
@@ -127,7 +120,7 @@ class Step:
         if (self._settings.opt_level, self._settings.dtype) == ("O3", torch.float16):
             session.require_weights_fit_f16(self._inventory)
         with self._with_other_ranks(plan.program):
-            loss, *extras = session.step(plan.program, self._inventory, forward.inputs(tensors), timings)
+            loss, *extras = session.step(plan.program, self._inventory, forward.inputs(tensors))
         self._latest_call = _Call(plan, structure, tensors)
         self._unread = outcome = Outcome(session.trainer, forward.origins)
         if self._replica is not None and self._replica.shares_buffers:
@@ -182,6 +175,28 @@ class Step:
         facts.add_program(source, options)
         return shown(Explanation(facts, lambda: read_spreads(self._measure(), self._history.marks[-1].scale)), quiet)
 
+    def profile(self, *batch: Any, quiet: bool = False) -> Profile:
+        """Prints each kernel's time, bytes and FLOPs by source line, for `batch` or else the latest call's.
+
+        Times are medians of five runs of the call that is due. It changes nothing. With `quiet`, nothing is printed.
+        """
+        self._settle()
+        structure, tensors = self._given_or_latest(batch, "profile needs a batch: call the step first, or pass one")
+        plan, runs = self._prepare(structure, tensors), []
+        for _ in range(_PROFILED_RUNS):
+            with self._with_other_ranks(plan.program):
+                inputs = plan.trace.captured.forward.inputs(tensors)
+                runs.append(self._session.rehearse(plan.program, self._inventory, inputs))
+        return shown(Profile(runs), quiet)
+
+    def _given_or_latest(self, batch: tuple[Any, ...], complaint: str) -> tuple[_tree.Structure, list[Tensor]]:
+        if batch:
+            tensors: list[Tensor] = []
+            return _tree.flatten(batch, tensors), tensors
+        if self._latest_call is None:
+            raise error_at_user_line(complaint)
+        return self._latest_call.structure, self._latest_call.tensors
+
     def _measure(self, every_op: bool = False) -> Any:
         """Replays the latest batch in fp32, with today's weights."""
         self._read_verdict()
@@ -228,13 +243,8 @@ class Step:
         """
         self._read_verdict()
         self._advance_scheduler()
-        tensors: list[Tensor] = []
-        if batch:
-            structure = _tree.flatten(batch, tensors)
-        elif self._latest_call is not None:
-            structure, tensors = self._latest_call.structure, self._latest_call.tensors
-        else:
-            raise error_at_user_line("export needs a batch: call the step first, or pass one after the folder")
+        complaint = "export needs a batch: call the step first, or pass one after the folder"
+        structure, tensors = self._given_or_latest(batch, complaint)
         plan = self._prepare(structure, tensors)
         forward, place = plan.trace.captured.forward, Path(folder)
         outside = zip(plan.program.slots[Role.INPUT][len(forward.positions) :], forward.captured, strict=True)

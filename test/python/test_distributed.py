@@ -266,7 +266,7 @@ def counted_sums(rank, device):
         with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as reduce:
             step(x)
         floats.append(sum(call.args[0].numel() for call in reduce.call_args_list))
-    kinds = [timing.name if timing.kind == "sum" else timing.kind for timing in step._profile(x)]
+    kinds = [timing.name if timing.kind == "sum" else timing.kind for timing in step.profile(quiet=True).commands]
     return floats, [kind for kind in kinds if kind in ("matmul", "amp.start_sum", "amp.finish_sum")]
 
 

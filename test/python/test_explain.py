@@ -40,7 +40,7 @@ def test_the_text_has_types_kernels_and_memory(device, capsys):
     assert re.search(r"\n  4 +support\.py:\d+ +matmul +f32 +f32 +pinned to f32\n", text)
     assert report.narrow_share == pytest.approx(7 / 12)
     assert [(each.kind, each.name) for each in report.commands] == [
-        (each.kind, each.name) for each in step._profile(*make_batch(device))
+        (each.kind, each.name) for each in step.profile(*make_batch(device), quiet=True).commands
     ]
     weights = 4 * (7 * 13 + 13 + 13 * 5 + 5)
     sizes = {part.part: (part.bytes, part.fp32_bytes) for part in report.memory}

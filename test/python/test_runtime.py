@@ -127,27 +127,12 @@ def test_a_refused_epilogue_is_generated_instead(card):
     for is_refused in (False, True):
         card["refuseEpilogues"] = is_refused
         twin = copy.deepcopy(model)
-        timings = sgd_step(classify, twin)._profile(*batch)
+        step = sgd_step(classify, twin)
+        step(*batch)
+        timings = step.profile(quiet=True).commands
         assert any(timing.name == "amp.linear" for timing in timings) != is_refused
         updates.append(weights_of(twin) - weights_of(model))
     assert relative_error(*updates) < 2e-2
-
-
-def test_a_profile_is_an_ordinary_step(device):
-    model, batch = nn.Linear(8, 16, bias=False).to(device), torch.randn(32, 8, device=device)
-    twin = copy.deepcopy(model)
-
-    def loss_fn(model, x):
-        return model(x).square().mean()
-
-    timings = sgd_step(loss_fn, model, opt_level="O0")._profile(batch)
-    assert not sgd_step(loss_fn, twin, opt_level="O0")(batch).skipped
-    assert torch.equal(model.weight, twin.weight)
-    products = [(timing.flops, timing.bytes, timing.source) for timing in timings if timing.kind == "matmul"]
-    line = f"{__file__}:{loss_fn.__code__.co_firstlineno + 1}"
-    assert products == [(2 * 32 * 8 * 16, 4 * (32 * 8 + 8 * 16 + 32 * 16), line)] * 2
-    assert all(timing.seconds >= 0 for timing in timings)
-    assert sum(timing.seconds for timing in timings) > 0
 
 
 def test_python_exits_cleanly_with_a_live_step(request):

@@ -5,11 +5,14 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 from ampc._errors import Error
 from ampc._explain import page
 from ampc._explain.facts import Facts, Spread
 from ampc._explain.tables import as_text, tables_of
+
+_Report = TypeVar("_Report")
 
 
 class Explanation:
@@ -43,8 +46,8 @@ class Explanation:
         return "\n\n".join([self._facts.title, *map(as_text, tables_of(self._facts))])
 
 
-def shown(explanation: Explanation, quiet: bool) -> Explanation:
+def shown(report: _Report, quiet: bool) -> _Report:
     """Prints it, unless a prompt or a notebook is about to show it as the call's value."""
     if not quiet and not hasattr(sys, "ps1"):
-        print(explanation)
-    return explanation
+        print(report)
+    return report

@@ -28,7 +28,7 @@ def size(count: float) -> str:
     return f"{count / 1024**unit:.{min(unit, 1)}f} {('B', 'KiB', 'MiB', 'GiB')[unit]}"
 
 
-def _without_folders(text: str) -> str:
+def without_folders(text: str) -> str:
     return _FOLDER.sub("", text)
 
 
@@ -42,11 +42,11 @@ def _types(facts: Facts) -> Table:
         [
             (
                 op.module,
-                _without_folders(op.source),
+                without_folders(op.source),
                 op.op,
                 op.operand_type,
                 op.result_type,
-                _without_folders(op.reason),
+                without_folders(op.reason),
             )
             for op in ops
         ],
@@ -70,7 +70,7 @@ def _kernels(facts: Facts) -> Table:
     rows: list[tuple[str, ...]] = [
         (
             module,
-            _without_folders(source) or "(the update)",
+            without_folders(source) or "(the update)",
             str(sum(command.kind == "kernel" for command in commands)),
             _count_calls(commands),
             size(sum(command.bytes for command in commands)),
@@ -104,7 +104,7 @@ def _overflows(facts: Facts) -> Table:
             str(event.step),
             str(1 + len(repeats)),
             event.cause,
-            _without_folders(event.place) if event.op else "",
+            without_folders(event.place) if event.op else "",
             f"{event.magnitude:.3g}",
             event.remedy,
         )

@@ -97,5 +97,5 @@ class FusedUpdate:
             self._fingerprint = inventory.fingerprint()
         flag = torch.zeros((), dtype=torch.bool, device=inventory.device) if skip is None else skip
         gradients = [parameter.grad for parameter in present if parameter.grad is not None]
-        session.step(program, inventory, [flag, *gradients], None)
+        session.step(program, inventory, [flag, *gradients])
         return Outcome(session.trainer, {})

@@ -55,11 +55,7 @@ def main(job: Job) -> None:
     data["peak_bytes"] = torch.cuda.max_memory_allocated() if on_card else None
     save(job.result, data)
 
-    profiles = [step._profile(*batch) for _ in range(REPEATS)]
-    data["commands"] = [
-        asdict(runs[0]) | {"seconds": statistics.median(run.seconds for run in runs)}
-        for runs in zip(*profiles, strict=True)
-    ]
+    data["commands"] = [asdict(command) for command in step.profile(quiet=True).commands]
     data["last_loss"] = finite_loss(step(*batch))
     save(job.result, data)
     Path(job.arguments[0]).write_text(step.ir("amp-plan-memory"), encoding="utf-8")
