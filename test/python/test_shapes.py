@@ -80,7 +80,9 @@ def test_images(device):
 def test_a_convolution_over_text():
     model = nn.Sequential(nn.Conv1d(3, 8, 3), nn.MaxPool1d(2), nn.AdaptiveMaxPool1d(1))
     batches = [[torch.randn(2, 3, length)] for length in (9, 12, 15, 20)]
-    assert count_traces(lambda model, x: model(x).sin().sum(), model, batches) == 2
+    # An older PyTorch's rule for the shape of a pool asks whether the length is even.
+    most = 2 if torch.__version__ >= "2.13" else 3
+    assert 2 <= count_traces(lambda model, x: model(x).sin().sum(), model, batches) <= most
 
 
 def test_packed_lengths(device):

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
 from torch.nn.modules import rnn
+from torch.nn.utils import rnn as packing
 
 from ampc._capture.recurrent import CELLS, RECURRENT, run_layers
 from ampc._dynamo.evaluate import in_f32
@@ -24,6 +25,8 @@ from ampc._region import Region
 
 _options: contextvars.ContextVar[Options | None] = contextvars.ContextVar("options", default=None)
 _NATIVE: Any = torch._VF
+# Where unpacking a sequence should break the graph, older versions of Dynamo raise an error.
+_CALLERS = (rnn,) if torch.__version__ >= "2.13" else (rnn, packing)
 
 
 @functools.cache
@@ -64,6 +67,7 @@ class _Functions:
 
     def __init__(self) -> None:
         vars(self).update({name: functools.partial(_run, name) for name in CELLS})
+        self._pad_packed_sequence = torch.compiler.disable(lambda *arguments: _NATIVE._pad_packed_sequence(*arguments))
         self._users, self._lock = 0, threading.Lock()
 
     def __getattr__(self, name: str) -> Any:
@@ -72,7 +76,8 @@ class _Functions:
     def count_user(self, change: int) -> None:
         with self._lock:
             self._users += change
-            vars(rnn)["_VF"] = self if self._users else _NATIVE
+            for module in _CALLERS:
+                vars(module)["_VF"] = self if self._users else _NATIVE
 
 
 _FUNCTIONS = _Functions()
