@@ -84,7 +84,7 @@ struct Preparer {
     return std::make_unique<SumOperation>(phase, ranks);
   }
   Result operator()(const Loop &loop) const {
-    return prepareLoop(loop, [&](const LoopCursor &cursor) {
+    return prepareLoop(loop, cache, [&](const LoopCursor &cursor) {
       return std::visit(*this, cursor.command);
     });
   }

@@ -1,6 +1,6 @@
 #include "Blocking.h"
-#include "Matrix.h"
 #include "Primitive.h"
+#include "RegisterProduct.h"
 
 #include <limits>
 
@@ -14,9 +14,8 @@ constexpr int64_t kBlockBytes = 512 << 10;
 constexpr int64_t kMaxDepthBytes = 4096;
 constexpr int64_t kRowUnit = 16, kMaxRows = 512;
 constexpr int64_t kColumnUnit = PackedMatrix::kPanelColumns;
-/// Without panels oneDNN reads the right operand in place, and rows that lie a
-/// multiple of 2 KiB apart would compete for the same cache sets.
-constexpr int64_t kMaxPlainColumns = 384;
+/// For register products: a panel stays in L1, and rows of the left in L2.
+constexpr int64_t kPanelDepth = 256, kMaxRegisterRows = 264;
 
 // Costs, counted in multiply-adds.
 constexpr double kReadCost = 6, kStagingCost = 48, kTaskCost = 1e5;
@@ -38,7 +37,6 @@ bool fitsCache(const Blocking &blocking, int64_t elementBytes) {
   int64_t depthBytes = blocking.depth.block * elementBytes;
   bool revisitsOut = !blocking.writesInPlace || !blocking.depth.isWhole();
   return rows * depthBytes <= kBlockBytes &&
-         (PackedMatrix::usesPanels() || columns <= kMaxPlainColumns) &&
          (blocking.sharesRhs || columns * depthBytes <= kBlockBytes) &&
          (!revisitsOut || rows * columns * 4 <= kBlockBytes);
 }
@@ -54,9 +52,44 @@ double estimateCost(const Blocking &blocking, int64_t batch) {
   return task * ceilDiv(tasks, blocking.workers);
 }
 
+/// A register product reads each operand so seldom that only the copies count.
+/// Each task makes its own, which takes no more memory than its caches.
+Blocking chooseForRegisters(const Matmul &matmul, int workers, bool keepsRhs) {
+  constexpr double kCopyCost = 12, kSmallTaskCost = 1e4;
+  constexpr int64_t kMaxColumns = 512;
+  Blocking best{};
+  double bestCost = std::numeric_limits<double>::infinity();
+  int64_t fewestRows = ceilDiv(matmul.m, kMaxRegisterRows);
+  int64_t fewestColumns = ceilDiv(matmul.n, kMaxColumns);
+  for (int64_t down = fewestRows; down < fewestRows + workers; ++down) {
+    for (int64_t along = fewestColumns; along < fewestColumns + workers;
+         ++along) {
+      Axis rows = divide(matmul.m, down, kRegisterRows);
+      Axis columns = divide(matmul.n, along, kLanes);
+      double copied = double(rows.block + (keepsRhs ? 0 : columns.block));
+      double task = kSmallTaskCost +
+                    double(matmul.k) * (double(rows.block * columns.block) +
+                                        kCopyCost * copied);
+      double cost =
+          task * double(ceilDiv(matmul.batch * rows.blocks() * columns.blocks(),
+                                workers));
+      if (cost >= bestCost)
+        continue;
+      bestCost = cost;
+      best = {.rows = rows,
+              .columns = columns,
+              .depth = divide(matmul.k, ceilDiv(matmul.k, kPanelDepth), kLanes),
+              .workers = workers,
+              .sharesRhs = keepsRhs,
+              .writesInPlace = matmul.out.type == AMPC_F32};
+    }
+  }
+  return best;
+}
+
 } // namespace
 
-Blocking chooseBlocking(const Matmul &matmul, int workers) {
+Blocking chooseBlocking(const Matmul &matmul, int workers, bool keepsRhs) {
   ampc_type type = computeType(matmul.lhs.type), outType = matmul.out.type;
   int64_t elementBytes = byteWidth(type);
   Axis depth = chooseDepth(matmul.k, elementBytes);
@@ -66,6 +99,8 @@ Blocking chooseBlocking(const Matmul &matmul, int workers) {
           matmul.k <
       kMinParallelCost)
     workers = 1;
+  if (usesRegisterProducts())
+    return chooseForRegisters(matmul, workers, keepsRhs);
 
   Blocking best{};
   double bestCost = std::numeric_limits<double>::infinity();
@@ -78,7 +113,7 @@ Blocking chooseBlocking(const Matmul &matmul, int workers) {
                         .columns = columns,
                         .depth = depth,
                         .workers = workers,
-                        .sharesRhs = oneRhs || !rows.isWhole(),
+                        .sharesRhs = keepsRhs || oneRhs || !rows.isWhole(),
                         .writesInPlace = writable && columns.isWhole()};
       double cost = estimateCost(blocking, matmul.batch);
       if (cost < bestCost && fitsCache(blocking, elementBytes)) {

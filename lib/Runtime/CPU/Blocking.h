@@ -28,11 +28,11 @@ struct Blocking {
   /// Whether several tasks read each block of the right operand. If so it is
   /// packed beforehand, and otherwise by its task, just before use.
   bool sharesRhs;
-  /// Whether oneDNN writes the result in place, not through an f32 buffer.
+  /// Whether the product writes the result in place, not through an f32 buffer.
   bool writesInPlace;
 };
 
-Blocking chooseBlocking(const Matmul &matmul, int workers);
+Blocking chooseBlocking(const Matmul &matmul, int workers, bool keepsRhs);
 
 } // namespace ampc::runtime::cpu
 

@@ -17,8 +17,11 @@ add_library(ampc-cpu SHARED
   MemoryLimit.cpp
   Primitive.cpp
   Product.cpp
+  RegisterProduct.cpp
   Softmax.cpp
-  Threads.cpp)
+  Threads.cpp
+  Winograd.cpp
+  WinogradTiles.cpp)
 target_include_directories(ampc-cpu SYSTEM PRIVATE ${AMPC_DNNL_INCLUDE_DIR})
 # Functions that take vectors are always inlined, so their ABI does not matter.
 target_compile_options(ampc-cpu PRIVATE -O2 -Wno-psabi)

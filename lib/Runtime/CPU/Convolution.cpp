@@ -5,8 +5,8 @@
 
 #include "ampc/Runtime/Convolution.h"
 #include "ConvolutionPieces.h"
-#include "Matrix.h"
 #include "PrimitiveCache.h"
+#include "RegisterProduct.h"
 
 #include <algorithm>
 #include <cstring>
@@ -294,12 +294,71 @@ private:
   bool writesInPlace = false;
 };
 
+/// A convolution of one tap that reads every position is a matmul.
+class PointwiseOperation final : public Operation {
+public:
+  static bool takes(const ConvolutionShape &shape) {
+    return shape.groups == 1 &&
+           std::ranges::all_of(shape.axes, [](const ConvolutionAxis &axis) {
+             return axis.kernel == 1 && axis.stride == 1 && axis.padding == 0 &&
+                    axis.input == axis.output;
+           });
+  }
+
+  PointwiseOperation(const Convolution &convolution, PrimitiveCache &cache)
+      : matmul(asMatmul(convolution)), inner(prepareMatmul(matmul, cache)) {}
+
+  size_t workspaceBytes() const override { return inner->workspaceBytes(); }
+  bool isParallel() const override { return inner->isParallel(); }
+  void run(const Frame &frame) override { inner->run(frame); }
+
+private:
+  static Matmul asMatmul(const Convolution &convolution) {
+    struct Dense {
+      Address address;
+      int64_t rows, columns, rowStride = columns, columnStride = 1;
+
+      Dense transposed() const { return {address, columns, rows, 1, columns}; }
+      Strided<3> as(ampc_type type) const {
+        return {address, type, {0, rowStride, columnStride}};
+      }
+    };
+    int64_t positions =
+        convolution.batch * volumeOf(convolution, &ConvolutionAxis::input);
+    Dense input{convolution.input, positions, convolution.inputChannels};
+    Dense output{convolution.output, positions, convolution.outputChannels};
+    Dense weight{convolution.weight, output.columns, input.columns};
+    auto [lhs, rhs, out] = convolution.direction == Output
+                               ? std::array{input, weight.transposed(), output}
+                           : convolution.direction == InputGradient
+                               ? std::array{output, weight, input}
+                               : std::array{output.transposed(), input, weight};
+    Matmul matmul;
+    matmul.m = out.rows;
+    matmul.n = out.columns;
+    matmul.k = lhs.columns;
+    matmul.lhs = lhs.as(convolution.type);
+    matmul.rhs = rhs.as(convolution.type);
+    matmul.out = out.as(convolution.resultType);
+    return matmul;
+  }
+
+  Matmul matmul;
+  std::unique_ptr<Operation> inner;
+};
+
 } // namespace
 
 std::unique_ptr<Operation> prepareConvolution(const Convolution &convolution,
                                               PrimitiveCache &cache) {
   if (auto depthwise = prepareDepthwise(convolution, cache.workers()))
     return depthwise;
+  if (usesRegisterProducts()) {
+    if (PointwiseOperation::takes(convolution))
+      return std::make_unique<PointwiseOperation>(convolution, cache);
+    if (auto winograd = prepareWinograd(convolution, cache.workers()))
+      return winograd;
+  }
   if (convolution.direction == WeightGradient)
     return std::make_unique<WeightGradientOperation>(convolution, cache);
   return std::make_unique<ActivationOperation>(convolution, cache);

@@ -1,8 +1,8 @@
-// A matmul as single-threaded oneDNN products over cache-sized blocks.
+// A matmul as single-threaded products over cache-sized blocks.
 //
-// oneDNN is fast only on dense operands of a type that the CPU multiplies, and
-// fastest on a packed right operand. So one copy of each block does whatever
-// transposing, widening and packing it needs.
+// A product is fast only on dense operands of a type that the CPU multiplies,
+// and fastest on a packed right operand. So one copy of each block does
+// whatever transposing, widening and packing it needs.
 
 #include "Blocking.h"
 #include "Matrix.h"
@@ -47,13 +47,14 @@ struct Block {
 
 class MatmulOperation final : public Operation {
 public:
-  MatmulOperation(const Matmul &matmul, PrimitiveCache &cache)
+  MatmulOperation(const Matmul &matmul, PrimitiveCache &cache, bool keepsRhs)
       : lhs(matmul.lhs, matmul.m, matmul.k),
         rhs(matmul.rhs, matmul.k, matmul.n),
         out(matmul.out, matmul.m, matmul.n), batch(matmul.batch),
         rhsBatch(matmul.rhs.strides[0] == 0 ? 1 : batch),
         type(computeType(matmul.lhs.type)),
-        blocking(chooseBlocking(matmul, cache.workers())),
+        blocking(chooseBlocking(matmul, cache.workers(), keepsRhs)),
+        keepsRhs(keepsRhs),
         readsInPlace(lhs.isDense() && matmul.lhs.type == type &&
                      depth.isWhole()),
         packedBytes(roundUp(packedShape({}).bytes(), 64)) {
@@ -75,8 +76,13 @@ public:
 
   bool isParallel() const override { return blocking.workers > 1; }
 
+  void enterLoop(const Frame &frame) override {
+    if (keepsRhs)
+      packSharedRhs(frame);
+  }
+
   void run(const Frame &frame) override {
-    if (blocking.sharesRhs)
+    if (blocking.sharesRhs && !keepsRhs)
       packSharedRhs(frame);
     int64_t perMatrix = rows.blocks() * columns.blocks();
     frame.team.forEachTask(
@@ -100,14 +106,16 @@ private:
     for (int64_t row : {int64_t(0), rows.blocks() - 1})
       for (int64_t column : {int64_t(0), columns.blocks() - 1})
         for (int64_t step = 0; step < depth.blocks(); ++step)
-          productOf({0, row, column, step}) =
-              &cache.get({.m = rows.length(row),
-                          .n = columns.length(column),
-                          .k = depth.length(step),
-                          .type = type,
-                          .outType = outType,
-                          .rhs = Layout::Packed,
-                          .accumulates = step > 0});
+          productOf({0, row, column, step}) = &cache.get(
+              {.m = rows.length(row),
+               .n = columns.length(column),
+               .k = depth.length(step),
+               .type = type,
+               .outType = outType,
+               .rhs = Layout::Packed,
+               .accumulates = step > 0,
+               .outStride = blocking.writesInPlace ? columns.size
+                                                   : columns.length(column)});
   }
 
   int64_t rhsBlocks() const {
@@ -145,9 +153,7 @@ private:
       return frame.workspace +
              (strip * depth.blocks() + block.depth) * packedBytes;
     }
-    PackedMatrix shape = packedShape(block);
-    for (int64_t slab = 0; slab < shape.slabs(rhs.isRowMajor()); ++slab)
-      shape.packSlab(rhsSource(frame, block), buffer, slab);
+    packedShape(block).pack(rhsSource(frame, block), buffer);
     return buffer;
   }
 
@@ -184,7 +190,7 @@ private:
   Blocking blocking;
   const Axis &rows = blocking.rows, &columns = blocking.columns,
              &depth = blocking.depth;
-  bool readsInPlace;
+  bool keepsRhs, readsInPlace;
   const Product *products[2][2][2][2] = {};
 
   // The workspace holds the shared right operand, then each worker's scratch.
@@ -196,10 +202,10 @@ private:
 } // namespace
 
 std::unique_ptr<Operation> prepareMatmul(const Matmul &matmul,
-                                         PrimitiveCache &cache) {
+                                         PrimitiveCache &cache, bool keepsRhs) {
   if (matmul.bias || matmul.beforeGelu)
     throw Error("a matmul on the CPU cannot have an epilogue");
-  return std::make_unique<MatmulOperation>(matmul, cache);
+  return std::make_unique<MatmulOperation>(matmul, cache, keepsRhs);
 }
 
 } // namespace ampc::runtime::cpu

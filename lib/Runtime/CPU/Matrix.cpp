@@ -1,5 +1,5 @@
 #include "Matrix.h"
-#include "Simd.h"
+#include "RegisterProduct.h"
 
 #include <algorithm>
 #include <utility>
@@ -72,10 +72,16 @@ struct Writer {
 template <typename Source>
 AMPC_INLINE inline void copyWords(Source source, Writer to) {
   for (int64_t line = 0; line < source.lines(); ++line) {
-    for (int64_t word = 0; word < source.words(); word += kLanes) {
-      source.from(line, word).prefetch();
-      to.from(line, word).write(source.from(line, word).read());
+    int64_t word = 0;
+    for (; source.from(line, word).columns >= source.kTileColumns;
+         word += kLanes) {
+      Source whole = source.from(line, word);
+      whole.columns = source.kTileColumns;
+      whole.prefetch();
+      store(to.from(line, word).data, whole.read());
     }
+    if (word < source.words())
+      to.from(line, word).write(source.from(line, word).read());
   }
 }
 
@@ -111,8 +117,49 @@ AMPC_INLINE inline void transposeCorner(Source source, Writer to) {
       to.from(word, 0).write(tile[word]);
 }
 
+/// Sixteen lines would not fit AVX2's registers, and its shuffles are cheap
+/// only within each half of one. So this takes a whole tile in quarters.
+template <typename Source>
+AMPC_INLINE inline void transposeQuarters(Source source, Writer to) {
+  constexpr int64_t kSide = kLanes / 2;
+  using Line [[clang::ext_vector_type(kSide)]] = float;
+#pragma unroll
+  for (int64_t quarter = 0; quarter < 4; ++quarter) {
+    int64_t top = quarter / 2 * kSide, left = quarter % 2 * kSide;
+    Line x[kSide], y[kSide];
+#pragma unroll
+    for (int64_t i = 0; i < kSide; ++i) {
+      auto line = Floats(source.from(top + i, 0).read());
+      x[i] = left ? line.hi : line.lo;
+      if (left)
+        source.from(top + i, 0).prefetch();
+    }
+#pragma unroll
+    for (int64_t i = 0; i < kSide; i += 2) {
+      y[i] = __builtin_shufflevector(x[i], x[i + 1], 0, 8, 1, 9, 4, 12, 5, 13);
+      y[i + 1] =
+          __builtin_shufflevector(x[i], x[i + 1], 2, 10, 3, 11, 6, 14, 7, 15);
+    }
+#pragma unroll
+    for (int64_t i = 0; i < kSide; i += 2) {
+      Line a = y[i / 4 * 4 + i % 4 / 2], b = y[i / 4 * 4 + i % 4 / 2 + 2];
+      x[i] = __builtin_shufflevector(a, b, 0, 1, 8, 9, 4, 5, 12, 13);
+      x[i + 1] = __builtin_shufflevector(a, b, 2, 3, 10, 11, 6, 7, 14, 15);
+    }
+#pragma unroll
+    for (int64_t i = 0; i < kSide / 2; ++i) {
+      store(to.from(left + i, top).data,
+            __builtin_shufflevector(x[i], x[i + 4], 0, 1, 2, 3, 8, 9, 10, 11));
+      store(
+          to.from(left + i + 4, top).data,
+          __builtin_shufflevector(x[i], x[i + 4], 4, 5, 6, 7, 12, 13, 14, 15));
+    }
+  }
+}
+
 template <typename Source>
 AMPC_INLINE inline void transposeWords(Source source, Writer to) {
+  bool hasFewRegisters = usesRegisterProducts();
   for (int64_t line = 0; line < source.lines(); line += kLanes) {
     for (int64_t word = 0; word < source.words(); word += kLanes) {
       Source rest = source.from(line, word);
@@ -125,7 +172,10 @@ AMPC_INLINE inline void transposeWords(Source source, Writer to) {
       rest.rows = rest.kTileRows;
       rest.columns = rest.kTileColumns;
       target.length = sizeof(Words);
-      transposeCorner(rest, target);
+      if (hasFewRegisters)
+        transposeQuarters(rest, target);
+      else
+        transposeCorner(rest, target);
     }
   }
 }
@@ -201,12 +251,10 @@ void addRows(Matrix from, Matrix to, int64_t rows, int64_t columns) {
     copyMatrix(from, to, 1, columns);
 }
 
-bool PackedMatrix::usesPanels() { return supports(dnnl_cpu_isa_avx512_core); }
-
 PackedMatrix::PackedMatrix(int64_t rows, int64_t columns, ampc_type type)
-    : rows(rows), columns(columns), paddedRows(rows), width(columns),
+    : rows(rows), columns(columns), paddedRows(rows), width(kLanes),
       type(type) {
-  if (usesPanels()) {
+  if (!usesRegisterProducts()) {
     paddedRows = roundUp(rows, type == AMPC_F32 ? 16 : 32);
     width = kPanelColumns;
   }
@@ -231,13 +279,18 @@ void PackedMatrix::packSlab(Matrix from, std::byte *to, int64_t slab) const {
     int64_t count = std::min(width, right - column);
     std::byte *piece = to + column / width * panelBytes() +
                        (top * width + column % width) * size;
-    // oneDNN may multiply the padding in.
-    if (usesPanels() && (count < width || bottom > rows))
+    // A product may multiply the padding in.
+    if (count < width || bottom > rows)
       std::memset(piece, 0, (bottom - top) * width * size);
     Writer writer{piece, width * kWordBytes, count * kWordBytes};
     auto *copy = type == AMPC_F32 ? widen : pairAlongColumns;
     copy(from.from(top, column), writer, height, count);
   }
+}
+
+void PackedMatrix::pack(Matrix from, std::byte *to) const {
+  for (int64_t slab = 0; slab < slabs(from.isRowMajor()); ++slab)
+    packSlab(from, to, slab);
 }
 
 } // namespace ampc::runtime::cpu

@@ -38,13 +38,12 @@ void addTo(std::byte *sums, const std::byte *terms, int64_t count);
 /// `to`.
 void addRows(Matrix from, Matrix to, int64_t rows, int64_t columns);
 
-/// A right operand as oneDNN's kernels read it. With AVX-512 that is a series
-/// of panels of 64 columns, in which bf16 rows are interleaved in pairs.
-/// Elsewhere it is one row-major panel.
+/// A right operand as a `Product` reads it, in panels. oneDNN's have 64
+/// columns, and interleave bf16 rows in pairs. Those of a register product
+/// have 16.
 class PackedMatrix {
 public:
   static constexpr int64_t kPanelColumns = 64;
-  static bool usesPanels();
 
   PackedMatrix(int64_t rows, int64_t columns, ampc_type type);
 
@@ -53,6 +52,7 @@ public:
   /// Packing is shared out in slabs of the source's contiguous lines.
   int64_t slabs(bool rowMajorSource) const;
   void packSlab(Matrix from, std::byte *to, int64_t slab) const;
+  void pack(Matrix from, std::byte *to) const;
 
 private:
   int64_t panelBytes() const { return paddedRows * width * byteWidth(type); }

@@ -49,13 +49,18 @@ public:
   virtual size_t workspaceBytes() const { return 0; }
   /// Whether the work is worth waking other threads for.
   virtual bool isParallel() const { return false; }
+  /// In a loop, this comes before the first turn, and the operation's part of
+  /// the workspace lasts until after the last.
+  virtual void enterLoop(const Frame &frame) {}
   virtual void run(const Frame &frame) = 0;
 };
 
 std::unique_ptr<Operation> prepareLaunch(const Launch &launch,
                                          const CpuKernel &kernel);
+/// One that `keepsRhs` packs it in `enterLoop`, for all turns.
 std::unique_ptr<Operation> prepareMatmul(const Matmul &matmul,
-                                         PrimitiveCache &cache);
+                                         PrimitiveCache &cache,
+                                         bool keepsRhs = false);
 std::unique_ptr<Operation> prepareAttention(const Attention &attention,
                                             PrimitiveCache &cache);
 std::unique_ptr<Operation> prepareAttention(const AttentionGradient &gradient,
@@ -63,12 +68,15 @@ std::unique_ptr<Operation> prepareAttention(const AttentionGradient &gradient,
 std::unique_ptr<Operation> prepareConvolution(const Convolution &convolution,
                                               PrimitiveCache &cache);
 std::unique_ptr<Operation>
-prepareLoop(const Loop &loop,
+prepareLoop(const Loop &loop, PrimitiveCache &cache,
             const std::function<std::unique_ptr<Operation>(const LoopCursor &)>
                 &prepareMember);
 /// Null unless it is depthwise, with channels enough to fill a vector.
 std::unique_ptr<Operation> prepareDepthwise(const Convolution &convolution,
                                             int workers);
+/// Null unless it has three taps along each axis, and gains by the transforms.
+std::unique_ptr<Operation> prepareWinograd(const Convolution &convolution,
+                                           int workers);
 
 } // namespace ampc::runtime::cpu
 

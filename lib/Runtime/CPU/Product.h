@@ -1,4 +1,4 @@
-// Products of small dense matrices, each run by oneDNN on the calling thread.
+// Products of small dense matrices, each run on the calling thread.
 
 #ifndef AMPC_LIB_RUNTIME_CPU_PRODUCT_H
 #define AMPC_LIB_RUNTIME_CPU_PRODUCT_H
@@ -6,6 +6,7 @@
 #include "Primitive.h"
 
 #include <compare>
+#include <optional>
 
 namespace ampc::runtime::cpu {
 
@@ -19,6 +20,8 @@ struct ProductShape {
   Layout lhs = Layout::RowMajor, rhs = Layout::RowMajor;
   /// Adds to `out` instead of overwriting it.
   bool accumulates = false;
+  /// Only a register product takes rows of `out` that lie further apart.
+  int64_t outStride = n;
 
   auto operator<=>(const ProductShape &) const = default;
 };
@@ -27,14 +30,16 @@ class Product {
 public:
   Product(const ProductShape &shape, int workers);
 
-  int64_t scratchBytes() const { return primitive.scratchBytes(); }
+  int64_t scratchBytes() const;
   void run(Worker worker, const std::byte *lhs, const std::byte *rhs,
-           std::byte *out) const {
-    primitive.run(worker, {lhs, rhs, out});
-  }
+           std::byte *out) const;
 
 private:
-  Primitive primitive;
+  bool packsRhs() const;
+
+  ProductShape shape;
+  /// Empty for a register product.
+  std::optional<Primitive> primitive;
 };
 
 } // namespace ampc::runtime::cpu
