@@ -94,6 +94,8 @@ LogicalResult DropoutOp::verify() { return verifyRate(*this, getRate()); }
 LogicalResult CrossEntropyOp::verify() {
   if (shapeOf(getLogits()).empty())
     return emitOpError("expected logits whose last dimension is the classes");
+  if (int64_t classes = shapeOf(getLogits()).back(); classes > INT32_MAX)
+    return emitOpError("expected fewer than 2^31 classes, found ") << classes;
   ArrayRef<int64_t> rows = shapeOf(getLogits()).drop_back();
   if (failed(expectShape(*this, "targets", getTargets(), rows)))
     return failure();

@@ -167,3 +167,11 @@ func.func @f(%x: !m, %b: tensor<2xf16>) {
   %0:2 = amp.linear %x, %x bias %b : (!m, !m, tensor<2xf16>) -> (!m, tensor<2xf16>)
   return
 }
+
+// -----
+
+func.func @classes(%x: tensor<2147483648xf32>, %y: tensor<i64>) {
+  // expected-error @below {{expected fewer than 2^31 classes, found 2147483648}}
+  %0 = amp.cross_entropy %x, %y : tensor<2147483648xf32>, tensor<i64> -> tensor<f32>
+  return
+}
