@@ -3,6 +3,7 @@
 import copy
 import os
 import pty
+import re
 import signal
 import subprocess
 import time
@@ -163,6 +164,14 @@ def test_an_overflow_is_repaired_and_the_repair_is_kept(data):
     with safe_open("run.st", "pt") as file:
         assert file.metadata()["options"] == "opt-level=O2 dtype=f16 widen-result=0#0"
     assert "overflow" not in amp_run(*arguments, "--epochs", 2)
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_gradient_that_no_scale_can_mend_is_repaired(data, accumulate):
+    model = mlp("cpu")
+    export(model, dtype=torch.float16, loss_scale=2.0**24, accumulate=accumulate)
+    output = amp_run("exported", "x.npy", "labels.npy", "--steps", 20)
+    assert re.search(r"gradient overflow: the gradient of the matmul 4#0 .* widened it to f32", output)
 
 
 def changed(state, metadata=None, **tensors):

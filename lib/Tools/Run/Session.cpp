@@ -120,10 +120,17 @@ ampc_verdict Session::step(int64_t number, std::span<const ampc_tensor> batch) {
   check(ampc_trainer_verdict(trainer.get(), &verdict));
   ampc_symptom symptom = AMPC_HEALTHY;
   check(ampc_trainer_symptom(trainer.get(), &symptom));
-  if (verdict.applied)
-    isAtFloor = false;
   if (symptom != AMPC_HEALTHY)
-    examine(number, verdict, symptom == AMPC_GRADIENT_NOT_FINITE);
+    blamesScale = symptom == AMPC_GRADIENT_NOT_FINITE;
+  // Only a window's end shows whether its overflow could lower the scale.
+  if (verdict.skipped && blamesScale && verdict.scale != floor &&
+      scaleStaysAt(verdict.scale)) {
+    floor = verdict.scale;
+    owesReplay = true;
+  }
+  if (symptom != AMPC_HEALTHY)
+    examine(number, verdict, blamesScale);
+  blamesScale &= !verdict.skipped;
   return verdict;
 }
 
@@ -160,19 +167,19 @@ static std::string describe(const ampc_finding &finding) {
 
 void Session::examine(int64_t number, const ampc_verdict &verdict,
                       bool inGradient) {
-  bool reachesFloor = inGradient && verdict.skipped && !isAtFloor &&
-                      scaleStaysAt(verdict.scale);
-  isAtFloor |= reachesFloor;
+  bool isAtFloor = verdict.scale == floor;
   const ampc_finding *first = nullptr;
   size_t count = 0;
-  if (mayReplay(number) || reachesFloor) {
+  if (std::exchange(owesReplay, false) || mayReplay(number)) {
     check(ampc_trainer_diagnose(trainer.get(), program.get(), nullptr, &first,
                                 &count));
     excusesScale = first->cause == AMPC_FORWARD_OVERFLOW ||
                    first->cause == AMPC_NOT_FINITE_IN_FP32;
   }
-  if (inGradient && excusesScale)
+  if (inGradient && excusesScale) {
     check(ampc_trainer_excuse_scale(trainer.get()));
+    blamesScale = false;
+  }
 
   std::string before = settings.options;
   for (const ampc_finding &finding : std::span(first, count)) {

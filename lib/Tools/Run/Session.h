@@ -52,7 +52,9 @@ private:
   Handle<ampc_program> program{nullptr, ampc_program_destroy};
   double replaysLeft;
   int64_t latestFailure = 0;
-  bool excusesScale = false, isAtFloor = false;
+  bool excusesScale = false, blamesScale = false, owesReplay = false;
+  /// The scale that an overflow has failed to lower, or zero.
+  float floor = 0;
   std::set<std::string> reported;
 };
 
