@@ -4,9 +4,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ampc import _optimizer
 from ampc._capture.parallel import replacing_forward
 from ampc._errors import error_at_user_line
 from ampc._inventory import Inventory
@@ -29,26 +31,42 @@ class Replica:
 
     def join(self, inventory: Inventory, settings: Settings, controls: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Takes the first rank's weights and buffers. Returns the controls with its seed."""
-        shared = [state for state in inventory.states.values() if state.is_parameter or self.shares_buffers]
+        trained = (tensor for group in inventory.optimizer.param_groups for tensor in group["params"])
+        model = inventory.model
+        held = {id(x): x for x in (*model.parameters(), *trained, *(model.buffers() if self.shares_buffers else ()))}
+        shared = [x for x in held.values() if x.device == inventory.device and x.layout == torch.strided]
         self.ranks.require_same(
             {
-                "have different models": [(state.name, state.tensor.shape, state.tensor.dtype) for state in shared],
+                "have different models": [(tensor.shape, tensor.dtype) for tensor in shared],
                 "gave compile_step different options": (settings, self.bucket_bytes, self.shares_buffers),
             },
             inventory.device,
         )
-        for state in shared:
-            self.ranks.copy_from_first([state.tensor])
+        for tensor in shared:
+            self.ranks.copy_from_first([tensor])
         seed = self.ranks.gather(int(controls[SEED]), inventory.device)[0]
         return {**controls, SEED: controls[SEED].new_tensor(seed)}
 
-    def compare(self, sum_signature: int, progress: object, inventory: Inventory) -> Comparison:
+    def compare(self, sum_signature: int, progress: object, inventory: Inventory, is_touched: bool) -> Comparison:
         facts = {
             "train different parameters or buffers in this call, or reach different SyncBatchNorms. "
             "Every rank's loss function must take the same path through the model": sum_signature,
             "are at different points of training. Load the same checkpoint on every rank": progress,
+            "have different learning rates, or other settings of the optimizer. Give a scheduler the same "
+            "metric on every rank": [
+                (_optimizer.structure(group), _optimizer.hyperparameters(group))
+                for group in inventory.optimizer.param_groups
+            ],
         }
-        return Comparison(self.ranks, facts, inventory.device)
+        meaning = "hold different weights or optimizer state. Load or change them alike on every rank"
+        return Comparison(self.ranks, inventory.device, facts, lambda: {meaning: _checksum(inventory)}, is_touched)
+
+
+def _checksum(inventory: Inventory) -> int:
+    trained = [state.tensor for state in inventory.states.values() if state.group is not None]
+    moments = [moment for tensor in trained for moment in inventory.optimizer.state.get(tensor, {}).values()]
+    floats = [x for x in (*trained, *moments) if isinstance(x, Tensor) and x.dtype == torch.float32]
+    return sum(int(x.detach().view(torch.int32).sum()) for x in floats)
 
 
 def _through(wrapper: DistributedDataParallel, loss_fn: LossFunction) -> LossFunction:
@@ -63,7 +81,9 @@ def _through(wrapper: DistributedDataParallel, loss_fn: LossFunction) -> LossFun
 
 def unwrap(loss_fn: LossFunction, model: nn.Module, group: Any) -> tuple[LossFunction, nn.Module, Replica | None]:
     """The loss function and the model of this process alone, and its replica if there is a process group."""
-    if isinstance(model, DistributedDataParallel):
+    # What torch.compile returns holds the wrapper.
+    if isinstance(inner := getattr(model, "_orig_mod", model), DistributedDataParallel):
+        model = inner
         require(group in (None, model.process_group), "process_group", "left out, or be the model's own", group)
         if model._comm_hooks or model.parameters_to_ignore:
             raise error_at_user_line(

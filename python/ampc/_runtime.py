@@ -1,5 +1,6 @@
 """Programs and trainers of the C API, as objects that free themselves."""
 
+import contextlib
 import ctypes
 import json
 import os
@@ -30,6 +31,7 @@ from ampc._library import (
 )
 from ampc._overflow import Cause
 from ampc._pool import Pool
+from ampc._signals import DeferredSignals
 
 SOURCE_NAME = "step.mlir"
 
@@ -234,7 +236,8 @@ class Trainer:
         # The pool's memory is ready for use only on the stream that it was taken on.
         self.follow_stream()
         try:
-            library().ampc_trainer_load(self.handle, program.handle)
+            with DeferredSignals():
+                library().ampc_trainer_load(self.handle, program.handle)
         except Error as error:
             if self._pool is not None:
                 self._pool.explain(error)
@@ -274,8 +277,17 @@ class Trainer:
     def refresh(self) -> None:
         library().ampc_trainer_refresh(self.handle)
 
-    def step(self, program: Program, inputs: Sequence[Tensor], timings: list[Timing] | None = None) -> list[Tensor]:
-        """Queues a step, and returns its outputs as new tensors. Given a list, it adds each command's timing to it."""
+    def step(
+        self,
+        program: Program,
+        inputs: Sequence[Tensor],
+        timings: list[Timing] | None = None,
+        around: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
+    ) -> list[Tensor]:
+        """Queues a step, and returns its outputs as new tensors. Given a list, it adds each command's timing to it.
+
+        `around` is entered once the batch has been accepted.
+        """
         batch = []
         for slot, descriptor, tensor in zip(program.slots[Role.INPUT], program.inputs, inputs, strict=True):
             batch.append(usable(tensor, slot, self.device))
@@ -284,12 +296,13 @@ class Trainer:
         for descriptor, tensor in zip(program.outputs, outputs, strict=True):
             descriptor.data = tensor.data_ptr()
         arguments = self.handle, program.handle, program.inputs, len(batch), program.outputs, len(outputs)
-        if timings is None:
-            library().ampc_trainer_step(*arguments)
-        else:
-            first, count = ctypes.POINTER(CTiming)(), ctypes.c_size_t()
-            library().ampc_trainer_profile(*arguments, first, count)
-            timings += map(Timing.of, first[: count.value])
+        with around():
+            if timings is None:
+                library().ampc_trainer_step(*arguments)
+            else:
+                first, count = ctypes.POINTER(CTiming)(), ctypes.c_size_t()
+                library().ampc_trainer_profile(*arguments, first, count)
+                timings += map(Timing.of, first[: count.value])
         self.batch = batch
         return outputs
 
@@ -309,10 +322,12 @@ class Trainer:
         """With no batch, of the latest step."""
         first, count = ctypes.POINTER(CFinding)(), ctypes.c_size_t()
         self.follow_stream()
-        library().ampc_trainer_diagnose(self.handle, program.handle, batch and batch.raw, first, count)
+        with DeferredSignals():
+            library().ampc_trainer_diagnose(self.handle, program.handle, batch and batch.raw, first, count)
         return [Finding.of(raw) for raw in first[: count.value]]
 
     def measure(self, program: Program, batch: Batch, every_op: bool = False) -> Any:
         self.follow_stream()
-        text = _text_from(library().ampc_trainer_measure, self.handle, program.handle, batch.raw, every_op)
+        with DeferredSignals():
+            text = _text_from(library().ampc_trainer_measure, self.handle, program.handle, batch.raw, every_op)
         return json.loads(text)["values"]

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from weakref import WeakKeyDictionary, WeakSet
@@ -20,6 +20,9 @@ from ampc._overlap import Regions
 from ampc._runtime import Program, Slot, Timing, Trainer, dense_copy, is_dense
 
 SEED, COUNTER, SCALE, WINDOW = "amp:seed", "amp:counter", "amp:scale", "amp:window"
+
+# Surrounds a step that nothing can refuse any more. It hears whether the user has touched weights or moments.
+Around = Callable[[Program, bool], contextlib.AbstractContextManager[None]]
 
 
 @dataclass(frozen=True)
@@ -252,14 +255,16 @@ class Session:
             self._program = program
         self._write_hyperparameters(program, inventory)
 
-    def rehearse(self, program: Program, inventory: Inventory, inputs: Sequence[Tensor]) -> list[Timing]:
+    def rehearse(
+        self, program: Program, inventory: Inventory, inputs: Sequence[Tensor], around: Around
+    ) -> list[Timing]:
         """Times a step's commands, and puts back all that it wrote. The copies lie in the host's memory."""
         self.stage_host_writes(inventory)
         written = [(tensor.data, tensor.detach().to("cpu", copy=True)) for tensor in self._written[program].tensors]
         controls = {slot.name: self.trainer.read(slot) for slot in program.slots[Role.CONTROL]}
         timings: list[Timing] = []
         try:
-            self.step(program, inventory, inputs, timings)
+            self.step(program, inventory, inputs, around, timings)
         finally:
             for tensor, before in written:
                 tensor.copy_(before)
@@ -269,15 +274,20 @@ class Session:
         return timings
 
     def step(
-        self, program: Program, inventory: Inventory, inputs: Sequence[Tensor], timings: list[Timing] | None = None
+        self,
+        program: Program,
+        inventory: Inventory,
+        inputs: Sequence[Tensor],
+        around: Around = lambda *_: contextlib.nullcontext(),
+        timings: list[Timing] | None = None,
     ) -> list[Tensor]:
         self._use(program, inventory)
         writes = self._written[program]
         inputs = [self._apart_from_writes(tensor, program, writes) for tensor in inputs]
-        if self._is_refresh_due(inventory):
+        if is_touched := self._is_refresh_due(inventory):
             self.trainer.refresh()
         self.stage_host_writes(inventory)
-        outputs = self.trainer.step(program, inputs, timings)
+        outputs = self.trainer.step(program, inputs, timings, lambda: around(program, is_touched))
         torch.autograd.graph.increment_version(writes.tensors)
         self._versions = [tensor._version for tensor in inventory.parameters]
         self._note_versions(writes.staged)

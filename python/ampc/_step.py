@@ -33,6 +33,7 @@ from ampc._result import Outcome, StepResult
 from ampc._runtime import Batch, Program, lower, target_of
 from ampc._session import COUNTER, SCALE, SEED, Session
 from ampc._settings import Settings
+from ampc._signals import DeferredSignals
 from ampc._source import module_text
 from ampc._sums import Sums
 from ampc._triage import Case, Remedies, Ruling, Triage, new_log
@@ -89,13 +90,14 @@ class Step:
         # The latest module's text, and the option that gives its sizes.
         self._latest: tuple[str, str] | None = None
         self._unread: Outcome | None = None
-        self._undiagnosed: Verdict | None = None
+        self._unapplied: Outcome | None = None
         self._scheduler_is_due = False
 
     def _start_session(self, device: torch.device, controls: Mapping[str, Tensor]) -> None:
         self._level_options = self._settings.pipeline_options(target_of(device))
         self._session = Session(device, controls)
-        self._sums = Sums(self._replica.ranks, self._session.trainer) if self._replica else None
+        if self._replica is not None:
+            self._sums = Sums(self._replica.ranks, self._session.trainer)
         self._plans = Plans[_Captured](
             self._options, lambda captured: captured.outside.is_current(), self._session.unload
         )
@@ -119,26 +121,26 @@ class Step:
         session, forward = self._session, plan.trace.captured.forward
         if (self._settings.opt_level, self._settings.dtype) == ("O3", torch.float16):
             session.require_weights_fit_f16(self._inventory)
-        with self._with_other_ranks(plan.program):
-            loss, *extras = session.step(plan.program, self._inventory, forward.inputs(tensors))
-        self._latest_call = _Call(plan, structure, tensors)
-        self._unread = outcome = Outcome(session.trainer, forward.origins)
-        if self._replica is not None and self._replica.shares_buffers:
-            self._replica.ranks.copy_from_first(session.written_buffers(plan.program))
-        if not session.trainer.is_asynchronous:
-            self._settle()
+        with DeferredSignals():
+            loss, *extras = session.step(plan.program, self._inventory, forward.inputs(tensors), self._around)
+            self._latest_call = _Call(plan, structure, tensors)
+            self._unread = outcome = Outcome(session.trainer, forward.origins)
+            if self._replica is not None and self._replica.shares_buffers:
+                self._replica.ranks.copy_from_first(session.written_buffers(plan.program))
+            if not session.trainer.is_asynchronous:
+                self._settle()
         return StepResult(loss, forward.extras.rebuild(extras), outcome)
 
-    def _with_other_ranks(self, program: Program) -> contextlib.AbstractContextManager[None]:
-        if self._replica is None or self._sums is None:
+    def _around(self, program: Program, is_touched: bool) -> contextlib.AbstractContextManager[None]:
+        if self._replica is None:
             return contextlib.nullcontext()
         progress = self._history.calls, self._loaded
-        return self._sums.serving(self._replica.compare(program.sum_signature, progress, self._inventory))
+        return self._sums.serving(self._replica.compare(program.sum_signature, progress, self._inventory, is_touched))
 
     def _settle(self) -> None:
         """Does all that the latest call has left to do."""
         self._read_verdict()
-        self._diagnose()
+        self._handle_failure()
         self._advance_scheduler()
 
     def _prepare(
@@ -182,11 +184,13 @@ class Step:
         """
         self._settle()
         structure, tensors = self._given_or_latest(batch, "profile needs a batch: call the step first, or pass one")
-        plan, runs = self._prepare(structure, tensors), []
-        for _ in range(_PROFILED_RUNS):
-            with self._with_other_ranks(plan.program):
-                inputs = plan.trace.captured.forward.inputs(tensors)
-                runs.append(self._session.rehearse(plan.program, self._inventory, inputs))
+        plan = self._prepare(structure, tensors)
+        inputs = plan.trace.captured.forward.inputs(tensors)
+        with DeferredSignals():
+            runs = [
+                self._session.rehearse(plan.program, self._inventory, inputs, self._around)
+                for _ in range(_PROFILED_RUNS)
+            ]
         return shown(Profile(runs), quiet)
 
     def _given_or_latest(self, batch: tuple[Any, ...], complaint: str) -> tuple[_tree.Structure, list[Tensor]]:
@@ -228,7 +232,7 @@ class Step:
         controls, self._scheduler_is_due, self._triage.repairs = _checkpoint.load(
             state, self._settings, self._inventory, self._initial_controls
         )
-        self._undiagnosed = None
+        self._unapplied = None
         scalars = {name: value.item() for name, value in sorted(controls.items()) if name.startswith("amp:")}
         self._loaded = scalars, self._triage.repairs.options()
         self._session.write_controls(controls, self._settings.initial_scale)
@@ -327,21 +331,21 @@ class Step:
         self._scheduler_is_due = bool(verdict.applied) and self._scheduler is not None
         self._unread = None
         self._history.note(verdict)
-        if outcome.fault is not None:
-            raise outcome.fault
         if verdict.applied:
             self._triage.note_success()
             return
-        self._undiagnosed = verdict
-        # Ranks diagnose together, and so only within a call, which is the one thing that all are sure to do.
+        self._unapplied = outcome
+        # Ranks raise and diagnose together, and so only within a call, which is the one thing that all are sure to do.
         if self._replica is None:
-            self._diagnose()
+            self._handle_failure()
 
-    def _diagnose(self) -> None:
-        verdict, self._undiagnosed = self._undiagnosed, None
-        if verdict is None:
+    def _handle_failure(self) -> None:
+        outcome, self._unapplied = self._unapplied, None
+        if outcome is None:
             return
-        if ruling := self._examine(verdict):
+        if outcome.fault is not None:
+            raise outcome.fault
+        if ruling := self._examine(outcome.verdict()):
             self._triage.report(ruling)
         self._history.warn_if_stalled(next(reversed(self._triage.log), None))
 

@@ -37,33 +37,28 @@ def _seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(scope="session")
-def _pairs():
-    pairs = {}
-    yield pairs
-    for pair in pairs.values():
-        pair.close()
+@pytest.fixture(scope="module")
+def world_on(tmp_path_factory):
+    """Gives ranks on a back end. Tests share them until one fails."""
+    worlds = {}
 
+    def find(backend, size=2):
+        if (backend, size) in worlds and worlds[backend, size].is_broken:
+            worlds.pop((backend, size)).close()
+        if (backend, size) not in worlds:
+            worlds[backend, size] = ranks.World(tmp_path_factory.mktemp("ranks"), backend, size)
+        return worlds[backend, size]
 
-@pytest.fixture
-def pair_on(_pairs, tmp_path_factory):
-    """Gives two ranks on a back end. Tests share them until one fails."""
-
-    def find(backend):
-        if backend in _pairs and _pairs[backend].is_broken:
-            _pairs.pop(backend).close()
-        if backend not in _pairs:
-            _pairs[backend] = ranks.Pair(tmp_path_factory.mktemp("ranks"), backend)
-        return _pairs[backend]
-
-    return find
+    yield find
+    for world in worlds.values():
+        world.close()
 
 
 @pytest.fixture(params=["cpu", "simulated", pytest.param("cuda", marks=_NEEDS_GPU)])
-def on_both(request, pair_on):
+def on_both(request, world_on):
     """Calls `function(rank, device, *arguments)` on two ranks. They use NCCL if each can have a GPU."""
     has_nccl = request.param == "cuda" and torch.cuda.device_count() > 1
-    pair = pair_on("nccl" if has_nccl else "gloo")
+    pair = world_on("nccl" if has_nccl else "gloo")
     folder = request.config.getoption("simulator") if request.param == "simulated" else None
     device = torch.device("cuda" if request.param == "cuda" else "cpu")
     return lambda function, *arguments: pair.run(function, device, *arguments, card_folder=folder)

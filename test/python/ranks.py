@@ -1,4 +1,4 @@
-"""Two processes on loopback, which run the tests' functions as ranks 0 and 1."""
+"""Processes on loopback, which run the tests' functions as ranks."""
 
 import contextlib
 import datetime
@@ -15,13 +15,13 @@ import torch.distributed as dist
 PATIENCE = 300
 
 
-def _serve(rank, store, backend, connection):
+def _serve(rank, size, store, backend, connection):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     if torch.cuda.is_available():
         torch.cuda.set_device(rank % torch.cuda.device_count())
     timeout = datetime.timedelta(seconds=2 * PATIENCE)
-    dist.init_process_group(backend, init_method=f"file://{store}", rank=rank, world_size=2, timeout=timeout)
+    dist.init_process_group(backend, init_method=f"file://{store}", rank=rank, world_size=size, timeout=timeout)
     while True:
         function, card_folder, arguments = connection.recv()
         torch.manual_seed(0)
@@ -38,13 +38,13 @@ def _serve(rank, store, backend, connection):
         connection.send_bytes(file.getvalue())
 
 
-class Pair:
-    def __init__(self, folder, backend="gloo"):
+class World:
+    def __init__(self, folder, backend, size):
         context = multiprocessing.get_context("spawn")
         self.connections, self.processes = [], []
-        for rank in range(2):
+        for rank in range(size):
             ours, theirs = context.Pipe()
-            self.processes.append(context.Process(target=_serve, args=(rank, folder / "store", backend, theirs)))
+            self.processes.append(context.Process(target=_serve, args=(rank, size, folder / "store", backend, theirs)))
             self.processes[-1].start()
             self.connections.append(ours)
         self.is_broken = False
@@ -61,12 +61,12 @@ class Pair:
         return result
 
     def run(self, function, *arguments, card_folder=None):
-        """Calls `function(rank, *arguments)` on both, and returns their results."""
+        """Calls `function(rank, *arguments)` on all, and returns their results."""
         self.start(function, *arguments, card_folder=card_folder)
         first = self.connections.index(multiprocessing.connection.wait(self.connections, PATIENCE)[0])
-        results = {rank: self.result_of(rank) for rank in (first, 1 - first)}
+        results = {rank: self.result_of(rank) for rank in sorted(range(len(self.connections)), key=first.__ne__)}
         self.is_broken = False
-        return results[0], results[1]
+        return tuple(results[rank] for rank in sorted(results))
 
     def close(self):
         for process in self.processes:

@@ -1,5 +1,6 @@
 """compile_step on two ranks. Each function that takes a rank runs in both processes."""
 
+import contextlib
 import copy
 import itertools
 import os
@@ -191,7 +192,9 @@ def one_has_bad_data(rank, device):
     assert step(*(spoiled(batch) if rank else batch)).skipped
     with pytest.raises(ampc.Error, match=r"support.py:\d+: .*outside" if rank else "another rank's batch"):  # noqa: PT012
         step(batch[0], batch[1] + 5 * rank)
-        step.state_dict()
+        if rank == 0:
+            step.state_dict()
+        step(*batch)
     assert_identical(model.state_dict(), before)
     assert not step(*batch).skipped
     return [(event.name, event.rank) for event in step.overflows]
@@ -325,6 +328,60 @@ def test_ranks_that_do_not_line_up_are_told_so_and_lose_nothing(on_both):
     assert on_both(disagreeing)[0] == [[0, 0, 0], pytest.approx([-0.1] * 3)]
 
 
+def drifting(rank, device):
+    model = mlp(device)
+    model.register_buffer("odd", torch.full((1,), rank, dtype=torch.float64, device=device).expand(3))
+    optimizer = torch.optim.Adam(model.parameters())
+    step = ampc.compile_step(classify, model, optimizer, process_group=dist.group.WORLD)
+    assert not model.odd.any()
+    batch, group = make_batch(device), optimizer.param_groups[0]
+    step(*batch)
+    group["lr"] = 0.1 + rank
+    with pytest.raises(ampc.Error, match="have different learning rates"):
+        step(*batch)
+    if rank:
+        group["lr"] = float("nan")
+        with pytest.raises(ampc.Error, match="nan"):
+            step(*batch)
+    group["lr"] = 0.1
+    step(*batch)
+    before = copy.deepcopy(model.state_dict())
+    if rank:
+        model[0].bias.detach().add_(1)
+    with pytest.raises(ampc.Error, match="hold different weights"):
+        step(*batch)
+    model[0].bias.detach().copy_(before["0.bias"])
+    step(*batch)
+    return training_state(model, optimizer)
+
+
+def test_ranks_do_not_drift_apart_unnoticed(on_both):
+    assert_identical(*on_both(drifting))
+
+
+def interrupted(rank):
+    model = mlp("cpu")
+    step, reduce = together(classify, model), dist.all_reduce
+    step(*make_batch("cpu"))
+
+    def interrupt_and_reduce(*args, **options):
+        signal.raise_signal(signal.SIGINT)
+        return reduce(*args, **options)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with (
+        mock.patch.object(dist, "all_reduce", interrupt_and_reduce if rank else reduce),
+        pytest.raises(KeyboardInterrupt) if rank else contextlib.nullcontext(),
+    ):
+        step(*make_batch("cpu"))
+    step(*make_batch("cpu"))
+    return model.state_dict()
+
+
+def test_ctrl_c_on_one_rank_waits_for_the_end_of_the_step(world_on):
+    assert_identical(*world_on("gloo").run(interrupted))
+
+
 def refusals(rank):
     model = mlp("cpu")
     with pytest.raises(ampc.Error, match=r"process_group must be a torch\.distributed\.ProcessGroup"):
@@ -334,15 +391,15 @@ def refusals(rank):
     wrapper = DistributedDataParallel(mlp("cpu"))
     wrapper.register_comm_hook(None, lambda state, bucket: None)
     with pytest.raises(ampc.Error, match="communication hooks"):
-        sgd_step(classify, wrapper)
+        sgd_step(classify, torch.compile(wrapper))
     alone = [dist.new_group([each]) for each in range(2)][rank]
     with pytest.raises(ampc.Error, match="must hold the same ranks"):
         together(classify, nn.SyncBatchNorm.convert_sync_batchnorm(mlp("cpu", norm=True), alone))(*make_batch("cpu"))
     return sgd_step(classify, mlp("cpu"), process_group=alone)(*make_batch("cpu")).skipped
 
 
-def test_what_a_step_cannot_heed_is_refused(pair_on):
-    assert pair_on("gloo").run(refusals) == (False, False)
+def test_what_a_step_cannot_heed_is_refused(world_on):
+    assert world_on("gloo").run(refusals) == (False, False)
 
 
 def one_dies(rank, where):
@@ -359,7 +416,7 @@ def one_dies(rank, where):
         return reduce(*args, **options)
 
     with (
-        mock.patch.object(dist, "all_reduce", reduce_or_die if rank else reduce),
+        mock.patch.object(dist, "all_reduce", reduce_or_die if rank == dist.get_world_size() - 1 else reduce),
         pytest.raises(ampc.Error) as found,
     ):
         step(*make_batch("cpu"))
@@ -367,13 +424,50 @@ def one_dies(rank, where):
     return str(found.value), int(step.state_dict()["controls"]["amp:counter"])
 
 
-@pytest.mark.parametrize("where", ["between steps", "within a step"])
-def test_a_killed_rank_gives_the_other_an_error(pair_on, where):
-    pair = pair_on("gloo")
-    pair.start(one_dies, where)
-    message, calls = pair.result_of(0)
-    assert re.search(r"test_distributed.py:\d+: cannot reach the other ranks", message)
-    assert calls == 1
+def subgroup_with_a_scheduler(rank):
+    group = dist.new_group([1, 2, 3])
+    if rank == 0:
+        return None
+
+    def begin():
+        torch.manual_seed(0)
+        model = mlp("cpu")
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+        return model, optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+
+    def compiled(model, optimizer, scheduler):
+        options = {"opt_level": "O0", "accumulate": 2, "scheduler": scheduler, "process_group": group}
+        return model, optimizer, scheduler, ampc.compile_step(classify, model, optimizer, **options)
+
+    reference, eager, eager_scheduler = begin()
+    parts = compiled(*begin())
+    batches = [make_batch("cpu", 9) for _ in range(6)]
+    for call, batch in enumerate(batches):
+        if call == 3:
+            saved, parts = through_a_file([part.state_dict() for part in parts]), compiled(*begin())
+            for part, state in zip(parts, saved, strict=True):
+                part.load_state_dict(state)
+        parts[-1](*(tensor.chunk(3)[rank - 1] for tensor in batch))
+        if call % 2:
+            eager_step(classify, reference, eager, *batches[call - 1 : call + 1])
+            eager_scheduler.step()
+    assert_same_weights(parts[0], reference)
+    return parts[0].state_dict()
+
+
+def test_three_ranks_of_four_resume_within_a_window(world_on):
+    _, first, *others = world_on("gloo", 4).run(subgroup_with_a_scheduler)
+    assert_identical(others, [first, first])
+
+
+@pytest.mark.parametrize(("size", "where"), [(2, "between steps"), (4, "within a step")])
+def test_a_killed_rank_gives_the_others_an_error(world_on, size, where):
+    world = world_on("gloo", size)
+    world.start(one_dies, where)
+    for rank in range(size - 1):
+        message, calls = world.result_of(rank)
+        assert re.search(r"test_distributed.py:\d+: cannot reach the other ranks", message)
+        assert calls == 1
 
 
 def test_the_example_trains_under_torchrun():

@@ -10,6 +10,7 @@ import sys
 import tempfile
 import threading
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -235,3 +236,40 @@ def test_what_only_looks_nested_is_accepted():
 def test_floor_division_is_no_comment():
     aliases = "".join(f"!t{index} = tensor<$(n // 2)xf32>\n" for index in range(200))
     assert _runtime.Program(aliases + CLASSIFIER, "sizes=n=4").slots
+
+
+def test_ctrl_c_within_a_step_leaves_the_schedule_in_step():
+    model = mlp("cpu")
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    step = ampc.compile_step(classify, model, optimizer, scheduler=scheduler)
+    increment = torch.autograd.graph.increment_version
+
+    def interrupt(tensors):
+        signal.raise_signal(signal.SIGINT)
+        increment(tensors)
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with mock.patch("torch.autograd.graph.increment_version", interrupt), pytest.raises(KeyboardInterrupt):
+        step(*make_batch("cpu"))
+    assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
+    assert int(step.state_dict()["controls"]["amp:counter"]) == scheduler.last_epoch == 1
+
+
+_UNDER_SIGNALS = """
+import signal, torch, ampc
+from torch import nn
+signal.signal(signal.SIGALRM, lambda *_: None)
+for model, shape in (nn.Linear(600, 300), (700, 600)), (nn.Conv1d(630, 70, 5, 2, 1, 3, groups=2), (2, 630, 300)):
+    step = ampc.compile_step(lambda model, x: model(x).square().mean(), model, torch.optim.SGD(model.parameters()))
+    x = torch.randn(shape)
+    step(x)
+    signal.setitimer(signal.ITIMER_REAL, 1e-3, 1e-3)
+    assert not any(step(x).skipped for _ in range(30))
+    signal.setitimer(signal.ITIMER_REAL, 0)
+"""
+
+
+def test_signals_corrupt_no_memory():
+    """In a process of its own, since pytest gives handlers another stack."""
+    assert subprocess.run([sys.executable, "-c", _UNDER_SIGNALS], check=False).returncode == 0

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <functional>
-#include <string_view>
 #include <utility>
 
 namespace ampc::runtime::cpu {
@@ -88,13 +87,6 @@ Owned<dnnl_primitive_desc> describe(const ConvolutionShape &shape,
   return {made, dnnl_primitive_desc_destroy};
 }
 
-bool isReference(dnnl_primitive_desc_t description) {
-  const char *name = nullptr;
-  check(dnnl_primitive_desc_query(description, dnnl_query_impl_info_str, 0,
-                                  static_cast<void *>(&name)));
-  return std::string_view(name).starts_with("ref");
-}
-
 } // namespace
 
 ConvolutionCall::ConvolutionCall(const ConvolutionShape &shape, int workers)
@@ -102,7 +94,8 @@ ConvolutionCall::ConvolutionCall(const ConvolutionShape &shape, int workers)
   SerialScope serial;
   auto description = describe(shape, operandType);
   if (operandType != AMPC_F32 &&
-      (!description || isReference(description.get()))) {
+      (!description ||
+       implementationOf(description.get()).starts_with("ref"))) {
     operandType = AMPC_F32;
     description = describe(shape, operandType);
   }

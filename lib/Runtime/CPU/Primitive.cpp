@@ -1,6 +1,7 @@
 #include "Primitive.h"
 #include "Simd.h"
 
+#include <csignal>
 #include <oneapi/dnnl/dnnl_debug.h>
 
 namespace ampc::runtime::cpu {
@@ -38,9 +39,23 @@ Owned<dnnl_primitive_attr> createAttributes(bool accumulates) {
   return attributes;
 }
 
+std::string_view implementationOf(dnnl_primitive_desc_t description) {
+  const char *name = nullptr;
+  check(dnnl_primitive_desc_query(description, dnnl_query_impl_info_str, 0,
+                                  static_cast<void *>(&name)));
+  return name;
+}
+
+/// oneDNN's plain GEMM makes a heap buffer its stack, so a signal's frame would
+/// overwrite what lies before that buffer.
+static bool movesTheStack(dnnl_primitive_desc_t description) {
+  std::string_view name = implementationOf(description);
+  return name.find("gemm") != name.npos && name.find("brg") == name.npos;
+}
+
 Primitive::Primitive(dnnl_primitive_desc_t description,
                      std::initializer_list<int> operands, int workers)
-    : names(operands) {
+    : names(operands), blocksSignals(movesTheStack(description)) {
   SerialScope serial;
   names.push_back(DNNL_ARG_SCRATCHPAD);
   auto memoryOf = [&](int name) {
@@ -71,8 +86,16 @@ void Primitive::run(Worker worker,
     check(dnnl_memory_set_data_handle(arguments[i].memory,
                                       const_cast<std::byte *>(pointer)));
   }
-  check(dnnl_primitive_execute(primitive.get(), binding.stream.get(),
-                               names.size(), arguments.data()));
+  sigset_t all, before;
+  if (blocksSignals) {
+    sigfillset(&all);
+    pthread_sigmask(SIG_BLOCK, &all, &before);
+  }
+  dnnl_status_t status = dnnl_primitive_execute(
+      primitive.get(), binding.stream.get(), names.size(), arguments.data());
+  if (blocksSignals)
+    pthread_sigmask(SIG_SETMASK, &before, nullptr);
+  check(status);
 }
 
 } // namespace ampc::runtime::cpu

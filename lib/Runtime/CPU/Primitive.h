@@ -6,6 +6,7 @@
 #include "Operation.h"
 
 #include <oneapi/dnnl/dnnl.h>
+#include <string_view>
 
 namespace ampc::runtime::cpu {
 
@@ -35,6 +36,9 @@ inline dnnl_data_type_t convertType(ampc_type type) {
 /// Asks for exact f32 and the caller's scratch memory. A primitive that
 /// `accumulates` adds to its result instead of overwriting it.
 Owned<dnnl_primitive_attr> createAttributes(bool accumulates);
+
+/// Such as "brgconv:avx2" or "ref:any".
+std::string_view implementationOf(dnnl_primitive_desc_t description);
 
 /// Who runs a primitive: an index below the number of workers that it was made
 /// for, and memory of its `scratchBytes`.
@@ -66,6 +70,7 @@ private:
   Owned<dnnl_primitive> primitive{nullptr, dnnl_primitive_destroy};
   std::vector<Binding> bindings;
   int64_t scratchSize = 0;
+  bool blocksSignals = false;
 };
 
 } // namespace ampc::runtime::cpu

@@ -100,6 +100,7 @@ def _sync_norm(
         table.narrow(1, 1 + width, width),
     )
     total = counts.reduce("sum", [0])
+    compare("gt", total, 1.0).require("a SyncBatchNorm needs more than one value for each channel")
     center = (centers * (counts / total)).reduce("sum", [0])
     variance = ((variances + (centers - center) * (centers - center)) * (counts / total)).reduce("sum", [0])
     result = _standardize(x, center.reshape(own_center.shape), variance.reshape(own_center.shape), weight, bias, eps)
