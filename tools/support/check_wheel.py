@@ -1,4 +1,4 @@
-"""Installs a wheel into a scratch environment that borrows only PyTorch, and uses it there."""
+"""Installs ampc into a scratch environment that borrows only PyTorch, and uses it there."""
 
 import argparse
 import shutil
@@ -12,14 +12,14 @@ from pathlib import Path
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("wheel", type=Path)
-    wheel = parser.parse_args().wheel.resolve()
+    parser.add_argument("source", help="a wheel or a git URL")
+    source = parser.parse_args().source
     with tempfile.TemporaryDirectory() as scratch:
         prefix = Path(scratch, "venv")
         venv.create(prefix, symlinks=True)
         python = prefix / "bin/python"
         install = [sys.executable, "-m", "pip", "--python", str(python), "install", "-q", "--no-deps", "--no-index"]
-        subprocess.run([*install, str(wheel)], check=True)
+        subprocess.run([*install, source], check=True)
 
         # Python does not read the .pth files of a folder that a .pth file names, so the checkout stays out of reach.
         site = Path(sysconfig.get_path("purelib", vars={"base": str(prefix)}))
