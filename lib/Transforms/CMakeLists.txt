@@ -22,6 +22,7 @@ ampc_compiler_library(ampc-transforms
   GeneralizeKernels.cpp
   InsertLossScaling.cpp
   InsertProbes.cpp
+  MultiplyTable.cpp
   PlanMemory.cpp
   PropagateLayout.cpp
   RecognizeAttention.cpp

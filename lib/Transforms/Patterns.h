@@ -31,6 +31,8 @@ struct PatternBuilder : TensorBuilder {
 
 mlir::LogicalResult recognizeAttention(MatmulOp mix,
                                        mlir::PatternRewriter &rewriter);
+mlir::LogicalResult multiplyTable(MatmulOp product,
+                                  mlir::PatternRewriter &rewriter);
 
 } // namespace ampc
 

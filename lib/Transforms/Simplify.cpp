@@ -139,6 +139,7 @@ struct SimplifyPass : impl::SimplifyBase<SimplifyPass> {
         .add(transposeOperands)
         .add(scatterOntoAddend)
         .add(recognizeAttention)
+        .add(multiplyTable)
         .add<ComputeBeforeBroadcast>(&getContext());
     FrozenRewritePatternSet patterns(std::move(rewrites));
     GreedyRewriteConfig config;
