@@ -87,11 +87,29 @@ Verdict::Verdict(TensorBuilder &b, UpdateOp update) : b(b), update(update) {
   sound = isForwardFinite & equal(faults.first, 0);
 }
 
+/// The same elements, in the order in which they lie. A convolution's gradient
+/// is a transpose, which is slow to read.
+static Tensor asStored(Tensor gradient) {
+  Operation *op = gradient.getDefiningOp();
+  TensorBuilder &b = gradient.getBuilder();
+  if (isa_and_present<TransposeOp, ReshapeOp>(op))
+    return asStored(b(op->getOperand(0)));
+  if (isa_and_present<arith::ExtFOp>(op))
+    return asStored(b(op->getOperand(0))).widened();
+  auto unscaled = dyn_cast_if_present<arith::MulFOp>(op);
+  auto factor =
+      unscaled ? unscaled.getRhs().getDefiningOp<BroadcastOp>() : BroadcastOp();
+  if (factor && shapeOf(factor.getSource()).empty())
+    return asStored(b(unscaled.getLhs())) * b(factor.getSource());
+  return gradient;
+}
+
 Tensor Verdict::inspect(ArrayRef<Tensor> gradients) {
   Tensor squares = norm.filled(-0.0);
   for (Tensor gradient : gradients) {
     b.setLoc(gradient.getLoc());
-    squares = squares + (gradient * gradient).reduceAll(Combiner::Sum);
+    Tensor elements = asStored(gradient);
+    squares = squares + (elements * elements).reduceAll(Combiner::Sum);
   }
   b.setLoc(update.getLoc());
   Tensor length = squares.apply<math::SqrtOp>();

@@ -48,6 +48,12 @@ amp.kernel @activation columns 128 (%x: memref<?xf32>, %y: memref<?xf32>) {
 // CHECK-LABEL: func.func @short_rows
 // CHECK-NOT: vector.load
 // CHECK: vector.maskedload {{.*}} into vector<4xf32>
+// Masks are slow before AVX-512, so there a short tail is narrower vectors.
+// AVX2-LABEL: func.func @short_rows
+// AVX2-NOT: masked
+// AVX2: vector.store {{.*}} vector<2xf32>
+// AVX2-NOT: masked
+// AVX2: memref.store
 amp.kernel @short_rows columns 3 (%x: memref<?xf32>, %y: memref<?xf32>) {
   %0 = amp.get %x[row * 5 + col] : memref<?xf32>
   amp.put %0, %y[row * 3 + col] : memref<?xf32>

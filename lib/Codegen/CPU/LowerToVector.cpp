@@ -45,8 +45,9 @@ namespace {
 class TileSchedule {
 public:
   TileSchedule(CodeBuilder &builder, const KernelAnalysis &analysis,
-               ValueRange arguments, int64_t width)
-      : builder(builder), analysis(analysis), width(width),
+               ValueRange arguments, int64_t lanes)
+      : builder(builder), analysis(analysis),
+        width(chooseWidth(analysis, lanes)), hasCheapMasks(lanes == 16),
         arguments(arguments.drop_back(kTileBounds)) {
     Term *fields[] = {&rowBegin, &rowEnd, &columnBegin, &columnEnd, &blockRows};
     for (auto [field, argument] :
@@ -94,7 +95,8 @@ private:
       row.write(write);
   }
 
-  /// Whole vectors, then a masked one. Returns the partial reductions.
+  /// Whole vectors, then a masked one or two narrower ones. Returns the partial
+  /// reductions.
   Terms emitSweep(const Emitter &row, size_t phase) {
     Terms partials =
         identitiesOf(builder, analysis.phases[phase].reductions, width);
@@ -109,6 +111,19 @@ private:
     if (!hasTail)
       return partials;
 
+    // Before AVX-512 a masked store takes dozens of cycles, or is no
+    // instruction.
+    auto tail = uint64_t(analysis.columns.value_or(0) % width);
+    if (!hasCheapMasks && tail > 0 && llvm::popcount(tail) <= 2 &&
+        partials.empty()) {
+      emitIf(wholeEnd < columnEnd, [&] {
+        for (uint64_t left = tail; left > 0; left -= llvm::bit_floor(left))
+          emitVector(row.atColumns(wholeEnd + int64_t(tail - left),
+                                   int64_t(llvm::bit_floor(left))),
+                     phase, {});
+      });
+      return partials;
+    }
     auto emitTail = [&](Term column, Terms carried) {
       Type i32 = builder.getI32Type();
       Term count = (columnEnd - column).convert<arith::TruncIOp>(i32);
@@ -147,6 +162,7 @@ private:
   CodeBuilder &builder;
   const KernelAnalysis &analysis;
   int64_t width;
+  bool hasCheapMasks;
   ValueRange arguments;
   Term rowBegin, rowEnd, columnBegin, columnEnd, blockRows;
   /// Where the current row's column sums go, and whether it is not their first.
@@ -194,9 +210,7 @@ struct LowerToVector : ampc::impl::LowerToVectorBase<LowerToVector> {
       function->setAttr(kSplitsColumns, builder.getUnitAttr());
 
     builder.setInsertionPointToStart(function.addEntryBlock());
-    TileSchedule(builder, analysis, function.getArguments(),
-                 chooseWidth(analysis, lanes))
-        .emit();
+    TileSchedule(builder, analysis, function.getArguments(), lanes).emit();
     func::ReturnOp::create(builder);
   }
 };
