@@ -1,155 +1,55 @@
 """Times a training step under ampc and under tuned PyTorch, in alternating rounds."""
 
 import argparse
-import ctypes.util
 import json
 import math
-import os
 import re
-import shutil
-import statistics
-import subprocess
 import sys
-import tempfile
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import asdict, dataclass, field
+from contextlib import ExitStack
 from pathlib import Path
-from typing import NoReturn
 
 import torch
 from tqdm import tqdm
 
-from benchmarks.contenders import CONTENDERS, ONLY_ON
+from benchmarks import floor
+from benchmarks.chart import chart
+from benchmarks.contenders import CONTENDERS, usual_contenders
+from benchmarks.others import EVERY_WORKLOAD, build
+from benchmarks.results import Result, summary
+from benchmarks.rounds import BenchError, Timing, Worker, run_rounds, start, tuning_of
 from benchmarks.workloads import WORKLOADS
 
 FORMAT_VERSION = 1
-WARM_UP_STEPS = 2  # Before every round: they refill the caches, and outlast the last contender's spinning threads.
-CACHE_VARIABLES = (
-    "AMPC_CACHE_DIR",
-    "XDG_CACHE_HOME",
-    "TORCHINDUCTOR_CACHE_DIR",
-    "TRITON_CACHE_DIR",
-    "CUDA_CACHE_PATH",
-    "TMPDIR",
-)
+SHORTEST_ROUND_MS = 200
 
 
-class BenchError(Exception):
-    """Why there is no result, worded for the user."""
+def time_contenders(workload: str, options: argparse.Namespace) -> list[Timing]:
+    def launch(contender: str, cleanup: ExitStack, cache: str = "") -> Worker:
+        command = [sys.executable, "-P", "-m", "benchmarks.worker", contender, workload, options.size]
+        command += [str(options.dropout), options.device, str(options.batches)]
+        tuning = tuning_of(contender) if options.device == "cpu" else {}
+        return Worker(f"{contender} on {workload}", command, tuning, cleanup, cache)
 
-
-def peer_tuning(contender: str) -> dict[str, str]:
-    """The environment without which PyTorch runs far below its best on a CPU."""
-    compiler = shutil.which("clang++-22")
-    allocator, openmp = map(ctypes.util.find_library, ("tcmalloc_minimal", "omp"))
-    if not (compiler and allocator and openmp):
-        raise BenchError("the peers need clang++-22 with its OpenMP library, and tcmalloc: install them")
-    # Clang's kernels bring a second pool of threads. Preloaded, its OpenMP runtime serves the rest of PyTorch too.
-    return {"CXX": compiler, "LD_PRELOAD": f"{allocator} {openmp}" if contender.startswith("compile") else allocator}
-
-
-class Worker:
-    """A contender's process, which starts with empty compilation caches."""
-
-    def __init__(self, label: str, command: list[str], tuning: dict[str, str], cleanup: ExitStack) -> None:
-        self.label = label
-        cache = cleanup.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-        environment = {**os.environ, **dict.fromkeys(CACHE_VARIABLES, cache), **tuning}
-        paths = [str(Path(__file__).resolve().parents[1]), os.environ.get("PYTHONPATH")]
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-        # Leaving the context closes the worker's input, which ends it.
-        self.process = cleanup.enter_context(
-            subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, bufsize=0)
-        )
-
-    def run(self, steps: int) -> tuple[float, float]:
-        """The seconds that one of the steps took on average, and the last loss."""
-        assert self.process.stdin
-        assert self.process.stdout
-        with suppress(BrokenPipeError):
-            self.process.stdin.write(b"%d\n" % steps)
-        line = self.process.stdout.readline()
-        if not line:
-            self._give_up("failed; its error is above")
-        reply = json.loads(line)
-        if not math.isfinite(reply["loss"]):
-            self._give_up(f"reached a loss of {reply['loss']}, so its time means nothing")
-        return reply["seconds"] / steps, reply["loss"]
-
-    def _give_up(self, reason: str) -> NoReturn:
-        self.process.communicate()  # Closes its input, and waits until it has left the device.
-        raise BenchError(f"{self.label} {reason}")
-
-
-@dataclass
-class Timing:
-    contender: str
-    first_step_seconds: float
-    first_loss: float
-    last_loss: float = math.nan
-    rounds_ms: list[float] = field(default_factory=list)  # one step's time in each round
-
-    @property
-    def median_ms(self) -> float:
-        return statistics.median(self.rounds_ms)
-
-
-def start(contender: str, worker: Worker) -> Timing:
-    timing = Timing(contender, *worker.run(1))
-    worker.run(WARM_UP_STEPS)  # Some compile again on the second step; none should do so in a round.
-    return timing
-
-
-def run_rounds(entries: list[tuple[Worker, Timing]], rounds: int, steps: int) -> None:
-    """Replaces each timing's rounds."""
-    for _, timing in entries:
-        timing.rounds_ms.clear()
-    for index in tqdm(range(rounds), desc="rounds", leave=False, disable=None):
-        first = index % len(entries)
-        for worker, timing in entries[first:] + entries[:first]:
-            worker.run(WARM_UP_STEPS)
-            seconds, timing.last_loss = worker.run(steps)
-            timing.rounds_ms.append(1000 * seconds)
-
-
-def measure(workload: str, options: argparse.Namespace) -> list[Timing]:
     with ExitStack() as cleanup:
         entries = []
         for contender in tqdm(options.contenders, desc=f"{workload}: first steps", leave=False, disable=None):
-            command = [sys.executable, "-P", "-m", "benchmarks.worker"]
-            command += [contender, workload, options.size, str(options.dropout), options.device]
-            tuning = peer_tuning(contender) if contender != "ampc" and options.device == "cpu" else {}
-            worker = Worker(f"{contender} on {workload}", command, tuning, cleanup)
+            worker = launch(contender, cleanup)
             entries.append((worker, start(contender, worker)))
-        run_rounds(entries, options.rounds, options.steps)
+        steps = options.steps or max(3, math.ceil(SHORTEST_ROUND_MS / min(timing.median_ms for _, timing in entries)))
+        run_rounds(entries, options.rounds, steps)
+        for worker, timing in entries:
+            timing.peak_mib = worker.measure_memory()
+            if timing.contender not in ("eager", "autocast"):
+                with ExitStack() as brief:
+                    timing.warm_first_step_seconds = launch(timing.contender, brief, worker.cache).run(1)[0]
         return [timing for _, timing in entries]
 
 
-def speedups(timings: list[Timing]) -> list[float | None]:
-    """Each contender's speed over that of the fastest peer, if a peer ran."""
-    best = min((timing.median_ms for timing in timings if timing.contender != "ampc"), default=None)
-    return [best and best / timing.median_ms for timing in timings]
-
-
-def table(workload: str, timings: list[Timing]) -> str:
-    rows = [(workload, "median, ms", "range, ms", "speed / best peer", "first step, s", "first loss", "last loss")]
-    rows += [
-        (
-            timing.contender,
-            f"{timing.median_ms:.1f}",
-            f"{min(timing.rounds_ms):.1f} to {max(timing.rounds_ms):.1f}",
-            f"{speedup:.2f}" if speedup else "-",
-            f"{timing.first_step_seconds:.1f}",
-            f"{timing.first_loss:.3f}",
-            f"{timing.last_loss:.3f}",
-        )
-        for timing, speedup in zip(timings, speedups(timings), strict=True)
-    ]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [[row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in rows]
-    lines.insert(1, ["-" * widths[0], *(":".rjust(width, "-") for width in widths[1:])])
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+def measure(workload: str, options: argparse.Namespace) -> Result:
+    timings = time_contenders(workload, options)
+    flops = options.batches * floor.matrix_flops(build(workload, options.size, options.dropout, options.device))
+    return Result(workload, timings, flops, floor.peak_flops(options.device))
 
 
 def hardware(device: str) -> str:
@@ -160,49 +60,61 @@ def hardware(device: str) -> str:
 
 
 def run(options: argparse.Namespace) -> None:
-    setting = {name: getattr(options, name) for name in ("size", "device", "dropout", "rounds", "steps")}
+    setting = {name: getattr(options, name) for name in ("size", "batches", "device", "dropout", "rounds", "steps")}
     setting |= {"hardware": hardware(options.device), "torch": str(torch.__version__)}
-    print(", ".join(f"{name} {value}" for name, value in setting.items()), flush=True)
-    results = {}
+    print(", ".join(f"{name} {value}" for name, value in setting.items() if value is not None), flush=True)
+    results = []
     for workload in options.workloads:
-        timings = measure(workload, options)
-        print(f"\n{table(workload, timings)}", flush=True)
-        results[workload] = [
-            {**asdict(timing), "median_ms": timing.median_ms, "speed_over_best_peer": speedup}
-            for timing, speedup in zip(timings, speedups(timings), strict=True)
-        ]
+        results.append(measure(workload, options))
+        print(f"\n{results[-1].table()}", flush=True)
         if options.json:
-            document = {"version": FORMAT_VERSION, **setting, "workloads": results}
+            document = {
+                "version": FORMAT_VERSION,
+                **setting,
+                "workloads": {result.workload: result.rows() for result in results},
+                "floors": {result.workload: result.floor() for result in results},
+            }
             options.json.write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
+        if options.chart:
+            options.chart.write_text(chart(results, setting["hardware"]), encoding="utf-8")
+    if len(results) > 1:
+        print(f"\n{summary(results)}")
 
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="tools/dev bench", description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=["gpt"], help=f"of {', '.join(WORKLOADS)} (default: gpt)")
+    parser.add_argument(
+        "workloads", nargs="*", default=list(WORKLOADS), help=f"of {', '.join(EVERY_WORKLOAD)} (default: the first six)"
+    )
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="default: cpu")
     parser.add_argument("--size", choices=("tiny", "cpu", "gpu"), help="default: cpu, or gpu on cuda")
     parser.add_argument("--dropout", type=float, default=0.1, help="default: 0.1")
     parser.add_argument(
-        "--contenders", nargs="+", choices=CONTENDERS, metavar="NAME", help=f"of {', '.join(CONTENDERS)} (default: all)"
+        "--contenders",
+        nargs="+",
+        choices=CONTENDERS,
+        metavar="NAME",
+        help=f"of {', '.join(CONTENDERS)} (default: all that suit the device)",
     )
     parser.add_argument("--rounds", type=int, default=7, help="default: 7")
-    parser.add_argument("--steps", type=int, default=5, help="timed steps in a round (default: 5)")
+    parser.add_argument("--steps", type=int, help="timed steps in a round (default: 3, or more to fill 0.2 s)")
+    parser.add_argument("--batches", type=int, default=1, help="makes the batch this many times as large")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw the step times here, as SVG")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results, with every round, here")
     options = parser.parse_args(arguments)
 
     on_cuda = options.device == "cuda"
     options.size = options.size or ("gpu" if on_cuda else "cpu")
-    options.contenders = options.contenders or [
-        name for name in CONTENDERS if ONLY_ON.get(name) in (None, options.device)
-    ]
-    if unknown := [name for name in options.workloads if name not in WORKLOADS]:
-        parser.error(f"no workload is named {unknown[0]}; choose from {', '.join(WORKLOADS)}")
-    if options.rounds < 1 or options.steps < 1:
-        parser.error("--rounds and --steps must be at least 1")
+    options.contenders = options.contenders or usual_contenders(options.device)
+    if unknown := [name for name in options.workloads if name not in EVERY_WORKLOAD]:
+        parser.error(f"no workload is named {unknown[0]}; choose from {', '.join(EVERY_WORKLOAD)}")
+    if any(count is not None and count < 1 for count in (options.rounds, options.steps, options.batches)):
+        parser.error("--rounds, --steps and --batches must be at least 1")
     if not 0 <= options.dropout < 1:
         parser.error("--dropout must be at least 0 and below 1")
-    if options.json and (options.json.is_dir() or not options.json.parent.is_dir()):
-        parser.error(f"--json must name a file in a folder that exists, and {options.json} does not")
+    for flag, path in (("--json", options.json), ("--chart", options.chart)):
+        if path and (path.is_dir() or not path.parent.is_dir()):
+            parser.error(f"{flag} must name a file in a folder that exists, and {path} does not")
     if on_cuda and not torch.cuda.is_available():
         parser.error("--device is cuda, but PyTorch finds no CUDA device")
     return options

@@ -1,5 +1,6 @@
 """The ways to run one training step of a workload: ampc, and PyTorch at its best."""
 
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import SupportsFloat
@@ -28,10 +29,11 @@ def pytorch_step(
     autocast: bool = True,
     inductor: dict[str, bool] | None = None,
     compile_update: bool = False,
+    backend: str | None = None,
 ) -> Step:
-    """With `inductor` options, the model and its loss go through torch.compile."""
+    """With `inductor` options or another `backend`, the model and its loss go through torch.compile."""
     model, batch, loss_fn = workload.model, workload.batch, workload.loss_fn
-    if any(isinstance(module, nn.Conv2d) for module in model.modules()):
+    if backend is None and any(isinstance(module, nn.Conv2d) for module in model.modules()):
         model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         batch = tuple(x.contiguous(memory_format=torch.channels_last) if x.dim() == 4 else x for x in batch)
     parameters = list(model.parameters())
@@ -43,10 +45,10 @@ def pytorch_step(
             nn.utils.clip_grad_norm_(parameters, workload.max_grad_norm, foreach=True)
         optimizer.step()
 
-    if inductor is not None:
+    if inductor is not None or backend:
         # Or a warning in Hugging Face's models breaks the graph just before the loss, which then is not fused.
         torch._dynamo.config.ignore_logging_functions.add(transformers.logging.warning_once)
-        loss_fn = torch.compile(loss_fn, options=dict(inductor))
+        loss_fn = torch.compile(loss_fn, backend=backend or "inductor", options=dict(inductor or {}))
     apply_update = torch.compile(update) if compile_update else update
 
     def step() -> Tensor:
@@ -63,10 +65,31 @@ def pytorch_step(
 CONTENDERS: dict[str, Callable[[Workload], Step]] = {
     "eager": partial(pytorch_step, autocast=False),
     "autocast": pytorch_step,
+    "compile-fp32": partial(pytorch_step, autocast=False, inductor={}),
     "compile": partial(pytorch_step, inductor={}),
     "compile-cpp": partial(pytorch_step, inductor={"cpp_wrapper": True}),
     "compile-update": partial(pytorch_step, inductor={}, compile_update=True),
     "compile-graphs": partial(pytorch_step, inductor={"triton.cudagraphs": True}),
+    "ampc-backend": partial(pytorch_step, backend="ampc"),
     "ampc": ampc_step,
 }
-ONLY_ON = {"compile-graphs": "cuda"}
+
+
+def usual_contenders(device: str) -> list[str]:
+    """Where PyTorch has no bf16 kernels, its autocast is many times slower than fp32, and fails on an LSTM."""
+    if device == "cuda":
+        return list(CONTENDERS)
+    if torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        return [name for name in CONTENDERS if name != "compile-graphs"]
+    return ["eager", "compile-fp32", "ampc-backend", "ampc"]
+
+
+def is_peer(contender: str) -> bool:
+    return not contender.startswith("ampc")
+
+
+def forget_programs() -> None:
+    """Drops what contenders keep for the whole process."""
+    torch.compiler.reset()
+    if passes := sys.modules.get("ampc._passes"):
+        passes._shared.cache_clear()

@@ -1,13 +1,19 @@
 """The benchmark: every contender does the same work, and the figures follow from the rounds."""
 
+import dataclasses
 import json
+import re
+from xml.etree import ElementTree
 
 import pytest
 import torch
 
-from benchmarks import compare
+from benchmarks import compare, floor, plans
+from benchmarks.chart import chart
 from benchmarks.contenders import CONTENDERS
-from benchmarks.workloads import gpt
+from benchmarks.results import Result, summary
+from benchmarks.rounds import Timing
+from benchmarks.workloads import Workload, gpt
 
 
 def test_contenders_make_the_same_updates():
@@ -29,32 +35,55 @@ def test_torch_compile_sees_the_model_and_its_loss_as_one_graph(monkeypatch):
         graphs.append(graph)
         return graph
 
-    monkeypatch.setattr(torch, "compile", lambda function, options: compile_function(function, backend=backend))
+    monkeypatch.setattr(torch, "compile", lambda function, **_: compile_function(function, backend=backend))
     CONTENDERS["compile"](gpt("tiny", 0.1))()
     assert len(graphs) == 1
 
 
-def test_speed_is_relative_to_the_peer_with_the_best_median():
+def test_ratios_are_to_the_peer_with_the_best_median():
     timings = [
-        compare.Timing("eager", 1, 9, 8, [10, 400, 500]),
-        compare.Timing("compile", 40, 9, 8, [210, 190, 200]),
-        compare.Timing("ampc", 5, 9, 8, [100, 900, 100]),
+        Timing("eager", 1, 9, 8, [10, 400, 500], None, 800),
+        Timing("compile", 40, 9, 8, [210, 190, 200], 4, 250),
+        Timing("ampc-backend", 6, 9, 8, [160], 3, 300),
+        Timing("ampc", 5, 9, 8, [100, 900, 100], 2, 200),
     ]
-    assert compare.speedups(timings) == [0.5, 1, 2]
-    cells = [cell.strip() for cell in compare.table("gpt", timings).splitlines()[-1].split("|")[1:-1]]
-    assert cells == ["ampc", "100.0", "100.0 to 900.0", "2.00", "5.0", "9.000", "8.000"]
+    result = Result("<gpt>", timings, matrix_flops=10**10, peak_flops=2e11)
+    assert [row["speed_over_best_peer"] for row in result.rows()] == [0.5, 1, 1.25, 2]
+    assert list(result.ratios().values()) == [2, 1.25, 2, 0.25, 0.8, 0.125, 0.5]
+    cells = [cell.strip() for cell in result.table().splitlines()[5].split("|")[1:-1]]
+    assert cells == ["ampc", "100.0", "100.0 to 900.0", "2.00", "2.00", "200", "5.0", "2.0", "9.000", "8.000"]
+    slower = dataclasses.replace(result, timings=[*timings[:3], Timing("ampc", 5, 9, 8, [400])])
+    assert re.search(r"\| speed / best peer +\| +2\.00 \| +0\.50 \| +1\.00 \|", summary([result, slower]))
+    bars = ElementTree.fromstring(chart([result], "a CPU")).findall("{*}rect[@x]")
+    assert [int(bar.get("width")) for bar in bars] == [440, 352, 220]
+
+
+def test_the_floor_counts_both_passes_of_a_recurrent_layer():
+    rnn = torch.nn.LSTM(3, 5)
+    workload = Workload(rnn, torch.optim.SGD, lambda model, x: model(x)[0].sum(), (torch.randn(7, 2, 3),))
+    # The input and the first hidden state need no gradient.
+    assert floor.matrix_flops(workload) == 2 * 2 * 20 * (2 * 7 * 3 + (3 * 7 - 1) * 5)
+
+
+def test_a_plan_needs_no_device():
+    assert "amp.matmul" in plans.source_of("gpt", "tiny")
 
 
 def test_a_run_writes_every_round(tmp_path, capsys):
     path = tmp_path / "results.json"
-    compare.main(["--size", "tiny", "--rounds", "2", "--steps", "1", "--json", str(path), "--contenders", "ampc"])
+    compare.main(
+        ["gpt", "--size", "tiny", "--rounds", "2", "--steps", "1", "--json", str(path), "--contenders", "ampc"]
+    )
     document = json.loads(path.read_text())
     (result,) = document["workloads"]["gpt"]
     assert document["version"] == 1
     assert len(result["rounds_ms"]) == 2
     assert result["last_loss"] < result["first_loss"]
     assert result["speed_over_best_peer"] is None
-    assert f"{result['median_ms']:.1f}" in capsys.readouterr().out
+    assert result["warm_first_step_seconds"] > 0
+    assert result["peak_mib"] is not None
+    assert 0 < document["floors"]["gpt"]["ms"] < result["median_ms"]
+    assert f"{result['median_ms']:.3f}" in capsys.readouterr().out
 
 
 def test_an_untuned_peer_is_refused(monkeypatch):

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from dataclasses import asdict
 from typing import Any
 
-from benchmarks.compare import BenchError, Timing, Worker, run_rounds, start
+from benchmarks.rounds import BenchError, Timing, Worker, run_rounds, start
 from gpu_check.jobs import Job, save
 
 

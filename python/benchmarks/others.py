@@ -1,0 +1,55 @@
+"""Workloads beside the six: one that is all overhead, and two that nothing was tuned on."""
+
+import dataclasses
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+import torchvision
+import transformers
+from torch import Tensor, nn
+
+from benchmarks.workloads import WORKLOADS, Workload
+
+_adamw = partial(torch.optim.AdamW, lr=3e-4)
+
+
+def _classify(model: nn.Module, x: Tensor, labels: Tensor) -> Tensor:
+    return F.cross_entropy(model(x), labels)
+
+
+def mlp(size: str, dropout: float) -> Workload:
+    model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64))
+    return Workload(model, _adamw, _classify, (torch.randn(8, 64), torch.randint(64, (8,))))
+
+
+def llama(size: str, dropout: float) -> Workload:
+    layers, width, rows, steps = {"tiny": (1, 64, 2, 16), "cpu": (4, 320, 4, 192), "gpu": (12, 1024, 8, 1024)}[size]
+    config = transformers.LlamaConfig(
+        num_hidden_layers=layers,
+        hidden_size=width,
+        intermediate_size=3 * width,
+        num_attention_heads=width // 64,
+        vocab_size=4000,
+        use_cache=False,
+    )
+    tokens = torch.randint(4000, (rows, steps))
+    model = transformers.LlamaForCausalLM(config)
+    return Workload(model, _adamw, lambda m, x: m(input_ids=x, labels=x).loss, (tokens,), 1.0)
+
+
+def mobilenet(size: str, dropout: float) -> Workload:
+    rows, side = {"tiny": (2, 32), "cpu": (16, 128), "gpu": (256, 224)}[size]
+    batch = torch.randn(rows, 3, side, side), torch.randint(1000, (rows,))
+    return Workload(torchvision.models.mobilenet_v2(dropout=dropout), _adamw, _classify, batch)
+
+
+EVERY_WORKLOAD = WORKLOADS | {build.__name__: build for build in (mlp, llama, mobilenet)}
+
+
+def build(name: str, size: str, dropout: float, device: str, batches: int = 1) -> Workload:
+    """The same weights and batch in every process. The batch is repeated `batches` times."""
+    torch.manual_seed(0)
+    workload = EVERY_WORKLOAD[name](size, dropout)
+    workload.model.to(device).train()
+    return dataclasses.replace(workload, batch=tuple(torch.cat([x] * batches).to(device) for x in workload.batch))

@@ -1,0 +1,39 @@
+"""Counts the launches and the bytes of each workload's step on CUDA, from its plan: `python -m benchmarks.plans`.
+
+It needs no GPU, and times nothing.
+"""
+
+import torch
+
+import ampc
+from ampc import _runtime, _tree
+from ampc._capture.symbols import Symbols
+from ampc._plans import shapes_of
+from benchmarks.others import build
+from benchmarks.results import markdown
+from benchmarks.workloads import WORKLOADS
+
+
+def source_of(name: str, size: str) -> str:
+    workload = build(name, size, 0.1, "cpu")
+    optimizer = workload.make_optimizer(workload.model.parameters())
+    step = ampc.compile_step(workload.loss_fn, workload.model, optimizer, max_grad_norm=workload.max_grad_norm)
+    tensors: list[torch.Tensor] = []
+    structure = _tree.flatten(workload.batch, tensors)
+    return step._capture(structure, tensors, Symbols(shapes_of(tensors)))[1]
+
+
+def main() -> None:
+    rows: list[tuple[str, ...]] = [("", "commands", "unfused", "GB moved", "unfused", "scratch, GB", "unfused")]
+    for name in WORKLOADS:
+        source = source_of(name, "gpu")
+        plans = [_runtime.explain(source, f"target=sm_90 fusion={fuses}") for fuses in ("true", "false")]
+        counts = [str(len(plan["commands"])) for plan in plans]
+        moved = [sum(command["bytes"] for command in plan["commands"]) for plan in plans]
+        scratch = [next(part["bytes"] for part in plan["memory"] if part["part"] == "scratch") for plan in plans]
+        rows.append((f"`{name}`", *counts, *(f"{count / 1e9:.1f}" for count in moved + scratch)))
+    print(markdown(rows))
+
+
+if __name__ == "__main__":
+    main()
