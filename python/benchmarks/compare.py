@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import torch
+import transformers
 from tqdm import tqdm
 
 from benchmarks import floor
@@ -47,9 +48,11 @@ def time_contenders(workload: str, options: argparse.Namespace) -> list[Timing]:
 
 
 def measure(workload: str, options: argparse.Namespace) -> Result:
+    # The better of two, since a virtual machine may lose a core for seconds.
+    peak = floor.peak_flops(options.device)
     timings = time_contenders(workload, options)
     flops = options.batches * floor.matrix_flops(build(workload, options.size, options.dropout, options.device))
-    return Result(workload, timings, flops, floor.peak_flops(options.device))
+    return Result(workload, timings, flops, max(peak, floor.peak_flops(options.device)))
 
 
 def hardware(device: str) -> str:
@@ -60,6 +63,7 @@ def hardware(device: str) -> str:
 
 
 def run(options: argparse.Namespace) -> None:
+    transformers.logging.set_verbosity_error()
     setting = {name: getattr(options, name) for name in ("size", "batches", "device", "dropout", "rounds", "steps")}
     setting |= {"hardware": hardware(options.device), "torch": str(torch.__version__)}
     print(", ".join(f"{name} {value}" for name, value in setting.items() if value is not None), flush=True)

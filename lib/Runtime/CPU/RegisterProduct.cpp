@@ -23,7 +23,8 @@ AMPC_INLINE static inline void multiplyTile(Matrix lhs, Panels rhs, Matrix out,
     asm("" : "+r"(factors[row]));
   }
   const float *terms = rhs.data;
-#pragma unroll 4
+  // Unrolled, it runs out of registers.
+#pragma nounroll
   for (int64_t step = 0; step < depth; ++step) {
     auto term = load<Floats>(terms);
 #pragma unroll
