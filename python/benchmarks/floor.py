@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -57,13 +58,22 @@ def peak_flops(device: str) -> float:
     return _cuda_peak() if device == "cuda" else _cpu_peak()
 
 
+def _convolution_gradient_flops(output: torch.Size, image: torch.Size, weight: torch.Size, *rest: Any, **_: Any) -> int:
+    """PyTorch's own count for the weight's gradient forgets the groups."""
+    *_others, is_transposed, _padding, _groups, wanted = rest
+    positions = image if is_transposed else output
+    return 2 * positions[0] * positions[2:].numel() * weight.numel() * sum(map(bool, wanted[:2]))
+
+
 def matrix_flops(workload: Workload) -> int:
     """Of both passes, as PyTorch counts them. It has no count for the fused forms of attention and LSTMs."""
     with (
         torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
         torch.backends.cudnn.flags(enabled=False),
         sdpa_kernel(SDPBackend.MATH),
-        FlopCounterMode(display=False) as counter,
+        FlopCounterMode(
+            display=False, custom_mapping={torch.ops.aten.convolution_backward: _convolution_gradient_flops}
+        ) as counter,
     ):
         workload.loss_fn(workload.model, *workload.batch).backward()
     return int(counter.get_total_flops())

@@ -65,6 +65,14 @@ def test_the_floor_counts_both_passes_of_a_recurrent_layer():
     assert floor.matrix_flops(workload) == 2 * 2 * 20 * (2 * 7 * 3 + (3 * 7 - 1) * 5)
 
 
+def test_the_floor_heeds_a_convolutions_groups():
+    layer, x = torch.nn.Conv1d(6, 6, 3, groups=6), torch.randn(2, 6, 7, requires_grad=True)
+    assert (
+        floor.matrix_flops(Workload(layer, torch.optim.SGD, lambda model, x: model(x).sum(), (x,)))
+        == 3 * 2 * 2 * 5 * 18
+    )
+
+
 def test_a_plan_needs_no_device():
     assert "amp.matmul" in plans.source_of("gpt", "tiny")
 
