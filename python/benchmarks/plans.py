@@ -24,14 +24,16 @@ def source_of(name: str, size: str) -> str:
 
 
 def main() -> None:
-    rows: list[tuple[str, ...]] = [("", "commands", "unfused", "GB moved", "unfused", "scratch, GB", "unfused")]
+    rows: list[tuple[str, ...]] = [("", "commands", "unfused", "GB moved", "unfused", "arena, GB", "unfused")]
     for name in WORKLOADS:
         source = source_of(name, "gpu")
         plans = [_runtime.explain(source, f"target=sm_90 fusion={fuses}") for fuses in ("true", "false")]
         counts = [str(len(plan["commands"])) for plan in plans]
         moved = [sum(command["bytes"] for command in plan["commands"]) for plan in plans]
-        scratch = [next(part["bytes"] for part in plan["memory"] if part["part"] == "scratch") for plan in plans]
-        rows.append((f"`{name}`", *counts, *(f"{count / 1e9:.1f}" for count in moved + scratch)))
+        arena = [
+            next(part["bytes"] for part in plan["memory"] if part["part"].startswith("activations")) for plan in plans
+        ]
+        rows.append((f"`{name}`", *counts, *(f"{count / 1e9:.1f}" for count in moved + arena)))
     print(markdown(rows))
 
 
