@@ -27,14 +27,14 @@ def chart(results: Sequence[Result], hardware: str) -> str:
             parts.append(f'<rect x="{_LEFT}" y="{y}" width="{length:.0f}" height="{_BAR - 2}" fill="{colour}"/>')
             parts.append(_text(_LEFT + length + 6, y + _BAR - 4, f"{timing.median_ms:.3g} ms, {timing.contender}"))
             y += _BAR
-        parts.append(f'<path d="M{_LEFT + result.floor_ms * scale:.0f} {top - 2}V{y}" stroke="#000"/>')
+        parts.append(f'<path d="M{_LEFT + result.floor_ms * scale:.0f} {top - 2}v{_BAR + 2}" stroke="#000"/>')
         y += _GAP
     return "\n".join(
         [
             f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{y}" font-family="sans-serif" '
             'font-size="12"><rect width="100%" height="100%" fill="#fff"/>',
             _text(10, 18, f"One training step on {hardware}. Shorter is better.", 'font-weight="bold"'),
-            _text(10, 33, "Grey is the fastest PyTorch peer. The line is the matrix work at the machine's peak."),
+            _text(10, 33, "Grey is the fastest PyTorch peer. The tick is the plain matrix work at the machine's peak."),
             *parts,
             "</svg>\n",
         ]
