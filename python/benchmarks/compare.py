@@ -29,8 +29,7 @@ def time_contenders(workload: str, options: argparse.Namespace) -> list[Timing]:
     def launch(contender: str, cleanup: ExitStack, cache: str = "") -> Worker:
         command = [sys.executable, "-P", "-m", "benchmarks.worker", contender, workload, options.size]
         command += [str(options.dropout), options.device, str(options.batches)]
-        tuning = tuning_of(contender) if options.device == "cpu" else {}
-        return Worker(f"{contender} on {workload}", command, tuning, cleanup, cache)
+        return Worker(f"{contender} on {workload}", command, options.tunings.get(contender, {}), cleanup, cache)
 
     with ExitStack() as cleanup:
         entries = []
@@ -64,6 +63,7 @@ def hardware(device: str) -> str:
 
 def run(options: argparse.Namespace) -> None:
     transformers.logging.set_verbosity_error()
+    options.tunings = {name: tuning_of(name) for name in options.contenders if options.device == "cpu"}
     setting = {name: getattr(options, name) for name in ("size", "batches", "device", "dropout", "rounds", "steps")}
     setting |= {"hardware": hardware(options.device), "torch": str(torch.__version__)}
     print(", ".join(f"{name} {value}" for name, value in setting.items() if value is not None), flush=True)

@@ -1,6 +1,7 @@
 """The least time that a step's matrix work takes on this machine."""
 
 import ctypes
+import shutil
 import subprocess
 import tempfile
 import time
@@ -13,6 +14,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+from benchmarks.rounds import BenchError
 from benchmarks.workloads import Workload
 
 _TRIES = 10
@@ -27,6 +29,8 @@ def _best_rate(work: Callable[[], float]) -> float:
 
 
 def _cpu_peak() -> float:
+    if not shutil.which("clang-22"):
+        raise BenchError("the floor needs clang-22: install it")
     with tempfile.TemporaryDirectory() as folder:
         source, built = Path(__file__).with_name("peak.c"), Path(folder) / "peak.so"
         subprocess.run(["clang-22", "-O2", "-march=native", "-shared", "-fPIC", source, "-o", built], check=True)
