@@ -1,6 +1,7 @@
 """Runs a compiled step's sums over the ranks on `torch.distributed`."""
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -21,16 +22,19 @@ class Sums:
         self._pending: dict[int, Work] = {}
         self._comparison: Comparison | None = None
         self._failure: BaseException | None = None
-        self._callbacks = CRanks(None, self._callback(self._start), self._callback(self._finish))
+        self._callbacks = CRanks(None, self._callback(Sums._start), self._callback(Sums._finish))
         trainer.set_ranks(self._callbacks)
 
-    def _callback(self, phase: Callable[[int, int], None]) -> Any:
+    def _callback(self, phase: Callable[["Sums", int, int], None]) -> Any:
+        # A cycle would keep the trainer's memory until the next garbage collection.
+        sums = weakref.proxy(self)
+
         def run(_context: None, request: Any) -> None:
             try:
-                phase(request[0].data, request[0].count)
+                phase(sums, request[0].data, request[0].count)
                 request[0].succeeded = 1
             except BaseException as failure:  # No exception can pass through the C API, not even Ctrl-C.
-                self._failure = failure
+                sums._failure = failure
 
         return SUM_PHASE(run)
 

@@ -109,7 +109,7 @@ class Loan:
     def __init__(self, card, address, size):
         self._driver, self.size = card.driver, size
         self._region = card.driver.simLend(address, size, _DEVICE)
-        weakref.finalize(self, card.driver.simReclaim, self._region)
+        self.end = weakref.finalize(self, card.driver.simReclaim, self._region)
 
     def clobber(self):
         self._driver.simClobber(self._region)
@@ -154,6 +154,12 @@ class Library:
         loan = self._lend(tensor)
         self._library.ampc_trainer_bind(trainer, name, tensor)
         self._bound.setdefault(trainer.value, {})[name] = loan
+
+    def bind(self, trainer, name, tensor, real=_runtime.Trainer.bind):
+        """A loan ends when its memory is freed. It would otherwise take the accesses meant for the next owner."""
+        real(trainer, name, tensor)
+        if loan := self._bound.get(trainer.handle.value, {}).get(name.encode()):
+            weakref.finalize(tensor.untyped_storage(), loan.end)
 
     def ampc_trainer_load(self, trainer, program):
         self._allocated.clear()
@@ -245,6 +251,7 @@ def simulated_card(folder=BUILT):
         mock.patch.object(_backend, "backend_of", card.backend_of),
         mock.patch.object(_library, "library", return_value=card.library),
         mock.patch.object(_runtime, "library", return_value=card.library),
+        mock.patch.object(_runtime.Trainer, "bind", lambda *arguments: card.library.bind(*arguments)),
         mock.patch.object(_passes, "library", return_value=card.library),
         mock.patch.object(_passes, "_shared", functools.cache(_passes._Shared)),
     ):

@@ -2,12 +2,14 @@
 
 import contextlib
 import copy
+import gc
 import itertools
 import os
 import re
 import signal
 import subprocess
 import sys
+import weakref
 from unittest import mock
 
 import pytest
@@ -183,6 +185,23 @@ def test_both_make_the_repair_that_one_needs(on_both):
     first, second = on_both(one_needs_a_repair)
     assert_identical(first[0], second[0])
     assert first[1:] == second[1:] == ([True, False], {"#0": "widen-result"})
+
+
+def drops_its_step(_rank, device):
+    step = together(classify, mlp(device))
+    assert not step(*make_batch(device)).skipped
+    trainer = weakref.ref(step._session.trainer)
+    gc.collect()
+    gc.disable()
+    try:
+        del step
+        return trainer() is None
+    finally:
+        gc.enable()
+
+
+def test_a_dropped_step_frees_its_memory_at_once(on_both):
+    assert on_both(drops_its_step) == (True, True)
 
 
 def one_has_bad_data(rank, device):
