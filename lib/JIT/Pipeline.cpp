@@ -78,6 +78,9 @@ static void addTraining(Passes &passes, const Options &options, OptLevel level,
     passes.push_back(createCheckOverflow());
   passes.push_back(createDifferentiate());
   passes.push_back(createInsertLossScaling());
+  // Ranks sum whole gradients.
+  if (options.ranks == 1)
+    passes.push_back(createCompactGradients());
   passes.push_back(options.exposeGradients
                        ? createExposeGradients()
                        : createExpandOptimizer({level, dtype, options.ranks,
@@ -129,6 +132,7 @@ static Passes graphPasses(const Options &options) {
   passes.push_back(
       createSplitBackward({llvm::to_vector(options.unusedOutputs)}));
   passes.push_back(createFuse({!options.fusion}));
+  passes.push_back(createShortenLives());
   if (options.target != "cpu" && options.fusion)
     passes.push_back(createBatchLaunches());
   passes.push_back(createPlanMemory());

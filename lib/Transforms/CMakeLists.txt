@@ -8,6 +8,7 @@ ampc_compiler_library(ampc-transforms
   CheckOverflow.cpp
   ChoosePrecision.cpp
   CollectProbes.cpp
+  CompactGradients.cpp
   Decompose.cpp
   Differentiate.cpp
   ExpandAttention.cpp
@@ -28,6 +29,7 @@ ampc_compiler_library(ampc-transforms
   RecognizeAttention.cpp
   ReportFaults.cpp
   SavedValues.cpp
+  ShortenLives.cpp
   Simplify.cpp
   SizeFormula.cpp
   Specialize.cpp

@@ -90,6 +90,14 @@ private:
 };
 } // namespace
 
+/// Such a weight is copied in each step anyway, and that copy can narrow it.
+static bool isTransposedForConvolutions(arith::TruncFOp cast) {
+  return llvm::all_of(cast->getUsers(), [](Operation *user) {
+    return isa<TransposeOp>(user) &&
+           llvm::all_of(user->getUsers(), llvm::IsaPred<ConvolutionOp>);
+  });
+}
+
 /// At O2 a copy replaces each cast of a parameter. At O3 the copy is the
 /// weight, and the f32 tensor only mirrors it for the host.
 void Expander::readNarrowCopies(Block &body) {
@@ -107,7 +115,8 @@ void Expander::readNarrowCopies(Block &body) {
     };
     for (Operation *user : llvm::to_vector(load->getUsers()))
       if (auto cast = dyn_cast<arith::TruncFOp>(user);
-          cast && elementOf(cast) == narrowType)
+          cast && elementOf(cast) == narrowType &&
+          (level == OptLevel::O3 || !isTransposedForConvolutions(cast)))
         cast.replaceAllUsesWith(loadCopy());
     if (level == OptLevel::O3 && parameter.getOptimizer())
       load.replaceAllUsesWith(loadCopy().widened());

@@ -87,12 +87,13 @@ Verdict::Verdict(TensorBuilder &b, UpdateOp update) : b(b), update(update) {
   sound = isForwardFinite & equal(faults.first, 0);
 }
 
-/// The same elements, in the order in which they lie. A convolution's gradient
-/// is a transpose, which is slow to read.
+/// The same elements but for zeros, in the order in which they lie. A
+/// convolution's gradient is a transpose, which is slow to read.
 static Tensor asStored(Tensor gradient) {
   Operation *op = gradient.getDefiningOp();
   TensorBuilder &b = gradient.getBuilder();
-  if (isa_and_present<TransposeOp, ReshapeOp>(op))
+  if (isa_and_present<TransposeOp, ReshapeOp>(op) ||
+      (op && op->hasAttr(names::kSpreads)))
     return asStored(b(op->getOperand(0)));
   if (isa_and_present<arith::ExtFOp>(op))
     return asStored(b(op->getOperand(0))).widened();

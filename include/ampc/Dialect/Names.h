@@ -28,6 +28,9 @@ inline constexpr llvm::StringLiteral kReason = "amp.reason";
 /// multiplies the loss scale, to make up for a tiny constant factor of the
 /// loss.
 inline constexpr llvm::StringLiteral kSeedBoost = "amp.seed_boost";
+/// Attribute of a gather, from --amp-compact-gradients: it picks each element
+/// that is not zero exactly once.
+inline constexpr llvm::StringLiteral kSpreads = "amp.spreads";
 /// Module attributes, from the probing passes: `runtime::Program::narrowLimit`,
 /// and a dictionary for each `runtime::Probe`.
 inline constexpr llvm::StringLiteral kNarrowLimit = "amp.narrow_limit";

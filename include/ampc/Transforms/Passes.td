@@ -309,6 +309,26 @@ def InsertLossScaling : Amp_Pass<"amp-insert-loss-scaling"> {
   }];
 }
 
+def CompactGradients : Amp_Pass<"amp-compact-gradients"> {
+  let summary = "Keeps only the rows of a table's gradient that a batch names";
+  let description = [{
+    Acts on a table of 1 MiB or more that is only looked up, with at least twice
+    as many rows as there are tokens. The named rows are numbered from one, and
+    their gradients summed in the same order as before. The whole gradient is
+    then a lookup, in which all other rows read a row of zeros. Fusion never
+    stores it, and `amp.spreads` lets the norm read the short tensor.
+
+    ```mlir
+    %g = amp.scatter_add %zeros, %tokens, %rows dim 0 : tensor<30000x64xf32>, ...
+    ```
+    becomes
+    ```mlir
+    %sums = amp.scatter_add %zeros, %places, %rows dim 0 : tensor<129x64xf32>, ...
+    %g = amp.gather %sums, %numbers dim 0 {amp.spreads}
+    ```
+  }];
+}
+
 def ExpandOptimizer : Amp_Pass<"amp-expand-optimizer"> {
   let summary = "Turns `amp.update` into a guarded transaction";
   let description = [{
@@ -316,9 +336,10 @@ def ExpandOptimizer : Amp_Pass<"amp-expand-optimizer"> {
     gradients, after accumulation. Afterwards each store of a weight, a moment
     or a buffer chooses between the new and the old value by the verdict, which
     is published first. From O2, matrix ops read 16-bit copies that the update
-    writes, and `@"amp:refresh"` rebuilds. With accumulation, all but a window's
-    last micro-batch run `@"amp:accumulate"`. With several ranks, an update
-    takes their mean gradient, and every verdict counts the troubles of all.
+    writes, and `@"amp:refresh"` rebuilds. A convolution's weight is instead
+    narrowed as it is transposed. With accumulation, all but a window's last
+    micro-batch run `@"amp:accumulate"`. With several ranks, an update takes
+    their mean gradient, and every verdict counts the troubles of all.
 
     ```mlir
     amp.update [@w] with %g
@@ -489,6 +510,29 @@ def Fuse : Amp_Pass<"amp-fuse"> {
     Option<"unfused", "unfused", "bool", "false",
            "Give each op but a view a kernel of its own, for comparison">
   ];
+}
+
+def ShortenLives : Amp_Pass<"amp-shorten-lives"> {
+  let summary = "Reorders and repeats commands, so that less is alive at once";
+  let description = [{
+    A product, a convolution or a large launch waits for its first reader, if
+    its results are at least twice what must be kept for it meanwhile. So a
+    weight's gradient takes the place of activations that are done with. If
+    copies of weights make an eighth of the peak, each is made again for the
+    backward pass. No result changes.
+
+    ```mlir
+    %dw = amp.matmul %x, %dy
+    %dx = amp.matmul %dy, %w
+    %norm = amp.launch @squares [1, 4096] (%dw)
+    ```
+    becomes
+    ```mlir
+    %dx = amp.matmul %dy, %w
+    %dw = amp.matmul %x, %dy
+    %norm = amp.launch @squares [1, 4096] (%dw)
+    ```
+  }];
 }
 
 def BatchLaunches : Amp_Pass<"amp-batch-launches"> {

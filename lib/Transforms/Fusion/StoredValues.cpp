@@ -30,6 +30,10 @@ bool StoredValues::contains(Value value) const {
 StoredValues::StoredValues(Block &body, bool isUnfused) : isUnfused(isUnfused) {
   for (Operation &op : body)
     pinOperands(&op);
+  for (unsigned calls = 0; Operation &op : body) {
+    callsBefore[&op] = calls;
+    calls += isCall(&op);
+  }
   // The most reindexings between a value and the stored ones that it reads.
   DenseMap<Value, int> depths;
   for (Operation &op : body) {
@@ -219,6 +223,19 @@ struct Recipe {
     }
   }
 
+  /// Whether an op after `op` uses one of its large parts.
+  bool isNeededAfter(Operation *op) const {
+    auto usedLater = [&](Value part) {
+      return sizeOf(part) == size &&
+             !isa_and_present<BroadcastOp, arith::ConstantOp>(
+                 part.getDefiningOp()) &&
+             llvm::any_of(part.getUsers(), [&](Operation *user) {
+               return op->isBeforeInBlock(user);
+             });
+    };
+    return llvm::any_of(llvm::make_first_range(visited), usedLater);
+  }
+
   const StoredValues &stored;
   int64_t size, bytes = 0;
   int work = 0;
@@ -251,6 +268,17 @@ struct Demand {
 };
 } // namespace
 
+/// Null unless a call comes between the value and its last user.
+Operation *StoredValues::distantLastUser(Value value) const {
+  Operation *last =
+      *llvm::max_element(value.getUsers(), [](Operation *lhs, Operation *rhs) {
+        return lhs->isBeforeInBlock(rhs);
+      });
+  return callsBefore.lookup(last) > callsBefore.lookup(value.getDefiningOp())
+             ? last
+             : nullptr;
+}
+
 bool StoredValues::isWorthStoring(Value value) const {
   if (value.getDefiningOp()->getNumOperands() == 0)
     return false;
@@ -266,8 +294,16 @@ bool StoredValues::isWorthStoring(Value value) const {
   if (recipe.work >
       (sizeOf(value) == 1 ? kMostSharedScalarWork : kMostSharedWork))
     return true;
-  // A function of one tensor would be stored beside it, and save nothing. The
-  // slack lets a recipe read a bias or a row's statistics for free.
-  return recipe.reads.size() > 1 &&
-         recipe.bytes > bytesOf(value) + bytesOf(value) / 8;
+  // The slack lets a recipe read a bias or a row's statistics for free.
+  if (recipe.bytes <= bytesOf(value) + bytesOf(value) / 8)
+    return false;
+  // A mask for the backward pass is kept in place of the tensor that it comes
+  // from, and not beside it.
+  auto isLarge = [&](Value read) { return sizeOf(read) >= sizeOf(value); };
+  if (elementOf(value).isInteger(1) &&
+      llvm::count_if(recipe.reads, isLarge) == 1)
+    if (Operation *last = distantLastUser(value))
+      return !recipe.isNeededAfter(last);
+  // A function of one tensor would be stored beside it, and save nothing.
+  return recipe.reads.size() > 1;
 }

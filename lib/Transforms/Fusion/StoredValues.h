@@ -43,8 +43,10 @@ private:
                    accepts,
                int64_t alignment = 1);
   bool isWorthStoring(mlir::Value value) const;
+  mlir::Operation *distantLastUser(mlir::Value value) const;
 
   llvm::DenseSet<mlir::Value> roots;
+  llvm::DenseMap<mlir::Operation *, unsigned> callsBefore;
 };
 
 } // namespace ampc
