@@ -3,13 +3,22 @@
 
 #include "Blocking.h"
 #include "PrimitiveCache.h"
-#include "Simd.h"
+#include "RegisterProduct.h"
 #include "Softmax.h"
 
 namespace ampc::runtime::cpu {
 namespace {
 
 constexpr int64_t kTileQueries = 128, kTileKeys = 256;
+
+/// Short strips follow a causal mask more closely. Only a register product is
+/// nearly as fast on them.
+int64_t stripQueriesFor(const Attention &attention) {
+  constexpr int64_t kShortStrip = 8 * kRegisterRows, kShortSequence = 512;
+  bool isShort = attention.causal && attention.queries <= kShortSequence &&
+                 usesRegisterProducts();
+  return isShort ? kShortStrip : kTileQueries;
+}
 
 /// A tile's place, and the products that it needs.
 struct TilePlan {
@@ -87,7 +96,7 @@ protected:
   /// completes each.
   template <typename AddProducts>
   void planTiles(PrimitiveCache &cache, const AddProducts &addProducts) {
-    Axis rows{attention.queries, kTileQueries};
+    Axis rows{attention.queries, stripQueriesFor(attention)};
     for (int64_t row = 0; row < rows.blocks(); ++row) {
       Strip strip{rows.begin(row), rows.length(row), {}};
       int64_t seen = attention.keys;

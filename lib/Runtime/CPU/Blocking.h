@@ -21,6 +21,11 @@ struct Axis {
   bool isWhole() const { return block >= size; }
 };
 
+/// Cuts `size` into nearly equal blocks of whole units.
+inline Axis divide(int64_t size, int64_t parts, int64_t unit) {
+  return {size, std::min(size, roundUp(ceilDiv(size, parts), unit))};
+}
+
 /// A task computes one block of the result, a block of `depth` at a time.
 struct Blocking {
   Axis rows, columns, depth;
@@ -31,6 +36,9 @@ struct Blocking {
   /// Whether the product writes the result in place, not through an f32 buffer.
   bool writesInPlace;
 };
+
+/// One, if the matmul is too small to share.
+int usefulWorkers(const Matmul &matmul, int workers);
 
 Blocking chooseBlocking(const Matmul &matmul, int workers, bool keepsRhs);
 

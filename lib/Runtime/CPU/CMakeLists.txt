@@ -17,6 +17,7 @@ add_library(ampc-cpu SHARED
   MemoryLimit.cpp
   Primitive.cpp
   Product.cpp
+  RegisterMatmul.cpp
   RegisterProduct.cpp
   Softmax.cpp
   Threads.cpp

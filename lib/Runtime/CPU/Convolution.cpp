@@ -170,6 +170,12 @@ public:
   ActivationOperation(const Convolution &convolution, PrimitiveCache &cache)
       : ConvolutionOperation(convolution, cache),
         sliceOffset(scratch.add(sliceBytes())) {
+    if (!calls.empty() && cut.perSlice() == 1) {
+      ownOffset =
+          scratch.add(std::ranges::max(calls, {}, &ConvolutionCall::packedBytes)
+                          ->packedBytes());
+      return;
+    }
     // Pieces of other sizes may want their weights packed in another way.
     for (size_t i = 0; i < calls.size(); ++i) {
       int64_t slice = int64_t(i) / cut.perSlice();
@@ -189,11 +195,17 @@ public:
       std::memset(frame[result.address], 0,
                   elementsOf(result.whole) * byteWidth(result.type));
     frame.team.forEachTask(
-        packs.size(), cut.workers,
-        [&](int64_t task, int worker) { pack(frame, packs[task], worker); });
+        packs.size(), cut.workers, [&](int64_t task, int worker) {
+          auto [slice, call, offset] = packs[task];
+          pack(frame, slice, *call, worker, frame.workspace + offset);
+        });
     frame.team.forEachTask(
         calls.size(), cut.workers, [&](int64_t task, int worker) {
-          runPiece(frame, task, worker, frame.workspace + packedOffsets[task]);
+          std::byte *packed = ownOffset ? scratchOf(frame, worker) + *ownOffset
+                                        : frame.workspace + packedOffsets[task];
+          if (ownOffset)
+            pack(frame, task, *calls[task], worker, packed);
+          runPiece(frame, task, worker, packed);
         });
   }
 
@@ -204,22 +216,25 @@ private:
     int64_t offset;
   };
 
-  void pack(const Frame &frame, const Pack &pack, int worker) const {
-    auto [rows, columns] = cut.slices[pack.slice];
+  void pack(const Frame &frame, int64_t slice, const ConvolutionCall &call,
+            int worker, std::byte *to) const {
+    auto [rows, columns] = cut.slices[slice];
     Matrix weight = Matrix{frame[convolution.weight], convolution.type,
                            convolution.inputChannels / convolution.groups}
                         .from(rows.begin, columns.begin);
-    if (weight.type != pack.call->type() || columns.size < weight.rowStride) {
-      Matrix dense{scratchOf(frame, worker) + sliceOffset, pack.call->type(),
+    if (weight.type != call.type() || columns.size < weight.rowStride) {
+      Matrix dense{scratchOf(frame, worker) + sliceOffset, call.type(),
                    columns.size};
       copyMatrix(weight, dense, rows.size, columns.size);
       weight = dense;
     }
-    pack.call->reorder(workerOf(frame, worker), weight.data,
-                       frame.workspace + pack.offset);
+    call.reorder(workerOf(frame, worker), weight.data, to);
   }
 
   int64_t sliceOffset;
+  /// Where a task packs a slice that no other reads. Otherwise all are packed
+  /// beforehand.
+  std::optional<int64_t> ownOffset;
   std::vector<Pack> packs;
   /// One for each piece.
   std::vector<int64_t> packedOffsets;

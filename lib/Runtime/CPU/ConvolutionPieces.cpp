@@ -162,8 +162,14 @@ ConvolutionPieces cutConvolution(const ConvolutionShape &shape, int workers) {
   int64_t positions = shape.batch * perImage;
   int64_t fewest =
       shape.direction == WeightGradient ? kMinGradientPositions : kMinPositions;
-  std::vector<Slice> slices = cutChannels(
-      shape, ceilDiv(cut.workers, std::max<int64_t>(positions / fewest, 1)));
+  int64_t sliceCount =
+      ceilDiv(cut.workers, std::max<int64_t>(positions / fewest, 1));
+  // Where the weights outweigh the images, they are what the cache must hold.
+  if (positions <= fewest)
+    sliceCount = std::max(
+        sliceCount,
+        ceilDiv(weightElements(shape) * int64_t(sizeof(float)), kPieceBytes));
+  std::vector<Slice> slices = cutChannels(shape, sliceCount);
   int64_t parts = ceilDiv(cut.workers, slices.size());
 
   int64_t imageBytes =

@@ -1,44 +1,16 @@
-// A matmul as single-threaded products over cache-sized blocks.
+// A matmul as single-threaded oneDNN products over cache-sized blocks.
 //
 // A product is fast only on dense operands of a type that the CPU multiplies,
 // and fastest on a packed right operand. So one copy of each block does
 // whatever transposing, widening and packing it needs.
 
 #include "Blocking.h"
-#include "Matrix.h"
+#include "MatmulOperand.h"
 #include "PrimitiveCache.h"
+#include "RegisterProduct.h"
 
 namespace ampc::runtime::cpu {
 namespace {
-
-/// A batch of matrices. The stride of a dimension of size one is arbitrary in
-/// a command; here it is whichever makes the matrix simplest.
-class Operand {
-public:
-  Operand(const Strided<3> &source, int64_t rows, int64_t columns)
-      : source(source), rowStride(source.strides[1]),
-        columnStride(columns == 1 ? 1 : source.strides[2]) {
-    if (rows == 1)
-      rowStride = isRowMajor() ? columns : 1;
-    if (rowStride != 1 && columnStride != 1)
-      throw Error("a matmul operand is neither row-major nor column-major");
-    dense = isRowMajor() && rowStride == columns;
-  }
-
-  bool isRowMajor() const { return columnStride == 1; }
-  bool isDense() const { return dense; }
-
-  Matrix get(const Frame &frame, int64_t batch) const {
-    int64_t offset = batch * source.strides[0] * byteWidth(source.type);
-    return {frame[source.address] + offset, source.type, rowStride,
-            columnStride};
-  }
-
-private:
-  const Strided<3> &source;
-  int64_t rowStride, columnStride;
-  bool dense;
-};
 
 /// A block's position along the batch and each `Axis`.
 struct Block {
@@ -106,16 +78,14 @@ private:
     for (int64_t row : {int64_t(0), rows.blocks() - 1})
       for (int64_t column : {int64_t(0), columns.blocks() - 1})
         for (int64_t step = 0; step < depth.blocks(); ++step)
-          productOf({0, row, column, step}) = &cache.get(
-              {.m = rows.length(row),
-               .n = columns.length(column),
-               .k = depth.length(step),
-               .type = type,
-               .outType = outType,
-               .rhs = Layout::Packed,
-               .accumulates = step > 0,
-               .outStride = blocking.writesInPlace ? columns.size
-                                                   : columns.length(column)});
+          productOf({0, row, column, step}) =
+              &cache.get({.m = rows.length(row),
+                          .n = columns.length(column),
+                          .k = depth.length(step),
+                          .type = type,
+                          .outType = outType,
+                          .rhs = Layout::Packed,
+                          .accumulates = step > 0});
   }
 
   int64_t rhsBlocks() const {
@@ -184,7 +154,7 @@ private:
     copyMatrix({sums, AMPC_F32, width}, result, rows.length(block.row), width);
   }
 
-  Operand lhs, rhs, out;
+  MatmulOperand lhs, rhs, out;
   int64_t batch, rhsBatch;
   ampc_type type;
   Blocking blocking;
@@ -205,6 +175,8 @@ std::unique_ptr<Operation> prepareMatmul(const Matmul &matmul,
                                          PrimitiveCache &cache, bool keepsRhs) {
   if (matmul.bias || matmul.beforeGelu)
     throw Error("a matmul on the CPU cannot have an epilogue");
+  if (usesRegisterProducts())
+    return prepareRegisterMatmul(matmul, cache.workers(), keepsRhs);
   return std::make_unique<MatmulOperation>(matmul, cache, keepsRhs);
 }
 

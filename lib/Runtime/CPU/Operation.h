@@ -61,6 +61,8 @@ std::unique_ptr<Operation> prepareLaunch(const Launch &launch,
 std::unique_ptr<Operation> prepareMatmul(const Matmul &matmul,
                                          PrimitiveCache &cache,
                                          bool keepsRhs = false);
+std::unique_ptr<Operation> prepareRegisterMatmul(const Matmul &matmul,
+                                                 int workers, bool keepsRhs);
 std::unique_ptr<Operation> prepareAttention(const Attention &attention,
                                             PrimitiveCache &cache);
 std::unique_ptr<Operation> prepareAttention(const AttentionGradient &gradient,

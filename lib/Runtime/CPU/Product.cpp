@@ -61,8 +61,8 @@ void Product::run(Worker worker, const std::byte *lhs, const std::byte *rhs,
     panels = {panels.data, shape.n, kLanes};
   }
   multiplyInRegisters(view(lhs, shape.m, shape.k, shape.lhs), panels,
-                      {out, AMPC_F32, shape.outStride},
-                      {shape.m, shape.n, shape.k}, shape.accumulates);
+                      {out, AMPC_F32, shape.n}, {shape.m, shape.n, shape.k},
+                      shape.accumulates);
 }
 
 } // namespace ampc::runtime::cpu

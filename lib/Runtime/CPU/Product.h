@@ -20,8 +20,6 @@ struct ProductShape {
   Layout lhs = Layout::RowMajor, rhs = Layout::RowMajor;
   /// Adds to `out` instead of overwriting it.
   bool accumulates = false;
-  /// Only a register product takes rows of `out` that lie further apart.
-  int64_t outStride = n;
 
   auto operator<=>(const ProductShape &) const = default;
 };

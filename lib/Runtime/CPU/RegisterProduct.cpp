@@ -49,13 +49,39 @@ static int64_t nextTileRows(int64_t left) {
   return std::min(kRegisterRows, ceilDiv(left, 2));
 }
 
+Lookahead::Lookahead(Matrix source, int64_t rows, int64_t columns)
+    : data(source.data) {
+  auto size = int64_t(byteWidth(source.type));
+  bool isRowMajor = source.isRowMajor();
+  runs = isRowMajor ? rows : columns;
+  runBytes = size * (isRowMajor ? columns : rows);
+  stride = size * (isRowMajor ? source.rowStride : source.columnStride);
+}
+
+/// Fetches the first runs, and drops them.
+AMPC_INLINE static inline void fetch(Lookahead &ahead, int64_t runs) {
+  constexpr int64_t kLineBytes = 64;
+  for (; runs > 0 && ahead.runs > 0; --runs, --ahead.runs) {
+    for (int64_t at = 0; at < ahead.runBytes + kLineBytes - 1; at += kLineBytes)
+      __builtin_prefetch(ahead.data + std::min(at, ahead.runBytes - 1),
+                         /*write*/ 0, /*into L2*/ 2);
+    ahead.data += ahead.stride;
+  }
+}
+
 void multiplyInRegisters(Matrix lhs, Panels rhs, Matrix out, ProductSizes sizes,
-                         bool accumulates) {
+                         bool accumulates, std::array<Lookahead, 2> ahead) {
+  int64_t runsPerTile = 0;
+  if (int64_t runs = ahead[0].runs + ahead[1].runs)
+    runsPerTile = ceilDiv(runs, ceilDiv(sizes.m, kRegisterRows) *
+                                    ceilDiv(sizes.n, kLanes));
   vectorized([=]() AMPC_INLINE {
     Panels panel = rhs;
+    auto [first, second] = ahead;
     for (int64_t column = 0; column < sizes.n; column += kLanes) {
       for (int64_t row = 0, rows = 0; row < sizes.m; row += rows) {
         rows = nextTileRows(sizes.m - row);
+        fetch(first.runs > 0 ? first : second, runsPerTile);
         [&]<int64_t... Fewer>(
             std::integer_sequence<int64_t, Fewer...>) AMPC_INLINE {
           ((rows == Fewer + 1 ? multiplyTile<Fewer + 1>(

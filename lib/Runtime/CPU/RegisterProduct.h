@@ -26,10 +26,20 @@ struct ProductSizes {
   int64_t m, n, k;
 };
 
+/// What a later copy will touch, which a product fetches bit by bit meanwhile.
+struct Lookahead {
+  Lookahead() = default;
+  Lookahead(Matrix source, int64_t rows, int64_t columns);
+
+  /// There are `runs` of contiguous bytes, `stride` bytes apart.
+  const std::byte *data = nullptr;
+  int64_t runs = 0, runBytes = 0, stride = 0;
+};
+
 /// `lhs` has any strides, and `out` is row-major. Each sum is taken in order.
 /// One panel should fit the L1 cache.
 void multiplyInRegisters(Matrix lhs, Panels rhs, Matrix out, ProductSizes sizes,
-                         bool accumulates);
+                         bool accumulates, std::array<Lookahead, 2> ahead = {});
 
 } // namespace ampc::runtime::cpu
 

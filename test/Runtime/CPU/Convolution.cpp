@@ -92,6 +92,7 @@ void testConvolution() {
              layerOf(3, 20, 37, {axisOf(21, 1), axisOf(17, 1)}),
              layerOf(1, 12, 12, {cropped, cropped}),
              layerOf(2, 136, 150, {axisOf(5, 3, 1, 1), axisOf(4, 3, 1, 1)}),
+             layerOf(2, 200, 210, {axisOf(5, 3, 2, 1), axisOf(4, 3, 2, 1)}),
              layerOf(1, 160, 320, {axisOf(30, 3), axisOf(14, 3)}, 40),
              layerOf(2, 83, 83, {axisOf(15, 7, 1, 3), axisOf(9, 7, 2, 3)}, 83),
              layerOf(1, 6, 8, {axisOf(30, 3), axisOf(12, 3), axisOf(12, 3)}),
