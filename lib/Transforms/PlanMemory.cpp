@@ -121,37 +121,48 @@ void Planner::placeYielded(LoopOp loop) {
   }
 }
 
+/// The computed tensor that `value` is the whole of, or null.
+static OpResult wholeResult(Value value) {
+  auto tensor = dyn_cast<OpResult>(storageOf(value));
+  bool isWhole =
+      tensor && computes(*tensor.getOwner()) && sizeOf(tensor) == sizeOf(value);
+  return isWhole ? tensor : OpResult();
+}
+
+static bool hasOneReader(Value value) {
+  return value.hasOneUse() && storageOf(value).hasOneUse();
+}
+
+/// What a scatter starts this result as, or null.
+static Value baseOf(OpResult result) {
+  auto launch = dyn_cast<LaunchOp>(result.getOwner());
+  return launch && result.getResultNumber() == 0 ? launch.getBase() : Value();
+}
+
 /// Has a tensor computed where the host wants it, if it is returned whole.
 void Planner::placeInResult(Value returned, int64_t number) {
-  auto tensor = dyn_cast<OpResult>(storageOf(returned));
-  if (!tensor || !computes(*tensor.getOwner()) ||
-      sizeOf(tensor) != sizeOf(returned) || fixedPlaces.contains(tensor))
+  OpResult tensor = wholeResult(returned);
+  if (!tensor || fixedPlaces.contains(tensor))
     return;
   Builder builder(tensor.getContext());
   fixedPlaces[tensor] = builder.getDictionaryAttr(builder.getNamedAttr(
       names::kResultPlace, builder.getI64IntegerAttr(number)));
-  auto launch = dyn_cast<LaunchOp>(tensor.getOwner());
-  Value base = launch ? launch.getBase() : Value();
-  if (base && tensor.getResultNumber() == 0 && base.hasOneUse() &&
-      storageOf(base).hasOneUse())
+  if (Value base = baseOf(tensor); base && hasOneReader(base))
     placeInResult(base, number);
 }
 
 /// Has a piece computed in the latest bucket, unless more than the sum reads
 /// it.
 void Planner::placeInBucket(Value piece, int64_t offset) {
-  auto tensor = dyn_cast<OpResult>(storageOf(piece));
-  if (!tensor || !computes(*tensor.getOwner()) || !piece.hasOneUse() ||
-      !tensor.hasOneUse() || sizeOf(tensor) != sizeOf(piece) ||
-      allocationOf.contains(tensor))
+  OpResult tensor = wholeResult(piece);
+  if (!tensor || !hasOneReader(piece) || allocationOf.contains(tensor))
     return;
   allocationOf[tensor] = allocations.size() - 1;
   offsetsInBucket[tensor] = offset;
   unsigned &first = allocations.back().first;
   first = std::min(first, times[tensor.getOwner()]);
-  if (auto launch = dyn_cast<LaunchOp>(tensor.getOwner());
-      launch && launch.getBase() && tensor.getResultNumber() == 0)
-    placeInBucket(launch.getBase(), offset);
+  if (Value base = baseOf(tensor))
+    placeInBucket(base, offset);
 }
 
 void Planner::allocateBucket(FinishSumOp finish) {
@@ -174,9 +185,8 @@ void Planner::allocate(OpResult result) {
   unsigned time = times[result.getOwner()];
   unsigned last = lastReads.lookup_or(result, time);
   // A scatter takes over a base that nothing else still reads.
-  auto launch = dyn_cast<LaunchOp>(result.getOwner());
-  if (launch && launch.getBase() && result.getResultNumber() == 0) {
-    Value base = launch.getBase();
+  if (Value base = baseOf(result)) {
+    auto launch = cast<LaunchOp>(result.getOwner());
     if (auto view = base.getDefiningOp<StridedOp>();
         view && view.getOffset() == 0)
       base = view.getSource();

@@ -1,6 +1,6 @@
 // RUN: amp-opt %s --amp-pipeline="stop-after=amp-plan-memory" | amp-opt | FileCheck %s
 
-// In each direction a turn has one product, and its last kernel writes straight
+// In each direction a turn has one product, and one kernel that writes straight
 // to where the loop keeps its values.
 // CHECK-LABEL: func.func @forward
 // CHECK: amp.loop 500 carry
@@ -12,7 +12,7 @@
 // CHECK: amp.loop 500 reverse carry
 // CHECK-NOT: amp.launch
 // CHECK: amp.matmul
-// CHECK: amp.launch {{.*}}amp.places = [{yield = 0 : i64}, {yield = 1 : i64}]
+// CHECK-NEXT: amp.launch {{.*}}amp.places = [{yield = 0 : i64}, {yield = 1 : i64}]
 // CHECK-NEXT: amp.yield
 
 !x = tensor<500x4x8xf32>

@@ -174,6 +174,9 @@ SetVector<NodeId> Grouper::candidatesFor(Value root, const Arrival &arrival,
   if (!nodes.empty() &&
       (points == 1 || llvm::any_of(arrival.predecessors, feedsLatest)))
     consider(nodes.size() - 1);
+  // In a loop, one more launch costs more than any wait.
+  if (!nodes.empty() && isa<LoopOp>(root.getParentBlock()->getParentOp()))
+    candidates.insert(nodes.size() - 1);
   return candidates;
 }
 
