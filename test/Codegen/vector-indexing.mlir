@@ -79,3 +79,17 @@ amp.kernel @truncated_position columns 64 (%y: memref<?xi32>) {
   %1 = arith.trunci %0 : i64 to i32
   amp.put %1, %y[row * 64 + col] : memref<?xi32>
 }
+
+// Each run of 67 has whole vectors and a tail, and a row stays with one worker.
+// CHECK-LABEL: func.func @odd_runs
+// CHECK-SAME: attributes {amp.splits_rows}
+// CHECK-NOT: vector.gather
+// CHECK: vector.load {{.*}} vector<32xf32>
+// CHECK-NOT: vector.gather
+// CHECK: vector.maskedstore
+amp.kernel @odd_runs columns 804 (%x: memref<?xf32>, %y: memref<?xf32>) {
+  %0 = amp.get %x[row * 268 + ((col floordiv 67) mod 4) * 67 + col mod 67] : memref<?xf32>
+  %1 = amp.get %x[col mod 268] : memref<?xf32>
+  %2 = arith.addf %0, %1 : f32
+  amp.put %2, %y[row * 804 + col] : memref<?xf32>
+}

@@ -33,6 +33,12 @@ REDUCTIONS = {
     "cumsum": lambda x: (x.cumsum(1), x.cumsum(-1), (x > 0).cumsum(0)),
     "scalar": lambda x: (x.sum().sum(), x.sum().max(), x.sum().softmax(0), x.mean().argmax()),
 }
+# Each sweeps rows that are made of pieces, which `size` keeps from being whole vectors.
+PIECES = {
+    "chunks": lambda x, bias, size: [part.exp() * (1 + n) for n, part in enumerate((x + bias).chunk(3, -1))],
+    "softmax": lambda x, bias, size: (x.view(5, 3, 2, size).transpose(1, 2).flatten(1) + bias).softmax(-1),
+    "repeats": lambda x, bias, size: F.layer_norm(x * bias[:size].repeat(6) + bias[: 2 * size].repeat(3), [6 * size]),
+}
 # `i` is 4 by 2, with repeated positions below 3.
 INDEXING = {
     "index_select": lambda x, i: (x.index_select(1, i.flatten()), x.index_select(-1, i[0].int())),
@@ -149,3 +155,10 @@ def test_indexing(name, device):
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_programs(program, device):
     check_function(program, [torch.randn(3, 5, 7)], device)
+
+
+@pytest.mark.parametrize("size", [19, 67, 71])
+@pytest.mark.parametrize("name", PIECES)
+def test_rows_of_odd_pieces(name, size, device):
+    inputs = [torch.randn(5, 6 * size), torch.randn(6 * size)]
+    check_function(lambda x, bias: PIECES[name](x, bias, size), inputs, device)

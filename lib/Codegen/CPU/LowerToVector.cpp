@@ -11,6 +11,8 @@
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 
+#include <numeric>
+
 namespace ampc {
 #define GEN_PASS_DEF_LOWERTOVECTOR
 #include "ampc/Codegen/Passes.h.inc"
@@ -22,40 +24,70 @@ using namespace ampc::codegen;
 
 static constexpr int64_t kCacheLineBytes = 64;
 
+static int64_t countGathers(const KernelAnalysis &analysis, int64_t width,
+                            std::optional<int64_t> runLength) {
+  return llvm::count_if(analysis.accesses, [&](const auto &access) {
+    LanePattern pattern = analysis.patternOf(access.second, width, runLength);
+    return !pattern.isUniform() && !pattern.isContiguous();
+  });
+}
+
+/// A vector that straddles the pieces of a row has to be gathered. So a row of
+/// pieces that are not whole vectors is swept in runs, each with its own tail.
+static std::optional<int64_t> chooseRunLength(const KernelAnalysis &analysis,
+                                              int64_t lanes) {
+  int64_t length = analysis.columns.value_or(1);
+  for (const auto &[type, indexing] : analysis.accesses)
+    indexing.index.walk([&](AffineExpr part) {
+      if (part.getKind() != AffineExprKind::Mod &&
+          part.getKind() != AffineExprKind::FloorDiv)
+        return;
+      // Inner divisions come first, so a quotient is by now one for each run.
+      auto division = cast<AffineBinaryOpExpr>(part);
+      AffineExpr run = getAffineSymbolExpr(0, part.getContext());
+      if (indexInRun(division.getLHS(), run, length).isFunctionOfDim(kColumn))
+        length = std::gcd(length, division.getRHS().getLargestKnownDivisor());
+    });
+  if (length < lanes || countGathers(analysis, lanes, length) >=
+                            countGathers(analysis, lanes, std::nullopt))
+    return std::nullopt;
+  return length;
+}
+
 /// A vector of several registers gives independent chains of arithmetic, and
 /// several accumulators for each reduction. The long chain of a polynomial
 /// gains from four, if there are AVX-512's 32 registers. Gathers gain nothing.
-static int64_t chooseWidth(const KernelAnalysis &analysis, int64_t lanes) {
+static int64_t chooseWidth(const KernelAnalysis &analysis, int64_t lanes,
+                           std::optional<int64_t> runLength) {
   bool hasPolynomial = llvm::any_of(analysis.body, [&](Operation &op) {
     return isa<math::ExpOp, math::ExpM1Op, math::TanhOp, math::ErfOp>(op) &&
            analysis.levelOf(op.getResult(0)) == Level::Element;
   });
   int64_t width = lanes * (hasPolynomial && lanes == 16 ? 4 : 2);
-  auto gathers = [&](const auto &access) {
-    LanePattern pattern = analysis.patternOf(access.second, width);
-    return !pattern.isUniform() && !pattern.isContiguous();
-  };
-  while (width > lanes && llvm::any_of(analysis.accesses, gathers))
+  while (width > lanes && countGathers(analysis, width, runLength) > 0)
     width /= 2;
-  return std::min(
-      width, int64_t(llvm::PowerOf2Ceil(analysis.columns.value_or(width))));
+  int64_t columns = runLength.value_or(analysis.columns.value_or(width));
+  return std::min(width, int64_t(llvm::PowerOf2Ceil(columns)));
 }
 
 namespace {
 class TileSchedule {
 public:
   TileSchedule(CodeBuilder &builder, const KernelAnalysis &analysis,
-               ValueRange arguments, int64_t lanes)
-      : builder(builder), analysis(analysis),
-        width(chooseWidth(analysis, lanes)), hasCheapMasks(lanes == 16),
+               ValueRange arguments, int64_t lanes,
+               std::optional<int64_t> runLength)
+      : builder(builder), analysis(analysis), runLength(runLength),
+        columns(runLength ? runLength : analysis.columns),
+        width(chooseWidth(analysis, lanes, runLength)),
+        hasCheapMasks(lanes == 16),
         arguments(arguments.drop_back(kTileBounds)) {
     Term *fields[] = {&rowBegin, &rowEnd, &columnBegin, &columnEnd, &blockRows};
     for (auto [field, argument] :
          llvm::zip_equal(fields, arguments.take_back(kTileBounds)))
       *field = {builder, argument};
-    if (analysis.columns && analysis.needsWholeRows()) {
+    if (columns && (runLength || analysis.needsWholeRows())) {
       columnBegin = Term::integer(builder, 0);
-      columnEnd = Term::integer(builder, *analysis.columns);
+      columnEnd = Term::integer(builder, *columns);
     }
   }
 
@@ -95,14 +127,24 @@ private:
       row.write(write);
   }
 
-  /// Whole vectors, then a masked one or two narrower ones. Returns the partial
-  /// reductions.
+  /// Returns the partial reductions.
   Terms emitSweep(const Emitter &row, size_t phase) {
     Terms partials =
         identitiesOf(builder, analysis.phases[phase].reductions, width);
-    bool hasTail = width > 1 && analysis.columns.value_or(1) % width != 0;
+    if (!runLength)
+      return emitRun(row, phase, partials);
+    return emitLoop(columnBegin, columnEnd.like(*analysis.columns / *runLength),
+                    columnEnd.like(1), partials, [&](Term run, Terms carried) {
+                      return emitRun(row.atRun(run, *runLength), phase,
+                                     std::move(carried));
+                    });
+  }
+
+  /// Whole vectors, then a masked one or two narrower ones.
+  Terms emitRun(const Emitter &row, size_t phase, Terms partials) {
+    bool hasTail = width > 1 && columns.value_or(1) % width != 0;
     Term wholeEnd = hasTail ? columnEnd & -width : columnEnd;
-    if (analysis.columns.value_or(width) >= width)
+    if (columns.value_or(width) >= width)
       partials = emitLoop(columnBegin, wholeEnd, wholeEnd.like(width), partials,
                           [&](Term column, Terms carried) {
                             return emitVector(row.atColumns(column, width),
@@ -113,7 +155,7 @@ private:
 
     // Before AVX-512 a masked store takes dozens of cycles, or is no
     // instruction.
-    auto tail = uint64_t(analysis.columns.value_or(0) % width);
+    auto tail = uint64_t(columns.value_or(0) % width);
     if (!hasCheapMasks && tail > 0 && llvm::popcount(tail) <= 2 &&
         partials.empty()) {
       emitIf(wholeEnd < columnEnd, [&] {
@@ -136,10 +178,9 @@ private:
       return partials;
     }
     // A row that is reduced is never split, so a fixed one surely has its tail.
-    return analysis.columns
-               ? emitTail(wholeEnd, partials)
-               : emitLoop(wholeEnd, columnEnd, wholeEnd.like(width), partials,
-                          emitTail);
+    return columns ? emitTail(wholeEnd, partials)
+                   : emitLoop(wholeEnd, columnEnd, wholeEnd.like(width),
+                              partials, emitTail);
   }
 
   Terms emitVector(Emitter lanes, size_t index, Terms partials) {
@@ -161,6 +202,8 @@ private:
 
   CodeBuilder &builder;
   const KernelAnalysis &analysis;
+  /// `columns` are those of a run, or else of a row.
+  std::optional<int64_t> runLength, columns;
   int64_t width;
   bool hasCheapMasks;
   ValueRange arguments;
@@ -206,11 +249,13 @@ struct LowerToVector : ampc::impl::LowerToVectorBase<LowerToVector> {
                                          builder.getFunctionType(types, {}));
     if (!analysis.ordersRows)
       function->setAttr(kSplitsRows, builder.getUnitAttr());
-    if (!analysis.needsWholeRows())
+    std::optional<int64_t> runLength = chooseRunLength(analysis, lanes);
+    if (!runLength && !analysis.needsWholeRows())
       function->setAttr(kSplitsColumns, builder.getUnitAttr());
 
     builder.setInsertionPointToStart(function.addEntryBlock());
-    TileSchedule(builder, analysis, function.getArguments(), lanes).emit();
+    TileSchedule(builder, analysis, function.getArguments(), lanes, runLength)
+        .emit();
     func::ReturnOp::create(builder);
   }
 };

@@ -105,7 +105,7 @@ void Tiles::fetch(Emitter launch, Term row, Term rowEnd, Term column,
 void Tiles::supply(Emitter &vector) const {
   for (auto [tiled, tile] : llvm::zip(layout.tiledReads, buffers)) {
     GetOp read = tiled.first;
-    auto [row, column, width] = vector.getPoints();
+    auto [row, column, width, run, runLength] = vector.getPoints();
     int64_t side = layout.tileSide, pitch = pitchOf(read, side);
     // An idle thread's column may lie in no tile.
     Term slot = ((column - firstColumn) & (side - 1)) * pitch + row - firstRow;

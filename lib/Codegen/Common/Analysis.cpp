@@ -69,10 +69,15 @@ Phase &KernelAnalysis::consume(Operation &op, unsigned phase) {
   return phases[phase];
 }
 
-LanePattern KernelAnalysis::patternOf(const Indexing &indexing,
-                                      int64_t width) const {
-  return codegen::patternOf(indexing.index, width, [&](unsigned symbol) {
-    return levelOf(indexing.symbols[symbol]) == Level::Element;
+LanePattern KernelAnalysis::patternOf(const Indexing &indexing, int64_t width,
+                                      std::optional<int64_t> runLength) const {
+  AffineExpr index = indexing.index;
+  unsigned run = indexing.symbols.size();
+  if (runLength)
+    index = indexInRun(index, getAffineSymbolExpr(run, index.getContext()),
+                       *runLength);
+  return codegen::patternOf(index, width, [&](unsigned symbol) {
+    return symbol != run && levelOf(indexing.symbols[symbol]) == Level::Element;
   });
 }
 

@@ -39,7 +39,9 @@ public:
   unsigned phaseOf(mlir::Value value) const {
     return facts.lookup(value).phase;
   }
-  LanePattern patternOf(const Indexing &indexing, int64_t width) const;
+  /// With a `runLength`, that of vectors which start afresh in each run.
+  LanePattern patternOf(const Indexing &indexing, int64_t width,
+                        std::optional<int64_t> runLength = {}) const;
 
   mlir::Block &body;
   /// Empty if the launch gives them.

@@ -24,6 +24,13 @@ Emitter Emitter::atRow(Term row, Term active) const {
   return inner;
 }
 
+Emitter Emitter::atRun(Term run, int64_t length) const {
+  Emitter inner = *this;
+  inner.points.run = run;
+  inner.points.runLength = length;
+  return inner;
+}
+
 Emitter Emitter::atColumns(Term column, int64_t width, Term active) const {
   Emitter inner = *this;
   inner.level = Level::Element;

@@ -21,6 +21,8 @@ public:
   /// Where `active` is false, no memory is touched and nothing is accumulated.
   /// It may be null. If it is a vector, its first lane is true.
   Emitter atRow(Term row, Term active = {}) const;
+  /// Later columns count from the start of this run of `length`.
+  Emitter atRun(Term run, int64_t length) const;
   Emitter atColumns(Term column, int64_t width, Term active = {}) const;
 
   const Points &getPoints() const { return points; }

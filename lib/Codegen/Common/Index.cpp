@@ -50,6 +50,37 @@ LanePattern patternOf(AffineExpr index, int64_t width,
   return {0, lhs.divisor % number == 0 ? lhs.divisor / number : 1};
 }
 
+/// As `rest + factor * column`.
+static std::pair<AffineExpr, int64_t>
+splitInRun(AffineExpr index, AffineExpr run, int64_t length) {
+  if (!index.isFunctionOfDim(kColumn))
+    return {index, 0};
+  auto binary = dyn_cast<AffineBinaryOpExpr>(index);
+  if (!binary)
+    return {run * length, 1};
+  auto [rest, factor] = splitInRun(binary.getLHS(), run, length);
+  if (index.getKind() == AffineExprKind::Add) {
+    auto [otherRest, otherFactor] = splitInRun(binary.getRHS(), run, length);
+    return {rest + otherRest, factor + otherFactor};
+  }
+  int64_t number = constantOf(binary);
+  if (index.getKind() == AffineExprKind::Mul)
+    return {rest * number, factor * number};
+  // Then the column, being less than the length, changes no quotient.
+  bool isAligned = factor == 1 && number % length == 0 &&
+                   rest.getLargestKnownDivisor() % length == 0;
+  if (!isAligned)
+    rest = rest + getAffineDimExpr(kColumn, index.getContext()) * factor;
+  if (index.getKind() == AffineExprKind::Mod)
+    return {rest % number, isAligned};
+  return {rest.floorDiv(number), 0};
+}
+
+AffineExpr indexInRun(AffineExpr index, AffineExpr run, int64_t length) {
+  auto [rest, factor] = splitInRun(index, run, length);
+  return rest + getAffineDimExpr(kColumn, index.getContext()) * factor;
+}
+
 static Type offsetType(CodeBuilder &builder, double reach) {
   return builder.getIntegerType(reach <= INT32_MAX ? 32 : 64);
 }
@@ -169,7 +200,13 @@ struct IndexEmitter {
 
 Index emitIndex(CodeBuilder &builder, AffineExpr index, const Points &points,
                 ArrayRef<Term> symbols) {
-  return IndexEmitter{builder, points, symbols}.emit(index);
+  Terms all(symbols);
+  if (points.run) {
+    index = indexInRun(index, builder.getAffineSymbolExpr(all.size()),
+                       points.runLength);
+    all.push_back(points.run);
+  }
+  return IndexEmitter{builder, points, all}.emit(index);
 }
 
 } // namespace ampc::codegen

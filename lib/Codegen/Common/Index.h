@@ -47,10 +47,18 @@ struct Index {
   Term lanes(mlir::Type element) const;
 };
 
+/// The same index for a row that is cut into runs of `length` columns. `run`
+/// is the run's number, and the column counts within the run.
+mlir::AffineExpr indexInRun(mlir::AffineExpr index, mlir::AffineExpr run,
+                            int64_t length);
+
 /// A row, and `width` columns from a multiple of `width`.
 struct Points {
   Term row, column;
   int64_t width = 1;
+  /// If there is a run, the column counts from its start.
+  Term run = {};
+  int64_t runLength = 0;
 };
 
 Index emitIndex(CodeBuilder &builder, mlir::AffineExpr index,
