@@ -37,6 +37,9 @@ REDUCTIONS = {
 PIECES = {
     "chunks": lambda x, bias, size: [part.exp() * (1 + n) for n, part in enumerate((x + bias).chunk(3, -1))],
     "softmax": lambda x, bias, size: (x.view(5, 3, 2, size).transpose(1, 2).flatten(1) + bias).softmax(-1),
+    "join": lambda x, bias, size: (torch.cat([x[:, -64:], x[:, :-64] * 2], 1) * bias[:size].repeat(6)).softmax(-1),
+    "pad": lambda x, bias, size: (F.pad(x[:, 96:], (64, 32)) * bias[:size].repeat(6)).softmax(-1),
+    "slice": lambda x, bias, size: F.layer_norm(x * bias[:size].repeat(6), [6 * size])[:, :64].tanh(),
     "repeats": lambda x, bias, size: F.layer_norm(x * bias[:size].repeat(6) + bias[: 2 * size].repeat(3), [6 * size]),
 }
 # `i` is 4 by 2, with repeated positions below 3.

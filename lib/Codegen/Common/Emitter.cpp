@@ -121,12 +121,13 @@ Term Emitter::emitFromPosition(Operation *op) {
     return indexOf(position).lanes(truncation.getType());
 
   std::optional<int64_t> step = stepOf(op);
-  LanePattern pattern =
-      analysis->patternOf(*indexingOf(position), points.width);
-  if (!step || !pattern.staysBetweenMultiplesOf(*step, points.width))
+  if (!step)
+    return {};
+  Index index = indexOf(position);
+  if (!index.pattern.staysBetweenMultiplesOf(*step, points.width))
     return {};
   IRMapping operands;
-  operands.map(Value(position), Value(indexOf(position).base));
+  operands.map(Value(position), Value(index.base));
   operands.map(op->getOperand(1), Value(get(op->getOperand(1))));
   return {*builder, builder->clone(*op, operands)->getResult(0)};
 }
