@@ -20,10 +20,11 @@ def table(card, monkeypatch):
     """The card has only the first row and the tail, so an index that wraps finds zeros or faults."""
     table = torch.frombuffer(mmap.mmap(-1, ROWS * COLUMNS, mmap.MAP_PRIVATE), dtype=torch.bool).view(ROWS, COLUMNS)
     table[-8:] = torch.rand(8, COLUMNS) < 0.5
-    ends = [simulator.Loan(card, table.data_ptr(), COLUMNS), simulator.Loan(card, table[-8].data_ptr(), TAIL)]
+    head, tail = simulator.Loan(card, table.data_ptr(), COLUMNS), simulator.Loan(card, table[-8].data_ptr(), TAIL)
     lend = card.library._lend
-    monkeypatch.setattr(card.library, "_lend", lambda tensor: ends if tensor.data == table.data_ptr() else lend(tensor))
-    return table
+    monkeypatch.setattr(card.library, "_lend", lambda tensor: head if tensor.data == table.data_ptr() else lend(tensor))
+    yield table
+    tail.end()
 
 
 @pytest.mark.parametrize(
