@@ -53,6 +53,11 @@ def dense_copy(tensor: Tensor, dtype: torch.dtype, device: torch.device) -> Tens
     return copy.copy_(tensor.detach(), non_blocking=is_queued)
 
 
+def users_line(source: str) -> str:
+    """Empty for a line of the module that ampc itself wrote."""
+    return "" if source.startswith(f"{SOURCE_NAME}:") else source
+
+
 def _source_arguments(source: str, options: str) -> tuple[bytes, int, bytes, bytes]:
     encoded = source.encode()
     return encoded, len(encoded), SOURCE_NAME.encode(), options.encode()

@@ -56,6 +56,12 @@ def _batch_norm(
     return y
 
 
+def follow(statistics: Iterable[Tensor], latest: Iterable[Tensor], share: float | Tensor) -> None:
+    """Moves each running statistic that share of the way to its latest value."""
+    for running, value in zip(statistics, latest, strict=True):
+        running.copy_(running * (1 - share) + value * share)
+
+
 def _instance_norm(
     x: Tensor,
     weight: Tensor | None,
@@ -73,8 +79,7 @@ def _instance_norm(
         return _frozen_norm(x, weight, bias, running_mean, running_var, eps)
     if running_mean is not None and running_var is not None:
         variance, mean = torch.var_mean(x.detach(), list(range(2, x.dim())))
-        for running, latest in ((running_mean, mean), (running_var, variance)):
-            running.copy_(running * (1 - momentum) + latest.mean(0) * momentum)
+        follow((running_mean, running_var), (mean.mean(0), variance.mean(0)), momentum)
     return torch.group_norm(x, x.shape[1], weight, bias, eps)
 
 
@@ -96,9 +101,7 @@ class _CumulativeAverages(TorchFunctionMode):
         x, *statistics = args
         latest = [running.clone() for running in statistics]
         y = function(x, *latest, **options | {"momentum": 1.0})
-        factor = 1 / momentum.module.get_buffer("num_batches_tracked")
-        for running, value in zip(statistics, latest, strict=True):
-            running.copy_(running * (1 - factor) + value * factor)
+        follow(statistics, latest, 1 / momentum.module.get_buffer("num_batches_tracked"))
         return y
 
 

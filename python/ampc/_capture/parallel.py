@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from ampc._capture.norms import Cumulative
+from ampc._capture.norms import Cumulative, follow
 from ampc._errors import error_at_user_line
 
 # Gives the result, and the mean and the corrected variance over all ranks.
@@ -42,12 +42,10 @@ def local_norms(modules: Iterable[nn.Module]) -> contextlib.AbstractContextManag
     return replacing_forward(modules, nn.SyncBatchNorm, _BatchNorm.forward)
 
 
-def _follow(norm: nn.SyncBatchNorm, mean: Tensor, variance: Tensor) -> None:
+def _track(norm: nn.SyncBatchNorm, mean: Tensor, variance: Tensor) -> None:
     count = norm.get_buffer("num_batches_tracked").add_(1)
     share = 1 / count if norm.momentum is None or isinstance(norm.momentum, Cumulative) else norm.momentum
-    for name, latest in (("running_mean", mean), ("running_var", variance)):
-        running = norm.get_buffer(name)
-        running.copy_(running * (1 - share) + latest * share)
+    follow(map(norm.get_buffer, ("running_mean", "running_var")), (mean, variance), share)
 
 
 def synchronized_norms(
@@ -63,7 +61,7 @@ def synchronized_norms(
             raise error_at_user_line(f"a SyncBatchNorm of {norm.num_features} channels was given {x.shape[1]}")
         y, mean, variance = torch.ops.ampc.sync_norm(x, norm.weight, norm.bias, norm.eps, group.rank(), group.size())
         if norm.track_running_stats:
-            _follow(norm, mean, variance)
+            _track(norm, mean, variance)
         return y
 
     return replacing_forward(modules, nn.SyncBatchNorm, forward)

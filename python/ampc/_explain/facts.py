@@ -7,7 +7,7 @@ from typing import Any
 
 from ampc._history import Mark
 from ampc._overflow import Overflow
-from ampc._runtime import SOURCE_NAME, explain
+from ampc._runtime import explain, users_line
 
 
 @dataclass(frozen=True)
@@ -89,8 +89,7 @@ class Facts:
         self.matrix_ops += [MatrixOp(**fields) for fields in found["matrix_ops"]]
         for fields in found["commands"]:
             # The update and the verdict come from no line of the user's.
-            is_own = fields["source"].startswith(f"{SOURCE_NAME}:")
-            self.commands.append(Command(**fields | ({"source": ""} if is_own else {})))
+            self.commands.append(Command(**fields | {"source": users_line(fields["source"])}))
         before = {memory.part: memory for memory in self.memory}
         self.memory = []
         for fields in found["memory"]:

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from ampc._explain.tables import Table, as_text, size, without_folders
-from ampc._runtime import SOURCE_NAME, Timing
+from ampc._runtime import Timing, users_line
 
 
 def _row(label: tuple[str, ...], commands: Sequence[Timing], total: float) -> tuple[str, ...]:
@@ -38,7 +38,7 @@ class Profile:
             dataclasses.replace(
                 same[0],
                 seconds=statistics.median(timing.seconds for timing in same),
-                source="" if same[0].source.startswith(f"{SOURCE_NAME}:") else same[0].source,
+                source=users_line(same[0].source),
             )
             for same in zip(*runs, strict=True)
         ]

@@ -73,9 +73,13 @@ def _standardize(
     return _affine(x - center, factor, None if bias is None else bias.reshape(center.shape))
 
 
+def _per_channel(x: Value) -> tuple[int, ...]:
+    return 1, x.shape[1], *[1] * (x.rank - 2)
+
+
 def _moments(x: Value) -> tuple[list[int], Value, Value]:
     """All dimensions but that of the channels, and the mean and the variance over them."""
-    dims, channels = [0, *range(2, x.rank)], (1, x.shape[1], *[1] * (x.rank - 2))
+    dims, channels = [0, *range(2, x.rank)], _per_channel(x)
     center, variance = (
         emit(f"amp.{name} {x} {text.integers(dims)} : {x.type} -> {{type}}", [x], channels, x.dtype)
         for name in ("mean", "variance")
@@ -119,12 +123,12 @@ def _batch_norm(
     eps: float,
 ) -> tuple[Value, ...]:
     """The result, the mean and inverse deviation that it used, and the new running statistics."""
-    dims, center, variance = _moments(x)
-    old_mean, old_variance = running_mean.reshape(center.shape), running_var.reshape(center.shape)
+    old_mean, old_variance = running_mean.reshape(_per_channel(x)), running_var.reshape(_per_channel(x))
     if not training:
         result = _standardize(x, old_mean, old_variance, weight, bias, eps)
         return result, old_mean, (old_variance + eps).apply("math.rsqrt"), old_mean, old_variance
 
+    dims, center, variance = _moments(x)
     center, variance = center.detach(), variance.detach()
     count = math.prod(x.shape[dim] for dim in dims)
     return (
