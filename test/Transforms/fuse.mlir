@@ -132,3 +132,38 @@ func.func @shuffles(%x: tensor<4x3xf32>) -> tensor<4x3xf32> {
   %t6 = amp.transpose %r6 [1, 0] : tensor<3x4xf32> -> tensor<4x3xf32>
   return %t6 : tensor<4x3xf32>
 }
+
+// -----
+
+// The mask outlives a call, and its source need not.
+// CHECK-LABEL: @mask_replaces_source
+// CHECK-NEXT: %[[FORWARD:.*]]:2 = amp.launch {{.*}} -> (tensor<1x8x8xi1>, tensor<1x8x8xf32>)
+// CHECK-NEXT: %[[PRODUCT:.*]] = amp.matmul
+// CHECK-NEXT: amp.launch {{.*}} (%[[FORWARD]]#0, %[[PRODUCT]])
+!t = tensor<1x8x8xf32>
+func.func @mask_replaces_source(%x: !t) -> !t {
+  %zero = arith.constant dense<0.0> : !t
+  %mask = arith.cmpf ole, %x, %zero : !t
+  %y = arith.select %mask, %zero, %x : tensor<1x8x8xi1>, !t
+  %g = amp.matmul %y, %y : !t, !t -> !t
+  %dx = arith.select %mask, %zero, %g : tensor<1x8x8xi1>, !t
+  return %dx : !t
+}
+
+// -----
+
+// CHECK-LABEL: @source_is_needed_anyway
+// CHECK-NOT: xi1>
+// CHECK: return
+!t = tensor<1x8x8xf32>
+func.func @source_is_needed_anyway(%x: !t, %bias: tensor<8xf32>) -> !t {
+  %zero = arith.constant dense<0.0> : !t
+  %shift = amp.broadcast %bias : tensor<8xf32> -> !t
+  %sum = arith.addf %x, %shift : !t
+  %mask = arith.cmpf ole, %sum, %zero : !t
+  %y = arith.select %mask, %zero, %sum : tensor<1x8x8xi1>, !t
+  %g = amp.matmul %y, %y : !t, !t -> !t
+  %dx = arith.select %mask, %zero, %g : tensor<1x8x8xi1>, !t
+  %product = arith.mulf %dx, %x : !t
+  return %product : !t
+}

@@ -61,6 +61,10 @@ def test_packed_sequences(name, device):
     assert_as_eager(packed, model, [x, lengths])
 
 
+def test_a_layer_wider_than_the_cpus_blocks():
+    assert_as_eager(whole, nn.LSTM(5, 270), [torch.randn(3, 7, 5)])
+
+
 def test_only_the_final_state_is_used(device):
     assert_as_eager(
         lambda model, x: weighted(model(x)[1][1]), nn.LSTM(5, 8).to(device), [torch.randn(6, 3, 5).to(device)]
