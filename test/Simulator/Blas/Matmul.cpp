@@ -155,11 +155,12 @@ void Product::check() const {
                 (&layout == &c && data == dataD && c == d),
             "D overlaps another operand");
   };
+  // First, or one that is too large would be said to overlap its neighbours.
+  checkOperand(d, dataD, algorithm.alignments[3]);
   checkOperand(a, dataA, algorithm.alignments[0]);
   checkOperand(b, dataB, algorithm.alignments[1]);
   if (dataC || beta != 0)
     checkOperand(c, dataC, algorithm.alignments[2]);
-  checkOperand(d, dataD, algorithm.alignments[3]);
   if (operation.addsBias())
     checkOperand(bias(), operation.bias, algorithm.alignments[4]);
   if (operation.storesAuxiliary())
