@@ -22,7 +22,7 @@ from ampc._capture.decompositions import DECOMPOSITIONS, TRACED_DECOMPOSITIONS
 from ampc._capture.inference import Inference
 from ampc._capture.memory import Alias, Block
 from ampc._capture.nested import map_tensors, tensors_in
-from ampc._capture.sites import Sites, data_dependence_error, refuse_custom_function
+from ampc._capture.sites import Sites, data_dependence_error
 from ampc._errors import Error, UnsupportedError, error_at_user_line
 from ampc._ir.graph import Graph, Site
 from ampc._ir.sizes import is_symbolic, plain
@@ -245,7 +245,6 @@ class Tracer(TorchDispatchMode):
     def _view(self, op: Op, name: str, args: Any, options: Options) -> Tensor:
         self._name_next_op()
         self.alias(args[0]).start_tracing(self.graph)
-        self._refuse_custom_gradient([self.read(args[0])])
         result: Tensor = self._infer(op, args, options)
         if not result.numel():
             return self._empty_constant(result)
@@ -260,7 +259,6 @@ class Tracer(TorchDispatchMode):
         self._name_next_op()
         self._ordinals[self.graph.site.name.rpartition("/")[0]] += 1
         operands = [self.read(tensor) for tensor in tensors_in((args, options)) if tensor.numel()]
-        self._refuse_custom_gradient(operands)
         shape = tuple(results[0].shape)
         if name in CREATORS:
             values: Any = CREATORS[name](self.graph, shape, results[0].dtype, *args)
@@ -277,14 +275,9 @@ class Tracer(TorchDispatchMode):
                 self._register(result, Alias(block, result))
         return inferred
 
-    def _refuse_custom_gradient(self, operands: list[Value]) -> None:
-        if not self.graph.site.tracks_gradients and any(operand.differentiable for operand in operands):
-            refuse_custom_function()
-
     def _refuse_native_gradient(self, operands: list[Tensor]) -> None:
         """TorchScript and C++ extensions may detach their operands and bring a backward pass of their own."""
         if any(self.is_traced(tensor) and self.read(tensor).differentiable for tensor in operands):
-            refuse_custom_function()
             self.refusal = error_at_user_line("ampc cannot differentiate TorchScript or a C++ extension. Use Python")
             raise self.refusal
 
