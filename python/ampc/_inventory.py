@@ -101,7 +101,7 @@ class Inventory:
                 [id(module) for module in self.modules],
                 behaviour_marks(self.modules),
                 [self._describe(state) for state in states],
-                [_optimizer.structure(group) for group in optimizer.param_groups],
+                [_optimizer.structure(optimizer, group) for group in optimizer.param_groups],
             )
         )
 
@@ -145,7 +145,7 @@ class Inventory:
         """Changes when a module, mode, hook, tensor or update rule does. It runs in every step, so it is terse."""
         marks: list[Any] = [model_marks or self.model_marks(), _optimizer.has_hooks(self.optimizer)]
         for group in self.optimizer.param_groups:
-            marks += _optimizer.structure(group)
+            marks += _optimizer.structure(self.optimizer, group)
             marks += [id(tensor) if tensor.requires_grad else None for tensor in group["params"]]
         for moments in self.optimizer.state.values():
             marks += [value.data_ptr() if isinstance(value, Tensor) else value for value in moments.values()]

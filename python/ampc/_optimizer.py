@@ -1,38 +1,111 @@
 """Reads the update rules, numbers and moments of a `torch.optim` optimizer."""
 
 import ctypes
-import inspect
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import SGD, Adam, AdamW, Optimizer, RMSprop
+from torch.optim import SGD, Adam, Optimizer, RMSprop
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from ampc import _torch_private
 from ampc._errors import error_at_user_line
 from ampc._ir import text
 from ampc._runtime import Slot, dense_copy, is_dense
 
 Group = dict[str, Any]
 
-_FLAGS = ("amsgrad", "centered", "maximize")
-_STRUCTURE = (*_FLAGS, "weight_decay", "momentum", "dampening", "nesterov", "decoupled_weight_decay")
+
+@dataclass(frozen=True)
+class _Rule:
+    """An update that ampc compiles, and the keys of a group that PyTorch reads for it. Both ignore any other."""
+
+    name: str
+    # The class whose `step` implements it.
+    owner: type[Optimizer]
+    numbers: tuple[str, ...]
+    # Numbers whose zero lets the rule do less, and switches.
+    structure: tuple[str, ...]
+
+
+_RULES = (
+    _Rule("adam", Adam, ("lr", "eps"), ("weight_decay", "decoupled_weight_decay", "amsgrad", "maximize")),
+    _Rule("sgd", SGD, ("lr",), ("weight_decay", "momentum", "dampening", "nesterov", "maximize")),
+    _Rule("rmsprop", RMSprop, ("lr", "alpha", "eps"), ("weight_decay", "momentum", "centered", "maximize")),
+)
+# The modules of PyTorch's own wrappers of `step`, which run hooks, turn gradients off and tell a scheduler.
+_WRAPPING_MODULES = (Optimizer.__module__, LRScheduler.__module__)
+_GUARDED = "_ampc_guarded"
+
+
+def _find_rule(optimizer: Optimizer) -> _Rule | None:
+    for rule in _RULES:
+        if isinstance(optimizer, rule.owner):
+            return rule
+    return None
+
+
+def _rule_of(optimizer: Optimizer) -> _Rule:
+    rule = _find_rule(optimizer)
+    if rule is None:
+        raise TypeError(f"ampc has no update rule for {type(optimizer).__name__}")
+    return rule
+
+
+def mark_as_guard(guard: Callable[..., Any], guarded: Callable[..., Any] | None) -> None:
+    """Lets `refusal` look through `guard` at the instance's earlier `step`, or with None at that of its class."""
+    # `functools.wraps` copies the mark to any wrapper of the guard, so the mark says whose it is.
+    vars(guard)[_GUARDED] = guard, guarded
+
+
+def _is_stock_step(step: Any, optimizer: Optimizer, rule: _Rule) -> bool:
+    """Whether `step` runs only PyTorch's code. A function's globals tell, since `functools.wraps` leaves them alone."""
+    while True:
+        if type(step) is MethodType and step.__self__ is optimizer:
+            step = step.__func__
+        if type(step) is not FunctionType:
+            return False
+        module = step.__globals__.get("__name__")
+        if module in _WRAPPING_MODULES:
+            step = getattr(step, "__wrapped__", None)
+        elif (mark := getattr(step, _GUARDED, None)) and mark[0] is step:
+            step = mark[1] or type(optimizer).step
+        else:
+            return bool(module == rule.owner.__module__)
 
 
 def has_hooks(optimizer: Optimizer) -> bool:
-    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+    # A session's own hook only hears of eager steps.
+    hooks = _torch_private.step_hooks(optimizer)
+    hooks = [hook for hook in hooks if getattr(hook, "__module__", None) != "ampc._session"]
+    return bool(hooks)
 
 
 def refusal(optimizer: Optimizer) -> str | None:
-    """Why a compiled update cannot stand in for the optimizer's own, if it cannot."""
-    kind = type(optimizer)
-    base = next((base for base in (AdamW, Adam, SGD, RMSprop) if isinstance(optimizer, base)), None)
-    if base is None:
-        return f"ampc does not support the optimizer {kind.__name__}. Use SGD, Adam, AdamW or RMSprop"
-    if inspect.unwrap(kind.step) is not inspect.unwrap(base.step):
-        return f"ampc does not support {kind.__name__}, because it overrides {base.__name__}.step"
-    return "the optimizer has a step hook, which a compiled step cannot call" if has_hooks(optimizer) else None
+    """Why a compiled update cannot stand in for `optimizer.step()`, if it cannot. Every step asks."""
+    kind, rule = type(optimizer), _find_rule(optimizer)
+    if rule is None:
+        return f"ampc does not support the optimizer {kind.__name__}"
+    if not _is_stock_step(optimizer.step, optimizer, rule):
+        if _is_stock_step(kind.step, optimizer, rule):
+            return f"the step of this {kind.__name__} has been patched"
+        if _is_stock_step(rule.owner.step, optimizer, rule):
+            return f"{kind.__name__} overrides {rule.owner.__name__}.step"
+        return f"{rule.owner.__name__}.step has been patched"
+    if _torch_private.overrides_state_setup(optimizer):
+        return f"{kind.__name__} overrides a part of {rule.owner.__name__}.step"
+    if has_hooks(optimizer):
+        return "the optimizer has a step hook"
+    if _torch_private.is_within_grad_scaler_step(optimizer):
+        return "the optimizer is left to unscale a GradScaler's gradients"
+    for group in (optimizer.defaults, *optimizer.param_groups):
+        if group.get("differentiable"):
+            return "the optimizer has differentiable=True"
+    return None
 
 
 def check_optimizer(optimizer: Optimizer) -> None:
@@ -49,7 +122,7 @@ def check_scheduler(scheduler: LRScheduler, optimizer: Optimizer) -> None:
 
 def advance(scheduler: LRScheduler) -> None:
     # The scheduler warns unless it believes that optimizer.step() has run, which in effect it has.
-    vars(scheduler.optimizer)["_opt_called"] = True
+    _torch_private.note_optimizer_stepped(scheduler.optimizer)
     scheduler.step()
 
 
@@ -57,25 +130,24 @@ def group_name(index: int) -> str:
     return f"param_groups[{index}]"
 
 
-def hyperparameters(group: Group) -> dict[str, float]:
-    """The numbers that the group's rule uses. A zero that lets the rule do less is left out."""
-    found = {"lr": float(group["lr"])}
+def hyperparameters(optimizer: Optimizer, group: Group) -> dict[str, float]:
+    """The numbers that the optimizer's rule uses. A zero that lets the rule do less is left out."""
+    rule = _rule_of(optimizer)
+    found = {key: float(group[key]) for key in rule.numbers}
     if group["weight_decay"]:
         found["weight_decay"] = float(group["weight_decay"])
-    if "betas" in group:
-        found.update(beta1=float(group["betas"][0]), beta2=float(group["betas"][1]), eps=float(group["eps"]))
-    elif "centered" in group:
-        found.update(alpha=float(group["alpha"]), eps=float(group["eps"]))
-    if "betas" not in group and group["momentum"]:
+    if rule.owner is Adam:
+        found["beta1"], found["beta2"] = map(float, group["betas"])
+    elif group["momentum"]:
         found["momentum"] = float(group["momentum"])
-        if group.get("dampening"):
+        if rule.owner is SGD and group["dampening"]:
             found["dampening"] = float(group["dampening"])
     return found
 
 
-def structure(group: Group) -> tuple[bool, ...]:
+def structure(optimizer: Optimizer, group: Group) -> tuple[bool, ...]:
     """All that takes another program when it changes."""
-    return tuple([bool(group.get(key)) for key in _STRUCTURE])
+    return tuple([bool(group[key]) for key in _rule_of(optimizer).structure])
 
 
 def check_hyperparameters(index: int, numbers: dict[str, float]) -> None:
@@ -88,18 +160,14 @@ def check_hyperparameters(index: int, numbers: dict[str, float]) -> None:
             )
 
 
-def _algorithm(group: Group) -> str:
-    if "betas" in group:
-        return "adamw" if group["decoupled_weight_decay"] else "adam"
-    return "rmsprop" if "centered" in group else "sgd"
-
-
-def declaration(index: int, group: Group) -> str:
-    numbers = hyperparameters(group)
+def declaration(optimizer: Optimizer, index: int, group: Group) -> str:
+    rule, numbers = _rule_of(optimizer), hyperparameters(optimizer, group)
     check_hyperparameters(index, numbers)
-    flags = {"nesterov": bool(group.get("nesterov")) and "momentum" in numbers}
-    flags |= {flag: bool(group.get(flag)) for flag in _FLAGS}
-    return f"amp.optimizer {text.symbol(group_name(index))} {_algorithm(group)}{text.attributes(numbers | flags)}"
+    is_set = {key: bool(group[key]) for key in rule.structure}
+    algorithm = "adamw" if is_set.get("decoupled_weight_decay") else rule.name
+    flags = {"nesterov": is_set.get("nesterov", False) and "momentum" in numbers}
+    flags |= {flag: is_set.get(flag, False) for flag in ("amsgrad", "centered", "maximize")}
+    return f"amp.optimizer {text.symbol(group_name(index))} {algorithm}{text.attributes(numbers | flags)}"
 
 
 def drop_unused_momentum(optimizer: Optimizer) -> None:

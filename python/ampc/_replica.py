@@ -54,7 +54,10 @@ class Replica:
             "are at different points of training. Load the same checkpoint on every rank": progress,
             "have different learning rates, or other settings of the optimizer. Give a scheduler the same "
             "metric on every rank": [
-                (_optimizer.structure(group), _optimizer.hyperparameters(group))
+                (
+                    _optimizer.structure(inventory.optimizer, group),
+                    _optimizer.hyperparameters(inventory.optimizer, group),
+                )
                 for group in inventory.optimizer.param_groups
             ],
         }

@@ -235,7 +235,7 @@ class Session:
 
     def _write_hyperparameters(self, program: Program, inventory: Inventory) -> None:
         for index, group in enumerate(inventory.optimizer.param_groups):
-            numbers, before = _optimizer.hyperparameters(group), self._hyperparameters[index]
+            numbers, before = _optimizer.hyperparameters(inventory.optimizer, group), self._hyperparameters[index]
             if numbers != before:
                 _optimizer.check_hyperparameters(index, numbers)
                 for key, number in numbers.items():

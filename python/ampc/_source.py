@@ -16,5 +16,5 @@ def bare_module_text(lines: Iterable[str]) -> str:
 
 
 def module_text(lines: Iterable[str], optimizer: Optimizer, settings: Settings) -> str:
-    groups = [_optimizer.declaration(index, group) for index, group in enumerate(optimizer.param_groups)]
+    groups = [_optimizer.declaration(optimizer, index, group) for index, group in enumerate(optimizer.param_groups)]
     return bare_module_text((*groups, *settings.declarations(), *lines))

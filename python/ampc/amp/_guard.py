@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ampc import _optimizer, _torch_private
 from ampc._errors import error_at_user_line
 from ampc._result import Outcome
 from ampc.amp._buffers import StagedBuffers
@@ -28,17 +29,31 @@ class Guard:
         self.gradients = Gradients(optimizer)
         self._optimizer, self._buffers, self._is_verbose = optimizer, buffers, is_verbose
         earlier = find_guard(optimizer)
-        self._own_step: Callable[..., Any] = earlier._own_step if earlier else optimizer.step
-        self._fused = FusedUpdate(optimizer) if _is_class_step(self._own_step, optimizer) else None
+        # What the instance had in place of its class's `step`, such as a scheduler's wrapper.
+        self._patch: Callable[..., Any] | None = vars(optimizer).get("step")
+        if earlier is not None and self._patch == earlier._method:
+            self._patch = earlier._patch
+        elif earlier is not None:
+            earlier._is_superseded = True
+        # Whether a later `initialize` guards a patch that calls this guard, which then only passes the call on.
+        self._is_superseded = False
+        self._fused = FusedUpdate(optimizer)
         self._unreported: tuple[Outcome, Finding | None] | None = None
 
         @functools.wraps(type(optimizer).step)
         def step(_: Optimizer, *args: Any, **options: Any) -> Any:
-            return self._step(*args, **options)
+            return (self._own_step if self._is_superseded else self._step)(*args, **options)
 
-        # A scheduler marks `step` so, and warns if the mark is gone or the optimizer never said that it had run.
-        vars(step)["_wrapped_by_lr_sched"] = True
-        vars(optimizer).update({"step": types.MethodType(torch.compiler.disable(step), optimizer), _ATTRIBUTE: self})
+        function = torch.compiler.disable(step)
+        _torch_private.mark_step_as_tracked(function)
+        _optimizer.mark_as_guard(function, self._patch)
+        self._method: Callable[..., Any] = types.MethodType(function, optimizer)
+        vars(optimizer).update({"step": self._method, _ATTRIBUTE: self})
+
+    def _own_step(self, *args: Any, **options: Any) -> Any:
+        if self._patch is not None:
+            return self._patch(*args, **options)
+        return type(self._optimizer).step(self._optimizer, *args, **options)
 
     def settle(self, caller: str) -> None:
         """Leaves the gradients unscaled, even if the latest backward pass put that off."""
@@ -62,14 +77,14 @@ class Guard:
             self._report(unreported[1])
 
     def _step(self, *args: Any, **options: Any) -> Any:
-        vars(self._optimizer)["_opt_called"] = True
+        _torch_private.note_optimizer_stepped(self._optimizer)
         self._report_fused()
         closure = options.pop("closure", None)
         if len(args) == 1 and (args[0] is None or callable(args[0])):
             closure, args = args[0], ()
         if closure is None:
             return self._update(*args, **options)
-        if self._fused is None or not self._fused.knows_the_rule():
+        if not self._fused.knows_the_rule():
             return self._update_with(closure, *args, **options)
         with torch.enable_grad():
             loss = closure()
@@ -80,7 +95,7 @@ class Guard:
         finding = self._take_finding()
         skip = finding.skip if finding else None
         self._buffers.commit_unless(skip, parameters_of(self._optimizer))
-        outcome = self._fused.run(parameters_of(self._optimizer), skip) if self._fused else None
+        outcome = self._fused.run(parameters_of(self._optimizer), skip)
         if outcome is not None:
             # On a GPU the host hears of a skip one step late, and so never waits.
             self._unreported = (outcome, finding) if self._is_verbose else None
@@ -126,12 +141,6 @@ class Guard:
 @torch.no_grad()
 def _restore(parameters: list[Tensor], weights: list[Tensor]) -> None:
     torch._foreach_copy_(parameters, weights)
-
-
-def _is_class_step(step: Callable[..., Any], optimizer: Optimizer) -> bool:
-    """Whether nothing but a scheduler has wrapped it."""
-    inner = getattr(step, "__wrapped__", None) if hasattr(step, "_wrapped_by_lr_sched") else None
-    return type(optimizer).step in (inner, getattr(step, "__func__", None))
 
 
 def find_guard(optimizer: Optimizer) -> Guard | None:
