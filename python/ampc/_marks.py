@@ -2,23 +2,19 @@
 
 from collections.abc import Iterable
 from itertools import chain
-from operator import attrgetter
 from typing import Any
 
 from torch import nn
-from torch.nn.modules import module as every_module
 
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-_own_hooks = attrgetter(*_HOOKS)
-_global_hooks = attrgetter(*(f"_global{name}" for name in _HOOKS))
+from ampc._torch_private import global_module_hooks, module_hooks, module_members
 
 
 def behaviour_marks(modules: Iterable[nn.Module]) -> list[Any]:
     """The modes and hooks. No two hooks ever have the same key."""
-    marks: list[Any] = [*chain(*_global_hooks(every_module))]
+    marks: list[Any] = [*chain(*global_module_hooks())]
     for module in modules:
         marks.append(module.training)
-        if any(hooks := _own_hooks(module)):
+        if any(hooks := module_hooks(module)):
             marks.append([*chain(*hooks)])
     return marks
 
@@ -27,9 +23,8 @@ def module_marks(modules: list[nn.Module]) -> list[Any]:
     """Those, and the identities of the submodules, parameters and buffers."""
     marks = behaviour_marks(modules)
     for module in modules:
-        marks += map(id, module._modules.values())
-        marks += map(id, module._parameters.values())
-        marks += map(id, module._buffers.values())
+        for members in module_members(module):
+            marks += map(id, members.values())
     return marks
 
 

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ampc._capture.forward import split_result
 from ampc._capture.parallel import local_norms
@@ -17,6 +16,7 @@ from ampc._errors import error_at_user_line
 from ampc._inventory import Inventory
 from ampc._runtime import random_uniform
 from ampc._snapshot import Snapshot
+from ampc._torch_private import TorchDispatchMode
 
 
 @dataclass(frozen=True)

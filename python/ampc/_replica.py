@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ampc import _optimizer
+from ampc import _optimizer, _torch_private
 from ampc._capture.parallel import replacing_forward
 from ampc._errors import error_at_user_line
 from ampc._inventory import Inventory
@@ -85,10 +85,10 @@ def _through(wrapper: DistributedDataParallel, loss_fn: LossFunction) -> LossFun
 def unwrap(loss_fn: LossFunction, model: nn.Module, group: Any) -> tuple[LossFunction, nn.Module, Replica | None]:
     """The loss function and the model of this process alone, and its replica if there is a process group."""
     # What torch.compile returns holds the wrapper.
-    if isinstance(inner := getattr(model, "_orig_mod", model), DistributedDataParallel):
+    if isinstance(inner := _torch_private.without_compile_wrapper(model), DistributedDataParallel):
         model = inner
         require(group in (None, model.process_group), "process_group", "left out, or be the model's own", group)
-        if model._comm_hooks or model.parameters_to_ignore:
+        if _torch_private.has_communication_hooks(model) or model.parameters_to_ignore:
             raise error_at_user_line(
                 "a compiled step averages every gradient itself, "
                 "so it cannot heed DistributedDataParallel's communication hooks or ignored parameters"

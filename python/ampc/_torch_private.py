@@ -1,10 +1,176 @@
-"""Every use of PyTorch's private names, so that a new release of PyTorch has one file to break."""
+"""Every use of PyTorch's private names, so that a new release of PyTorch has one file to break.
 
-from collections.abc import Callable
+Dynamo and SymPy take seconds to import, so the functions that need them import them.
+"""
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+from types import ModuleType
 from typing import Any
 
+import torch
+from torch import Tensor, nn
+from torch._guards import Source
+from torch._subclasses import FakeTensor as FakeTensor
+from torch._subclasses import FakeTensorMode as FakeTensorMode
+from torch.nn.modules import module as every_module
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map as tree_map
+from torch.utils._pytree import tree_map_only as tree_map_only
+
+from ampc._switches import CountedSwitch
+
+# Tensors
+
+
+def version_of(tensor: Tensor) -> int:
+    """Counts the writes that autograd has seen."""
+    return tensor._version
+
+
+def sparse_values(tensor: Tensor) -> Tensor:
+    """Unlike `Tensor.values`, this takes a tensor that is not coalesced."""
+    return tensor._values()
+
+
+def is_alias_of(first: Tensor, second: Tensor) -> bool:
+    return bool(torch._C._is_alias_of(first, second))  # type: ignore[attr-defined]
+
+
+def is_functorch_wrapper(tensor: Tensor) -> bool:
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    torch._foreach_copy_(targets, sources)
+
+
+def multiply_and_check(tensors: list[Tensor], factor: Tensor, found: Tensor) -> None:
+    """Multiplies in place, and sets `found` to 1 if any element was not finite."""
+    torch._amp_foreach_non_finite_check_and_unscale_(tensors, found, factor)
+
+
+# Ops and autograd
+
+# Unlike `torch.set_grad_enabled`, this makes no context manager.
+set_grad_enabled: Callable[[bool], None] = torch._C._set_grad_enabled
+# Returns the new running statistics, where `batch_norm` writes them.
+functional_batch_norm: Callable[..., list[Tensor]] = torch.ops.aten._native_batch_norm_legit_functional
+
+
+def schema_of(op: Any) -> torch.FunctionSchema:
+    schema: torch.FunctionSchema = op._schema
+    return schema
+
+
+def is_within_custom_function() -> bool:
+    """Whether the `forward` of a custom autograd function is running.
+
+    `apply` leaves no Python frame from PyTorch 2.14. But unlike `no_grad`, it turns forward-mode gradients off too.
+    """
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def noticing_custom_functions() -> contextlib.AbstractContextManager[object]:
+    """Within this, `is_within_custom_function` ignores any that had begun before."""
+    return torch.autograd.forward_ad._set_fwd_grad_enabled(True)
+
+
+def incoming_gradient_types(node: Any) -> list[torch.dtype]:
+    """The types of the gradients that a node of autograd's graph takes."""
+    return [gradient.dtype for gradient in node._input_metadata]
+
+
+@dataclass(frozen=True)
+class NamedSource(Source):
+    """Where a symbolic size comes from. Some releases of PyTorch ask for the template, and others for the name."""
+
+    label: str
+
+    @property
+    def _name_template(self) -> str:
+        return self.label
+
+    @property
+    def name(self) -> str:
+        return self.label
+
+
+# Modules
+
+BatchNorm = _BatchNorm
+# The attribute that holds a module's submodules, as it stands in the paths that Dynamo spells.
+SUBMODULE_TABLE = "_modules"
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+# Each of these gives a tuple of dicts: the hooks by their keys, and the submodules, parameters and buffers by name.
+module_hooks: Callable[[nn.Module], tuple[dict[int, Any], ...]] = attrgetter(*_HOOKS)
+global_module_hooks: Callable[[], tuple[dict[int, Any], ...]] = functools.partial(
+    attrgetter(*(f"_global{name}" for name in _HOOKS)), every_module
+)
+module_members: Callable[[nn.Module], tuple[dict[str, Any], ...]] = attrgetter("_modules", "_parameters", "_buffers")
+
+
+def check_norm_input(norm: BatchNorm, x: Tensor) -> None:
+    norm._check_input_dim(x)
+
+
+def without_compile_wrapper(module: nn.Module) -> nn.Module:
+    """The module that `torch.compile` was given, if this is what it returned."""
+    return getattr(module, "_orig_mod", module)
+
+
+def uncompiled_caller(module: nn.Module) -> Callable[..., Any]:
+    """A function that calls the module with its hooks, whatever `replace_call` has done."""
+
+    def call_model(*args: Any, **keywords: Any) -> Any:
+        return module._call_impl(*args, **keywords)
+
+    return call_model
+
+
+def replace_call(module: nn.Module, call: Callable[..., Any]) -> None:
+    """Uses the hook behind `Module.compile`, which copies and pickles of the module leave out."""
+    module._compiled_call_impl = call
+
+
+def running_data_parallel() -> DistributedDataParallel | None:
+    """The wrapper whose forward pass is running."""
+    return DistributedDataParallel._active_ddp_module
+
+
+def has_communication_hooks(wrapper: DistributedDataParallel) -> bool:
+    return bool(wrapper._comm_hooks)
+
+
+# Recurrent layers
+
+# What `torch.nn`'s recurrent modules call: `lstm`, `gru` and so on.
+NATIVE_FUNCTIONS: Any = torch._VF
+pad_packed: Callable[..., tuple[Tensor, Tensor]] = NATIVE_FUNCTIONS._pad_packed_sequence
+pack_padded: Callable[..., tuple[Tensor, Tensor]] = NATIVE_FUNCTIONS._pack_padded_sequence
+
+
+@contextlib.contextmanager
+def native_functions_replaced(callers: Sequence[ModuleType], replacement: object) -> Iterator[None]:
+    """Makes those modules of PyTorch use `replacement` for `NATIVE_FUNCTIONS`, in every thread."""
+    before = [vars(caller)["_VF"] for caller in callers]
+    try:
+        for caller in callers:
+            vars(caller)["_VF"] = replacement
+        yield
+    finally:
+        for caller, functions in zip(callers, before, strict=True):
+            vars(caller)["_VF"] = functions
+
 
 # Optimizers
 
@@ -40,3 +206,86 @@ def note_optimizer_stepped(optimizer: Optimizer) -> None:
 def mark_step_as_tracked(step: Callable[..., Any]) -> None:
     """A scheduler wraps a `step` without this mark, and warns if the mark goes. `step` must note that it has run."""
     vars(step)["_wrapped_by_lr_sched"] = True
+
+
+# What Dynamo's graphs call
+
+enter_autocast: Callable[..., Any] = torch.amp.autocast_mode._enter_autocast
+log_api_usage: Callable[[str], None] = torch._C._log_api_usage_once
+# With these a graph enters and leaves `autocast`, `no_grad` and `inference_mode`.
+MODE_SWITCHES = frozenset(
+    {
+        enter_autocast,
+        torch.amp.autocast_mode._exit_autocast,
+        set_grad_enabled,
+        torch.autograd.grad_mode._enter_inference_mode,
+        torch.autograd.grad_mode._exit_inference_mode,
+    }
+)
+# The names of the calls that begin a `torch.func` transform, or forward-mode differentiation.
+TRANSFORM_ENTRIES = frozenset(
+    {"_vmap_increment_nesting", "_grad_increment_nesting", "_jvp_increment_nesting", "_enter_dual_level"}
+)
+CHECKPOINT_CALLS = frozenset({"tag_activation_checkpoint", "wrap_activation_checkpoint"})
+CUSTOM_FUNCTION_CALL = "autograd_function_apply"
+
+
+def evaluate_size(expression: Any, values: Mapping[Any, Any]) -> Any:
+    """Evaluates a SymPy expression of PyTorch's, given its symbols' values, which may themselves be symbolic."""
+    from torch.utils._sympy.interp import sympy_interp
+    from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+    return sympy_interp(PythonReferenceAnalysis, dict(values), expression)
+
+
+# Dynamo
+
+
+def graph_breaks() -> Sequence[Any]:
+    """Dynamo's log of why it ended each graph early, which grows as it compiles."""
+    from torch._dynamo.utils import graph_break_reasons
+
+    return graph_break_reasons
+
+
+def _allow_rnn() -> contextlib.AbstractContextManager[object]:
+    patch: contextlib.AbstractContextManager[object] = torch._dynamo.config.patch(allow_rnn=True)
+    return patch
+
+
+_ALLOW_RNN_IN_ALL_THREADS = CountedSwitch(_allow_rnn)
+
+
+def tracing_recurrent_modules() -> contextlib.AbstractContextManager[object]:
+    """Lets Dynamo trace them. Its settings belong to a thread in PyTorch 2.16, and to the process in 2.11."""
+    from torch._dynamo import config
+
+    is_per_thread = isinstance(vars(config)["_config"]["allow_rnn"].user_override, contextvars.ContextVar)
+    return _allow_rnn() if is_per_thread else _ALLOW_RNN_IN_ALL_THREADS
+
+
+_CallContext = Callable[[Mapping[str, Any] | None], contextlib.AbstractContextManager[None]]
+
+
+class _ContextOfOneBackend:
+    """An attribute that only the wrappers of one back end have. With no `__set__`, it yields to an instance's own."""
+
+    def __init__(self, backend: object, context: _CallContext) -> None:
+        self._backend, self._context = backend, context
+
+    def __get__(self, wrapper: object, _: type | None = None) -> Callable[[], object]:
+        inner = getattr(wrapper, "_torchdynamo_orig_backend", None)
+        if getattr(inner, "compiler_fn", inner) is not self._backend:
+            raise AttributeError("backend_ctx_ctor")
+        return functools.partial(self._context, getattr(inner, "kwargs", {}).get("options"))
+
+
+def surround_compiled_calls(backend: object, context: _CallContext) -> None:
+    """Makes Dynamo enter `context(options)` around each call of what is compiled with this back end.
+
+    A back end's `backend_ctx_ctor` is meant for that, but `torch.compile`'s two wrappers hide it. They are made before
+    the back end is first called, so the outer one's class has to supply it.
+    """
+    from torch._dynamo.repro.after_dynamo import WrapBackendDebug
+
+    WrapBackendDebug.backend_ctx_ctor = _ContextOfOneBackend(backend, context)  # type: ignore[attr-defined]

@@ -1,6 +1,9 @@
 """`torch.compile(model, backend="ampc")`."""
 
 import copy
+import inspect
+import random
+import types
 import warnings
 
 import pytest
@@ -254,3 +257,146 @@ def test_a_cache_that_starts_empty(runs):
     model = Function(lambda model, y: model.second(torch.cat([torch.tensor([]), y])))
     assert_as_eager(model, sine, [torch.randn(9, 7)])
     assert len(runs) == 1
+
+
+@pytest.mark.skipif("name" not in inspect.signature(torch.compile).parameters, reason="needs torch.compile(name=)")
+def test_a_named_model(runs):
+    model, x = mlp("cpu"), torch.randn(9, 7)
+    assert relative_error(torch.compile(model, backend="ampc", name="encoder")(x), model(x)) < 1e-5
+    assert len(runs) == 1
+
+
+def centered(model, y):
+    with torch.no_grad():
+        mean, row = y.mean(0), y[0]
+    return model.second(y - mean) * row
+
+
+@compiles_all
+def test_ops_with_no_gradient_on_trained_values(device, runs):
+    batch = [torch.randn(9, 7, device=device)]
+    assert_as_eager(Function(centered).to(device), sine, batch, batch)
+    assert len(runs) == 2
+
+
+@allows_fallback
+def test_spectral_norm(device):
+    model, batch = mlp(device), [torch.randn(9, 7, device=device)]
+    nn.utils.parametrizations.spectral_norm(model[0])
+    assert_as_eager(model, sine, batch, batch)
+
+
+class Through(torch.autograd.Function):
+    """Its forward pass runs no op."""
+
+    @staticmethod
+    def forward(x):
+        return x
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        pass
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * -3
+
+
+class InPlace(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        return x.mul_(2)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * 5
+
+
+@torch.compiler.allow_in_graph
+class Allowed(Reverse):
+    pass
+
+
+class Breaking(Reverse):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2 if x.abs().sum() > 0 else x * 3
+
+
+@torch.library.custom_op("ampc_test::reverse", mutates_args=())
+def reverse_op(x: torch.Tensor) -> torch.Tensor:
+    return x * 2
+
+
+reverse_op.register_fake(torch.empty_like)
+reverse_op.register_autograd(lambda ctx, gradient: -gradient)
+opaque = torch.compiler.allow_in_graph
+CUSTOM_GRADIENTS = {
+    "traced": Reverse.apply,
+    "traced, with no op": Through.apply,
+    "with a break": Breaking.apply,
+    "allowed in the graph": Allowed.apply,
+    "an op": reverse_op,
+    "hidden": opaque(lambda y: Reverse.apply(y.sin()).cos()),
+    "hidden, with no op": opaque(lambda y: Through.apply(y)),
+    "hidden, in place": opaque(lambda y: InPlace.apply(y.sin()[1:])),
+    "hidden, only when training": opaque(lambda y: Reverse.apply(y) if y.requires_grad else y * 2),
+    "a hidden hook": opaque(lambda y: (z := y.sin(), z.requires_grad and z.register_hook(torch.neg))[0]),
+}
+
+
+@pytest.mark.parametrize("name", CUSTOM_GRADIENTS)
+def test_a_custom_gradient_is_kept(name, runs):
+    function, batch = CUSTOM_GRADIENTS[name], [torch.randn(9, 7)]
+    with pytest.warns(ampc.FallbackWarning):
+        assert_as_eager(Function(lambda model, y: model.second(function(y))), sine, batch, batch)
+    assert len(runs) >= 4
+
+
+@compiles_all
+def test_an_opaque_function_with_no_custom_gradient_is_compiled(runs):
+    function = opaque(lambda y: centered(types.SimpleNamespace(second=torch.sin), y))
+    assert_as_eager(Function(lambda model, y: model.second(function(y))), sine, [torch.randn(9, 7)])
+    assert len(runs) == 1
+
+
+@allows_fallback
+@pytest.mark.parametrize("options", [{"scale_grad_by_freq": True}, {"max_norm": 1.0}, {"padding_idx": 1}], ids=str)
+def test_the_options_of_an_embedding(options, device):
+    model = nn.Sequential(nn.Embedding(6, 7, **options), nn.Linear(7, 3)).to(device)
+    assert_as_eager(model, sine, *([torch.tensor(rows, device=device)] for rows in ([1, 1, 1, 4], [2, 4, 4, 1])))
+
+
+@allows_fallback
+@pytest.mark.parametrize("gradients_on", [True, False])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_write_that_leaves_no_trace_is_seen(dtype, gradients_on, device):
+    def function(model, y):
+        with torch.autocast(device.type, dtype):
+            y = model.second(y)
+            torch._dynamo.graph_break()
+            return model.second(y).float()
+
+    model, x = Function(function).to(device), torch.randn(9, 7, device=device)
+    compiled = torch.compile(model, backend="ampc", options={"dtype": dtype})
+    with torch.set_grad_enabled(gradients_on):
+        for _ in range(3):
+            assert relative_error(compiled(x), model.second(model.second(model.first(x)))) < 0.02
+            for parameter in model.parameters():
+                parameter.data.mul_(-1.5)
+
+
+@allows_fallback
+def test_python_runs_in_every_call():
+    def function(model, y):
+        model.calls += 1
+        return model.second(y).clamp(max=model.limit) if model.draws.random() < 0.5 else y * model.limit
+
+    model, x = Function(function), torch.randn(9, 7)
+    model.calls, model.draws = 0, random.Random(1)
+    twin, compiled = copy.deepcopy(model), torch.compile(model, backend="ampc")
+    for index in range(6):
+        model.limit = twin.limit = 0.1 * (index + 1)
+        assert relative_error(gradients(model, sine(compiled, x)), gradients(twin, sine(twin, x))) < 1e-4
+    assert model.calls == 6

@@ -14,6 +14,7 @@ from ampc._capture.nested import map_tensors, tensors_in
 from ampc._capture.sites import data_dependence_error
 from ampc._capture.tracer import Tracer
 from ampc._errors import error_at_user_line
+from ampc._switches import WITHOUT_FAST_ATTENTION
 
 _DATA: Any = Tensor.data
 _REFUSED = {
@@ -38,15 +39,8 @@ def autocast_flag(device_type: str, enabled: bool) -> Iterator[None]:
         torch.set_autocast_enabled(device_type, before)
 
 
-@contextlib.contextmanager
-def without_fast_attention() -> Iterator[None]:
-    """In evaluation, PyTorch's transformer layers would call fused f32 kernels that have no decomposition."""
-    before = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(before)
+def without_fast_attention() -> contextlib.AbstractContextManager[None]:
+    return WITHOUT_FAST_ATTENTION
 
 
 class Calls(TorchFunctionMode):

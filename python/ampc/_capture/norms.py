@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-aten = torch.ops.aten
+from ampc._torch_private import BatchNorm, functional_batch_norm
 
 
 def _by_channel(x: Tensor, values: Tensor) -> Tensor:
@@ -48,7 +48,7 @@ def _batch_norm(
         return _frozen_norm(x, weight, bias, running_mean, running_var, eps)
     statistics = running_mean, running_var
     old = (torch.zeros(x.shape[1], device=x.device) if running is None else running for running in statistics)
-    results: list[Tensor] = aten._native_batch_norm_legit_functional(x, weight, bias, *old, True, momentum, eps)
+    results: list[Tensor] = functional_batch_norm(x, weight, bias, *old, True, momentum, eps)
     y, _, _, *new = results
     for running, value in zip(statistics, new, strict=True):
         if running is not None:
@@ -111,9 +111,7 @@ def cumulative_averages(modules: Iterable[nn.Module]) -> Iterator[None]:
     norms = [
         module
         for module in modules
-        if isinstance(module, nn.modules.batchnorm._BatchNorm)
-        and module.momentum is None
-        and module.track_running_stats
+        if isinstance(module, BatchNorm) and module.momentum is None and module.track_running_stats
     ]
     for module in norms:
         module.momentum = marker = Cumulative()

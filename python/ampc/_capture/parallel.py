@@ -7,10 +7,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from ampc._capture.norms import Cumulative, follow
 from ampc._errors import error_at_user_line
+from ampc._torch_private import BatchNorm, check_norm_input
 
 # Gives the result, and the mean and the corrected variance over all ranks.
 torch.library.define(
@@ -39,7 +39,7 @@ def replacing_forward(
 
 
 def local_norms(modules: Iterable[nn.Module]) -> contextlib.AbstractContextManager[None]:
-    return replacing_forward(modules, nn.SyncBatchNorm, _BatchNorm.forward)
+    return replacing_forward(modules, nn.SyncBatchNorm, BatchNorm.forward)
 
 
 def _track(norm: nn.SyncBatchNorm, mean: Tensor, variance: Tensor) -> None:
@@ -53,8 +53,8 @@ def synchronized_norms(
 ) -> contextlib.AbstractContextManager[None]:
     def forward(norm: nn.SyncBatchNorm, x: Tensor) -> Any:
         if not norm.training:
-            return _BatchNorm.forward(norm, x)
-        norm._check_input_dim(x)
+            return BatchNorm.forward(norm, x)
+        check_norm_input(norm, x)
         if dist.get_process_group_ranks(norm.process_group or group) != dist.get_process_group_ranks(group):
             raise error_at_user_line("a SyncBatchNorm's process group must hold the same ranks as the step's")
         if x.shape[1] != norm.num_features:

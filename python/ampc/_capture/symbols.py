@@ -5,26 +5,13 @@ from dataclasses import dataclass
 from types import CodeType
 from typing import Any
 
-from torch._guards import Source
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv
 
 from ampc._ir.text import Shape
+from ampc._torch_private import NamedSource
 
 # The position of a tensor, and one of its dimensions.
 Dim = tuple[int, int]
-
-
-@dataclass(frozen=True)
-class _Named(Source):
-    label: str
-
-    @property
-    def _name_template(self) -> str:
-        return self.label
-
-    @property
-    def name(self) -> str:
-        return self.label
 
 
 @dataclass(frozen=True)
@@ -69,7 +56,7 @@ class Symbols:
 
     def _open(self, dim: Dim) -> Any:
         assert self.environment is not None
-        size, source = self._example[dim[0]][dim[1]], _Named(f"size_{dim[0]}_{dim[1]}")
+        size, source = self._example[dim[0]][dim[1]], NamedSource(f"size_{dim[0]}_{dim[1]}")
         symbol = self.environment.create_symbol(size, source, DimDynamic.DYNAMIC)
         return self.environment.create_symintnode(symbol, hint=size, source=source)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch.fx import GraphModule
 
+from ampc import _torch_private
 from ampc._dynamo import recurrent, report, scope
 from ampc._dynamo.normalize import Switches
 from ampc._dynamo.options import Options
@@ -22,7 +23,9 @@ class _Backend:
         example_inputs: Sequence[Any],
         options: Mapping[str, Any] | None = None,
         mode: str | None = None,
+        name: str | None = None,
     ) -> Callable[..., Any]:
+        """`name` is `torch.compile`'s label for PyTorch's own logs."""
         require(mode is None, "mode", "left out with the ampc back end", mode)
         parsed = Options.parse(options)
         # Dynamo does not tell a call within `autocast(enabled=False)` from one outside any autocast.
@@ -46,4 +49,4 @@ class _Backend:
 
 
 backend = _Backend()
-scope.install(backend)
+_torch_private.surround_compiled_calls(backend, scope.running)

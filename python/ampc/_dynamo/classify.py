@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 from torch.fx import Node
-from torch.utils._pytree import tree_leaves
 
 from ampc._dynamo import nodes, report
 from ampc._dynamo.normalize import Normalized
 from ampc._dynamo.options import SIXTEEN_BITS
 from ampc._dynamo.probe import Prober
+from ampc._torch_private import CUSTOM_FUNCTION_CALL, tree_leaves, version_of
 
 # These watch the gradient of their first operand, so autograd must see every use of it.
 _OBSERVERS = {"register_hook", "retain_grad"}
@@ -44,11 +44,11 @@ def _changes_metadata(node: Node) -> bool:
 
 
 def _was_written(tensor: Tensor) -> bool:
-    return tensor.is_inference() or tensor._version > 0
+    return tensor.is_inference() or version_of(tensor) > 0
 
 
 def _subject(node: Node) -> str:
-    if nodes.name(node) == "autograd_function_apply":
+    if nodes.name(node) == CUSTOM_FUNCTION_CALL:
         return "a custom autograd function"
     return nodes.name(node).removesuffix(".default")
 

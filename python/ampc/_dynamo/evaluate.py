@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Node
-from torch.utils._pytree import tree_leaves
 
 from ampc._capture.sites import within_module
 from ampc._dynamo import nodes
 from ampc._dynamo.classify import Kind, Role
 from ampc._dynamo.normalize import Normalized, mode
 from ampc._dynamo.options import SIXTEEN_BITS
+from ampc._torch_private import is_alias_of, set_grad_enabled, tree_leaves
 
 Values = dict[Node, Any]
 
@@ -50,11 +50,11 @@ class Evaluator:
 
         def operand(source: Node) -> Any:
             value = self.value(source, values, traced)
-            torch._C._set_grad_enabled(mode(node).grad)
+            set_grad_enabled(mode(node).grad)
             return in_f32(value) if source in widened else value
 
         args, kwargs = nodes.arguments(node, operand)
-        torch._C._set_grad_enabled(mode(node).grad)
+        set_grad_enabled(mode(node).grad)
         if traced:
             torch.set_autocast_enabled(self.device.type, mode(node).dtype != torch.float32)
             with within_module(nodes.module_of(node)):
@@ -63,7 +63,7 @@ class Evaluator:
             result = self._functions[node](*args, **kwargs)
         if node in self._unshared:
             operands = (leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor))
-            if traced or any(torch._C._is_alias_of(result, tensor) for tensor in operands):  # type: ignore[attr-defined]
+            if traced or any(is_alias_of(result, tensor) for tensor in operands):
                 return result.clone()
         return result
 

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._pytree import tree_leaves
 
 from ampc._errors import is_installed, is_users
+from ampc._torch_private import SUBMODULE_TABLE, FakeTensor, is_functorch_wrapper, tree_leaves
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 Place = tuple[str, int]
@@ -41,10 +41,10 @@ def is_number(node: Node) -> bool:
 def is_plain(tensor: Tensor) -> bool:
     """Whether it is a dense block of numbers, unlike a sparse, nested, batched or distributed tensor."""
     return (
-        isinstance(tensor, torch._subclasses.FakeTensor)
+        isinstance(tensor, FakeTensor)
         and tensor.layout == torch.strided
         and not tensor.is_nested
-        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        and not is_functorch_wrapper(tensor)
     )
 
 
@@ -74,7 +74,7 @@ def module_of(node: Node) -> str:
     """Dynamo spells the path from a local or global variable, as in `L['self'].blocks[0]._modules['mlp']`."""
     path, _ = next(reversed((node.meta.get("nn_module_stack") or {"": ("", None)}).values()))
     steps = _PATH_STEP.findall(_PATH_ROOT.sub("", path))
-    return ".".join(step for step in steps if step not in ("_modules", "getattr"))
+    return ".".join(step for step in steps if step not in (SUBMODULE_TABLE, "getattr"))
 
 
 def users_places(stack: list[Place]) -> list[Place]:

@@ -11,23 +11,13 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate
-from torch.utils._sympy.interp import sympy_interp
-from torch.utils._sympy.reference import PythonReferenceAnalysis
 
+from ampc import _torch_private
 from ampc._dynamo import nodes
 from ampc._dynamo.options import SIXTEEN_BITS, Options
 
 DEVICE_TYPES = ("cpu", "cuda")
-_ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast
-_SWITCHES = {
-    _ENTER_AUTOCAST,
-    torch.amp.autocast_mode._exit_autocast,
-    torch.set_autocast_enabled,
-    torch.set_autocast_dtype,
-    torch._C._set_grad_enabled,
-    torch.autograd.grad_mode._enter_inference_mode,
-    torch.autograd.grad_mode._exit_inference_mode,
-}
+_SWITCHES = _torch_private.MODE_SWITCHES | {torch.set_autocast_enabled, torch.set_autocast_dtype}
 _ARITHMETIC = {
     f"{prefix}{name}{suffix}"
     for name in ("add", "sub", "mul", "div", "truediv")
@@ -67,7 +57,7 @@ class Switches:
         return Switches(self.grad, tuple((False, dtype) for _, dtype in self.autocast), self.nesting)
 
     def set(self) -> None:
-        torch._C._set_grad_enabled(self.grad)
+        _torch_private.set_grad_enabled(self.grad)
         for kind, (enabled, dtype) in zip(DEVICE_TYPES, self.autocast, strict=True):
             torch.set_autocast_enabled(kind, enabled)
             torch.set_autocast_dtype(kind, dtype)
@@ -134,7 +124,7 @@ def _widen_types(graph: Graph) -> None:
     for node in graph.nodes:
         if node.op == "call_method" and node.target in ("half", "bfloat16"):
             node.target = "float"
-        elif node.target is _ENTER_AUTOCAST:
+        elif node.target is _torch_private.enter_autocast:
             node.update_arg(2, False)
         elif node.op == "call_method" and node.target == "view":
             if any(isinstance(value, torch.dtype) for value in (*node.args, *node.kwargs.values())):
@@ -164,7 +154,7 @@ def widened(module: GraphModule) -> GraphModule:
 
 
 def _evaluate(expression: Any, symbols: tuple[Any, ...], *values: Any) -> Any:
-    return sympy_interp(PythonReferenceAnalysis, dict(zip(symbols, values, strict=True)), expression)
+    return _torch_private.evaluate_size(expression, dict(zip(symbols, values, strict=True)))
 
 
 def symbol_of(number: Any) -> Any:
@@ -190,7 +180,7 @@ def _remove_unused(graph: Graph) -> None:
         measures = isinstance(nodes.example(node), torch.Size) or (
             nodes.is_number(node) and all(map(nodes.is_number, node.all_input_nodes))
         )
-        is_idle = measures or node.target in (torch._C._log_api_usage_once, operator.getitem)
+        is_idle = measures or node.target in (_torch_private.log_api_usage, operator.getitem)
         if is_idle and not node.users and node.op != "placeholder":
             graph.erase_node(node)
 
@@ -209,7 +199,7 @@ def _pass_numbers_as_tensors(graph: Graph) -> None:
                 options: dict[str, Any] = {"dtype": torch.float32, "device": result.device}
                 with graph.inserting_before(node):
                     scalar = graph.call_function(torch.full, ((), operand), options)
-                with torch._subclasses.FakeTensorMode():
+                with _torch_private.FakeTensorMode():
                     scalar.meta = node.meta | {"example_value": torch.full((), 0.0, **options), "exact_types": True}
                 node.update_arg(position, scalar)
 

@@ -4,7 +4,6 @@ import hashlib
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.fx import Node
 
@@ -15,6 +14,7 @@ from ampc._dynamo.options import Options
 from ampc._dynamo.partition import Stage, sources
 from ampc._ir.value import inverse_permutation
 from ampc._region import CaptureError
+from ampc._torch_private import set_grad_enabled
 
 # A piece with no matrix op gains too little to be compiled for more shapes than this, as in a loss over ragged boxes.
 _SHAPES_WITHOUT_MATRICES = 4
@@ -83,7 +83,7 @@ class Piece:
             values = {node: _from_memory_order(value, order) for (node, order), value in pairs}
             values |= {node: values[tensor].shape[dim] for node, (tensor, dim) in self._sizes.items()}
             self._evaluator.run(self.stage.nodes, values, traced=True)
-            torch._C._set_grad_enabled(self._tracks_gradients)
+            set_grad_enabled(self._tracks_gradients)
             return [_to_memory_order(values[node], order) for node, order in self._outputs]
 
     def _is_worth_compiling(self, arguments: Sequence[Any]) -> bool:
@@ -95,7 +95,7 @@ class Piece:
         return shapes in self._shapes
 
     def _run_compiled(self, values: Values) -> bool:
-        torch._C._set_grad_enabled(self._tracks_gradients)
+        set_grad_enabled(self._tracks_gradients)
         arguments = [_to_memory_order(values[node], order) for node, order in self._inputs]
         if not self._is_worth_compiling(arguments):
             return False

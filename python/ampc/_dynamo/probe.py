@@ -1,22 +1,29 @@
 """Tries one node on tensors that have no data, to learn what it writes and whether ampc can compile it."""
 
+import contextlib
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensorMode
 from torch.fx import Node
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
 
 from ampc import _region
 from ampc._dynamo import nodes
-from ampc._dynamo.normalize import Switches
+from ampc._dynamo.normalize import Switches, mode
 from ampc._dynamo.options import SIXTEEN_BITS
+from ampc._torch_private import (
+    FakeTensorMode,
+    TorchDispatchMode,
+    is_within_custom_function,
+    noticing_custom_functions,
+    schema_of,
+    tree_leaves,
+    tree_map,
+)
 
 _MATRIX_OP = re.compile(r"mm$|convolution|attention|lstm|gru|rnn")
 
@@ -35,9 +42,10 @@ class _Watcher(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.written: set[StorageWeakRef] = set()
         self.multiplies_matrices = False
+        self.calls_custom_function = False
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        schema = op._schema
+        schema = schema_of(op)
         given = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | (kwargs or {})
         written = [argument.name for argument in schema.arguments if argument.is_write]
         # The schemas of batch norm do not declare this write.
@@ -47,12 +55,26 @@ class _Watcher(TorchDispatchMode):
             if isinstance(tensor, Tensor):
                 self.written.add(StorageWeakRef(tensor.untyped_storage()))
         self.multiplies_matrices |= bool(_MATRIX_OP.search(schema.name))
+        self.calls_custom_function |= is_within_custom_function()
         return op(*args, **kwargs or {})
+
+
+@contextlib.contextmanager
+def _trial(tracks_gradients: bool) -> Iterator[None]:
+    """The hooks hide the trial's saved tensors from the user's, such as activation checkpointing's, which counts."""
+    with (
+        Switches.current().without_autocast().applied(),
+        torch.set_grad_enabled(tracks_gradients),
+        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach),
+        noticing_custom_functions(),
+    ):
+        yield
 
 
 def _description(value: Any) -> tuple[Any, ...]:
     if isinstance(value, Tensor):
-        return *(tuple(map(nodes.hint, sizes)) for sizes in (value.shape, value.stride())), value.dtype, value.device
+        layout = (tuple(map(nodes.hint, sizes)) for sizes in (value.shape, value.stride()))
+        return *layout, value.dtype, value.device, value.requires_grad
     return type(value), repr(nodes.hint(value))
 
 
@@ -72,10 +94,20 @@ class Prober:
         with self._fake_mode:
             return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
+    def _tracked_blank(self, value: Any) -> Any:
+        """It requires a gradient if the value does, and is no leaf, which could not be written."""
+        blank = self._blank(value)
+        if not isinstance(value, Tensor) or not value.requires_grad:
+            return blank
+        with self._fake_mode:
+            memory = blank.new_empty(blank.untyped_storage().nbytes() // blank.element_size()).requires_grad_()
+            return memory.clone().as_strided(blank.shape, blank.stride())
+
     def __call__(self, node: Node) -> Findings:
         operands = node.all_input_nodes
         values = tuple(_description(leaf) for operand in operands for leaf in tree_leaves(nodes.example(operand)))
-        key = node.op, node.target, repr(nodes.arguments(node, lambda operand: f"%{operands.index(operand)}")), values
+        arguments = repr(nodes.arguments(node, lambda operand: f"%{operands.index(operand)}"))
+        key = node.op, node.target, arguments, values, mode(node).grad
         if key not in self._findings:
             self._findings[key] = self._try(node)
         return self._findings[key]
@@ -91,10 +123,13 @@ class Prober:
         def call_in_piece(*values: Any) -> list[Tensor]:
             return [leaf for leaf in tree_leaves(call(*values)) if isinstance(leaf, Tensor)]
 
-        blanks = [tree_map(self._blank, nodes.example(operand)) for operand in operands]
+        is_tracked = mode(node).grad and any(tensor.requires_grad for tensor in nodes.operand_tensors(node))
+        blank_of = self._tracked_blank if is_tracked else self._blank
         try:
-            with Switches.current().without_autocast().applied(), self._fake_mode, _Watcher() as watcher:
-                call(*blanks)
+            with _trial(mode(node).grad):
+                blanks = [tree_map(blank_of, nodes.example(operand)) for operand in operands]
+                with self._fake_mode, _Watcher() as watcher:
+                    call(*blanks)
         except Exception as error:
             return Findings(set(range(len(operands))), refusal=str(error))
         written = {
@@ -103,4 +138,8 @@ class Prober:
             if isinstance(blank, Tensor) and StorageWeakRef(blank.untyped_storage()) in watcher.written
         }
         with torch.enable_grad():
-            return Findings(written, watcher.multiplies_matrices, _region.refusal(call_in_piece, *blanks))
+            refusal = _region.refusal(call_in_piece, *blanks)
+        # Dynamo does not look into a function that is allowed in its graph.
+        if refusal is None and is_tracked and watcher.calls_custom_function:
+            refusal = "it calls a custom autograd function"
+        return Findings(written, watcher.multiplies_matrices, refusal)

@@ -17,9 +17,7 @@ from ampc._dynamo.options import Options
 from ampc._dynamo.partition import Stage, partition, sources
 from ampc._dynamo.piece import Piece
 from ampc._overlap import overlapping_pairs
-
-_CHECKPOINTS = {"tag_activation_checkpoint", "wrap_activation_checkpoint"}
-_TRANSFORMS = {"_vmap_increment_nesting", "_grad_increment_nesting", "_jvp_increment_nesting", "_enter_dual_level"}
+from ampc._torch_private import CHECKPOINT_CALLS, TRANSFORM_ENTRIES
 
 
 def _checkpointed(body: "Program", *args: Any, preserve_rng_state: bool = True, **_: object) -> Any:
@@ -30,13 +28,13 @@ def _prepare_bodies(normalized: Normalized, options: Options) -> None:
     """Handles the nodes that hold a graph or a region of their own."""
     for node in normalized.graph.nodes:
         if node.op == "get_attr" and isinstance(body := nodes.function_of(node)(), GraphModule):
-            if any(nodes.name(user) in _CHECKPOINTS for user in node.users):
+            if any(nodes.name(user) in CHECKPOINT_CALLS for user in node.users):
                 with node.meta["switches"].applied():
                     body = Program(body, options, normalized.mixed)
             elif normalized.mixed:
                 body = widened(body)
             node.op, node.target, node.meta["is_body"] = "call_function", lambda body=body: body, True
-        elif nodes.name(node) in _CHECKPOINTS:
+        elif nodes.name(node) in CHECKPOINT_CALLS:
             node.target, node.meta["compiles_itself"] = _checkpointed, True
 
 
@@ -54,7 +52,7 @@ class Program:
         """It will compute in the types that the switches now ask for, whatever they are when it is called."""
         self._module, self._switches = module, Switches.current()
         self._steps: list[Callable[[Values], None]] | None = None
-        if transform := next((node for node in module.graph.nodes if nodes.name(node) in _TRANSFORMS), None):
+        if transform := next((node for node in module.graph.nodes if nodes.name(node) in TRANSFORM_ENTRIES), None):
             report.fallback("this graph", "ampc does not support torch.func", nodes.places(transform), in_f32=False)
             return
         normalized = normalize(module, options, mixed)

@@ -7,13 +7,11 @@ is compiled by itself.
 import contextlib
 import contextvars
 import functools
-import threading
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensor
 from torch.nn.modules import rnn
 from torch.nn.utils import rnn as packing
 
@@ -22,9 +20,17 @@ from ampc._dynamo.evaluate import in_f32
 from ampc._dynamo.normalize import DEVICE_TYPES, Switches
 from ampc._dynamo.options import Options
 from ampc._region import Region
+from ampc._switches import CountedSwitch
+from ampc._torch_private import (
+    NATIVE_FUNCTIONS,
+    FakeTensor,
+    native_functions_replaced,
+    pack_padded,
+    pad_packed,
+    tracing_recurrent_modules,
+)
 
 _options: contextvars.ContextVar[Options | None] = contextvars.ContextVar("options", default=None)
-_NATIVE: Any = torch._VF
 # Where unpacking a sequence should break the graph, older versions of Dynamo raise an error.
 _CALLERS = (rnn,) if torch.__version__ >= "2.13" else (rnn, packing)
 
@@ -41,20 +47,20 @@ def forget() -> None:
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def recurrent_layers(name: str, x: Tensor, *arguments: Any) -> Any:
-    return (RECURRENT[name] if isinstance(x, FakeTensor) else getattr(_NATIVE, name))(x, *arguments)
+    return (RECURRENT[name] if isinstance(x, FakeTensor) else getattr(NATIVE_FUNCTIONS, name))(x, *arguments)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _run_packed(name: str, rows: Tensor, batch_sizes: Tensor, *arguments: Any) -> Any:
     options, (initial, weights, *settings) = _options.get(), arguments
     if options is None or rows.device.type not in DEVICE_TYPES or any(x.dtype != torch.float32 for x in weights):
-        return getattr(_NATIVE, name)(rows, batch_sizes, *arguments)
+        return getattr(NATIVE_FUNCTIONS, name)(rows, batch_sizes, *arguments)
     region = _region(options, options.current_dtype(rows.device.type), name, *(weight.shape for weight in weights))
     with Switches.current().without_autocast().applied():
-        x, lengths = _NATIVE._pad_packed_sequence(in_f32(rows), batch_sizes, False, 0.0, len(batch_sizes))
+        x, lengths = pad_packed(in_f32(rows), batch_sizes, False, 0.0, len(batch_sizes))
         initial = in_f32(initial) if isinstance(initial, Tensor) else [in_f32(state) for state in initial]
         output, *finals = region(name, x, lengths, initial, list(weights), *settings)
-        return _NATIVE._pack_padded_sequence(output, lengths, False)[0], *finals
+        return pack_padded(output, lengths, False)[0], *finals
 
 
 def _run(name: str, x: Tensor, second: Any, *rest: Any) -> Any:
@@ -63,33 +69,24 @@ def _run(name: str, x: Tensor, second: Any, *rest: Any) -> Any:
 
 
 class _Functions:
-    """Stands for the native functions that `torch.nn`'s recurrent modules call, while any thread needs it."""
+    """Stands for the native functions that `torch.nn`'s recurrent modules call."""
 
     def __init__(self) -> None:
         vars(self).update({name: functools.partial(_run, name) for name in CELLS})
-        self._pad_packed_sequence = torch.compiler.disable(lambda *arguments: _NATIVE._pad_packed_sequence(*arguments))
-        self._users, self._lock = 0, threading.Lock()
+        vars(self)[pad_packed.__name__] = torch.compiler.disable(lambda *arguments: pad_packed(*arguments))
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(_NATIVE, name)
-
-    def count_user(self, change: int) -> None:
-        with self._lock:
-            self._users += change
-            for module in _CALLERS:
-                vars(module)["_VF"] = self if self._users else _NATIVE
+        return getattr(NATIVE_FUNCTIONS, name)
 
 
-_FUNCTIONS = _Functions()
+_REDIRECTED = CountedSwitch(functools.partial(native_functions_replaced, _CALLERS, _Functions()))
 
 
 @contextlib.contextmanager
 def redirected(options: Options) -> Iterator[None]:
     token = _options.set(options)
-    _FUNCTIONS.count_user(1)
     try:
-        with torch._dynamo.config.patch(allow_rnn=True):
+        with _REDIRECTED, tracing_recurrent_modules():
             yield
     finally:
-        _FUNCTIONS.count_user(-1)
         _options.reset(token)

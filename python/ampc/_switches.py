@@ -1,0 +1,47 @@
+"""Temporary changes to settings that all threads share."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+
+import torch
+
+
+class CountedSwitch:
+    """Holds a change while any thread is within this context manager, which may also be nested.
+
+    Saving and restoring in each block would not do: of two blocks that overlap, the second saves the changed value,
+    and restores it last. So here the first to come enters `change()`, and the last to go leaves it. All who change
+    one setting must share one instance.
+    """
+
+    def __init__(self, change: Callable[[], contextlib.AbstractContextManager[object]]) -> None:
+        self._change = change
+        self._held = contextlib.ExitStack()
+        self._users, self._lock = 0, threading.Lock()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._held.enter_context(self._change())
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._held.close()
+
+
+@contextlib.contextmanager
+def _fast_attention_off() -> Iterator[None]:
+    before = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(before)
+
+
+# In evaluation, PyTorch's transformer layers would call fused f32 kernels that have no decomposition.
+WITHOUT_FAST_ATTENTION = CountedSwitch(_fast_attention_off)
