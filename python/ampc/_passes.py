@@ -87,8 +87,8 @@ class Passes:
         read = (x if is_read else None for x, is_read in zip(inputs, self._is_read, strict=True))
         return outputs, [saved, *read], is_healthy
 
-    def backward(self, kept: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
-        """The inputs' gradients, from those of the outputs that the loss uses."""
+    def backward(self, kept: Sequence[Any], gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
+        """The inputs' gradients, from what `forward` kept and the gradients of the outputs that the loss uses."""
         saved, *inputs = kept
         # Saved-tensor hooks may have moved them.
         inputs = [

@@ -31,6 +31,7 @@ class Scaling(Protocol):
     def is_at_floor(self) -> bool: ...
     def is_all_f32_outside_regions(self) -> bool: ...
     def excuse(self) -> None: ...
+    def blame(self) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,12 @@ class Call:
         kinds = ("parameter" if isinstance(x, nn.Parameter) else "tensor" for x in self.inputs)
         names = [f"a {kind} of shape {tuple(x.shape)}" for kind, x in zip(kinds, self.inputs, strict=True)]
         return Case(self.number, bool(gradients), self.inputs, names, diagnose, results, is_at_floor)
+
+    def is_finite_at_a_lower_scale(self, gradients: Sequence[Tensor | None]) -> bool:
+        """The backward pass is linear, so that holds if it takes zeros to zeros, and not to 0 * inf or 0 * NaN."""
+        kept = self.passes.forward(self.inputs, self.seed)[1]
+        zeros = [None if gradient is None else torch.zeros_like(gradient) for gradient in gradients]
+        return bool(_total_norm(self.passes.backward(kept, zeros)).isfinite())
 
 
 class _Process:
@@ -108,6 +115,25 @@ def _total_norm(tensors: Sequence[Tensor | None]) -> Tensor:
     return torch.nn.utils.get_total_norm([tensor for tensor in tensors if tensor is not None])
 
 
+def _tell_whether_at_fault(
+    scaling: Scaling, call: Call, given: Sequence[Tensor | None], ruling: Ruling | None, is_first: bool
+) -> None:
+    """Says nothing if it cannot tell, as when an earlier piece of this backward pass handed on bad gradients."""
+    if ruling is not None:
+        if ruling.excuses_scale:
+            scaling.excuse()
+        elif ruling.events[0].cause is Cause.GRADIENT:
+            scaling.blame()
+    elif not call.is_finite:
+        # A NaN among the outputs, such as the loss of a head with no labels, need not reach any gradient.
+        if not call.is_finite_at_a_lower_scale(given):
+            scaling.excuse()
+        elif _total_norm(given).isfinite():
+            scaling.blame()
+        elif is_first and scaling.is_all_f32_outside_regions():
+            scaling.excuse()
+
+
 class RegionWatch:
     def __init__(self, key: str, may_repair: bool) -> None:
         """`key` names the region in a checkpoint. With none, it is in no checkpoint."""
@@ -157,8 +183,8 @@ class RegionWatch:
                 [Overflow(call.number, Cause.FP32, "output", "", "", "", True, size, _REMEDIES.otherwise)], False
             )
             PROCESS.log.extend(ruling.events)
-        if scaling is not None and (not call.is_finite or (ruling and ruling.excuses_scale)):
-            scaling.excuse()
+        if scaling is not None:
+            _tell_whether_at_fault(scaling, call, given, ruling, is_first)
         if ruling:
             self.triage.report(ruling)
         self._failures_in_a_row += 1

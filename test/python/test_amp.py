@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import pickle
 import types
 from unittest import mock
@@ -23,6 +24,7 @@ from support import (
 )
 from torch import nn
 from torch.optim import LBFGS, SGD, Adagrad, AdamW, RAdam, RMSprop, SparseAdam, lr_scheduler
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 import ampc
 from ampc import amp
@@ -413,3 +415,140 @@ def test_a_dropped_batch_leaves_no_nan_in_the_statistics(device):
     backward(classify(model, *spoiled(batch)), optimizer)
     amp_step(classify, model, optimizer, *batch)
     assert model[1].running_mean.isfinite().all()
+
+
+def wrapping_subclass(parameters, calls):
+    class Wrapped(SGD):
+        @functools.wraps(SGD.step)
+        def step(self, closure=None):
+            calls.append(1)
+            return super().step(closure)
+
+    return Wrapped(parameters, lr=1.0)
+
+
+def patch_instance(optimizer, calls, _):
+    inner = optimizer.step
+    optimizer.step = functools.wraps(inner)(lambda *args, **options: calls.append(1) or inner(*args, **options))
+
+
+def patch_class(optimizer, calls, undo):
+    inner = SGD.step
+    patch = functools.wraps(inner)(lambda *args, **options: calls.append(1) or inner(*args, **options))
+    undo.enter_context(mock.patch.object(SGD, "step", patch))
+
+
+def hook_by(register):
+    return lambda optimizer, calls, undo: undo.enter_context(register(optimizer, lambda *_: calls.append(1)))
+
+
+ATTACHMENTS = {
+    "instance patch": patch_instance,
+    "class patch": patch_class,
+    "pre-hook": hook_by(SGD.register_step_pre_hook),
+    "post-hook": hook_by(SGD.register_step_post_hook),
+    "global pre-hook": hook_by(lambda _, hook: register_optimizer_step_pre_hook(hook)),
+    "global post-hook": hook_by(lambda _, hook: register_optimizer_step_post_hook(hook)),
+}
+
+
+@pytest.mark.parametrize("when", ["before initialize", "after a fused update"])
+@pytest.mark.parametrize("name", ATTACHMENTS)
+def test_code_attached_to_step_runs(name, when):
+    model, calls = Weights(torch.zeros(1)), []
+    optimizer = SGD(model.parameters(), lr=1.0, momentum=0.5)
+    with contextlib.ExitStack() as undo:
+        if when == "before initialize":
+            ATTACHMENTS[name](optimizer, calls, undo)
+        amp.initialize(model, optimizer)
+        amp_step(dot, model, optimizer, 1.0)
+        if when == "after a fused update":
+            ATTACHMENTS[name](optimizer, calls, undo)
+        amp_step(dot, model, optimizer, 1.0)
+        optimizer.step(lambda: None)
+    assert (len(calls), model.w[0].item()) == (3 if when == "before initialize" else 2, -(1 + 1.5 + 1.75))
+
+
+def test_the_step_of_a_subclass_runs_unless_it_is_skipped():
+    model, calls = Weights(torch.zeros(1)), []
+    model, optimizer = amp.initialize(model, wrapping_subclass(model.parameters(), calls), verbosity=0)
+    for gradient in (1.0, torch.inf, 1.0):
+        amp_step(dot, model, optimizer, gradient)
+    assert (len(calls), model.w[0].item()) == (2, -2)
+
+
+@pytest.mark.parametrize("delay", [False, True])
+@pytest.mark.parametrize("name", ["sgd", "radam"])
+def test_a_micro_batch_with_no_labels_skips_nothing(name, delay, device, capsys):
+    model, batches = mlp(device, norm=True), [make_batch(device) for _ in range(3)]
+    batches[1][1].fill_(-100)
+    twin, optimizer = copy.deepcopy(model), OPTIMIZERS[name](model.parameters())
+    amp.initialize(model, optimizer, opt_level="O0", loss_scale="dynamic")
+    for batch in batches:
+        backward(classify(model, *batch) / 3, optimizer, delay_unscale=delay)
+    optimizer.step()
+    eager_step(classify, twin, OPTIMIZERS[name](twin.parameters()), *batches)
+    assert_same_weights(model, twin)
+    assert amp.state_dict()["loss_scaler0"] == {"loss_scale": 65536, "unskipped": 1 if delay else 3}
+    assert not capsys.readouterr().out
+
+
+@pytest.mark.parametrize("delay", [False, True])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_nan_loss_does_not_excuse_the_overflow_of_another_micro_batch(order, delay, device):
+    model, optimizer = weights(device, verbosity=0)
+    for loss in [dot(model, 1.0) + torch.nan, dot(model, 1e35)][::order]:
+        backward(loss, optimizer, delay_unscale=delay)
+    optimizer.step()
+    assert (model.w[0].item(), scale()) == (0, 32768)
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_a_skip_holds_after_the_loop_has_zeroed_the_bad_gradients(name, device):
+    model = Weights(torch.ones(3, device=device), torch.ones((), device=device))
+    model, optimizer = amp.initialize(model, OPTIMIZERS[name](model.parameters()), verbosity=0)
+    amp_step(lambda model: dot(model, 1.0) + model.w[1], model, optimizer)
+    before = training_state(model, optimizer)
+    backward(dot(model, 1e35) + model.w[1], optimizer)
+    for parameter in amp.master_params(optimizer):
+        parameter.grad.zero_()
+    optimizer.step()
+    assert_identical(training_state(model, optimizer), before)
+
+
+@pytest.mark.parametrize("write", ["data", "numpy", "new data"])
+def test_a_write_that_leaves_no_trace_is_seen(write):
+    model, batch = mlp("cpu"), make_batch("cpu")
+    twin, optimizer = copy.deepcopy(model), SGD(model.parameters(), lr=0.1)
+    reference = SGD(twin.parameters(), lr=0.1)
+    amp.initialize(model, optimizer, opt_level="O2", loss_scale=128)
+    for _ in range(3):
+        amp_step(classify, model, optimizer, *batch)
+        eager_step(classify, twin, reference, batch)
+        for parameter in (*model.parameters(), *twin.parameters()):
+            if write == "new data":
+                parameter.data = -parameter.data
+            elif write == "numpy":
+                parameter.detach().numpy()[:] *= -1
+            else:
+                parameter.data.neg_()
+    assert relative_error(model.state_dict(), twin.state_dict()) < 1e-3
+
+
+@pytest.mark.filterwarnings("ignore::ampc.FallbackWarning")
+@pytest.mark.parametrize("wrap", [lambda function: function, torch.compiler.allow_in_graph], ids=["traced", "hidden"])
+def test_a_custom_gradient_is_kept(wrap):
+    class Reverse(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 1)
+        backward = staticmethod(lambda ctx, gradient: -gradient)
+
+    reverse = wrap(lambda x: Reverse.apply(x))
+
+    class Model(Weights):
+        def forward(self):
+            return (reverse(self.w[0] * 2) * 3).sum()
+
+    model = Model(torch.zeros(1))
+    model, optimizer = amp.initialize(model, SGD(model.parameters(), lr=1.0), loss_scale=1)
+    amp_step(lambda model: model(), model, optimizer)
+    assert model.w[0].item() == 6

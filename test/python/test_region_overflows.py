@@ -215,3 +215,36 @@ def test_bad_outputs_do_not_delay_the_repair_of_finite_ones(device):
         forward(-inputs(device))
     x = inputs(device)
     assert relative_error(forward(x), model(x)) < 0.01
+
+
+class IdleHead(nn.Linear):
+    """Its loss has a term that is NaN and has no gradient, as a head with no labels gives."""
+
+    def loss(self, y):
+        return y.sum() + nn.functional.cross_entropy(y, torch.full(y.shape[:1], -100, device=y.device))
+
+    def forward(self, x, with_loss):
+        y = super().forward(x)
+        return self.loss(y) if with_loss else y
+
+
+@pytest.mark.parametrize("is_compiled", [True, False])
+def test_apex_backs_off_for_an_overflow_although_the_loss_is_nan(is_compiled, device):
+    model, optimizer = initialized(IdleHead(8, 2).to(device))
+    x = inputs(device)
+    for _ in range(12):
+        optimizer.zero_grad()
+        loss = model(x, True) if is_compiled else model.loss(model(x, False))
+        with amp.scale_loss(loss, optimizer) as scaled:
+            scaled.backward()
+        optimizer.step()
+    assert loss.isnan()
+    assert 512 <= scale() < 65536
+    assert relative_error(model.weight.grad, x.sum(0).expand(2, 8)) < 1e-3
+
+
+def test_apex_keeps_its_scale_for_bad_data_under_a_compiled_loss(device):
+    model, optimizer = initialized(IdleHead(8, 2).to(device))
+    for _ in range(3):
+        amp_step(model, optimizer, inputs(device) * torch.nan, True)
+    assert scale() == 65536

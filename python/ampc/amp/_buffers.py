@@ -8,6 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from ampc._torch_private import copy_each, version_of
+
 
 @dataclass
 class _Copy:
@@ -21,7 +23,7 @@ class _Copy:
         pieces = kept.split([buffer.numel() for buffer in self.buffers])
         # Through `.data`, as another loss may yet run backward through a batch norm that saved these.
         targets = [buffer.data for buffer in self.buffers]
-        torch._foreach_copy_(targets, [piece.view(to.shape) for piece, to in zip(pieces, targets, strict=True)])
+        copy_each(targets, [piece.view(to.shape) for piece, to in zip(pieces, targets, strict=True)])
 
 
 def _joined(buffers: list[Tensor]) -> Tensor:
@@ -35,7 +37,7 @@ def _running_statistics(model: nn.Module) -> list[Tensor]:
 
 
 def _marks(buffers: list[Tensor]) -> list[tuple[int, int]]:
-    return [(id(buffer), buffer._version) for buffer in buffers]
+    return [(id(buffer), version_of(buffer)) for buffer in buffers]
 
 
 @dataclass

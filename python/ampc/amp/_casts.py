@@ -6,9 +6,9 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ampc._errors import error_at_user_line
+from ampc._torch_private import tree_leaves, tree_map_only
 from ampc.amp._policy import NARROW, Policy
 from ampc.amp._state import STATE
 

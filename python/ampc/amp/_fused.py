@@ -24,22 +24,28 @@ _MAX_PROGRAMS = 8
 
 
 def _update_lines(states: Sequence[State]) -> list[str]:
-    """A loss that is NaN is what skips the update."""
+    """To skip, the smallest gradient is multiplied by NaN, which the step's own check then finds."""
     types = [text.tensor_type(tuple(state.tensor.shape), torch.float32) for state in states]
     arguments = "".join(f", %gradient{index}: {kind}" for index, kind in enumerate(types))
     lines = [
         *(state.declaration() for state in states),
         f"func.func @train(%skip: tensor<i1>{arguments}) -> tensor<f32> {{",
-        "%zero = arith.constant dense<0.0> : tensor<f32>",
+        "%loss0 = arith.constant dense<0.0> : tensor<f32>",
+        "%one = arith.constant dense<1.0> : tensor<f32>",
         f"%nan = arith.constant dense<{text.literal(torch.nan, torch.float32)}> : tensor<f32>",
-        "%loss0 = arith.select %skip, %nan, %zero : tensor<i1>, tensor<f32>",
+        "%factor = arith.select %skip, %nan, %one : tensor<i1>, tensor<f32>",
     ]
+    smallest = min(states, key=lambda state: state.tensor.numel())
     for index, (state, kind) in enumerate(zip(states, types, strict=True)):
         lines += [
             f"%weight{index} = amp.load {text.symbol(state.name)} : {kind}",
             f"%term{index} = amp.given_gradient %weight{index}, %gradient{index} : {kind}",
-            f"%loss{index + 1} = arith.addf %loss{index}, %term{index} : tensor<f32>",
         ]
+        term = f"%term{index}"
+        if state is smallest:
+            lines.append(f"%flagged = arith.mulf {term}, %factor : tensor<f32>")
+            term = "%flagged"
+        lines.append(f"%loss{index + 1} = arith.addf %loss{index}, {term} : tensor<f32>")
     return [*lines, f"return %loss{len(states)} : tensor<f32>", "}"]
 
 

@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from ampc._region_watch import PROCESS
+from ampc._torch_private import multiply_and_check, sparse_values
 from ampc.amp._scaler import Scaler
 from ampc.amp._state import STATE
 
@@ -18,11 +19,14 @@ class Finding:
     """What the backward passes since the last step came to. The flags are on the device."""
 
     scaler: Scaler
+    # That of the latest pass.
+    scale: Tensor
+    # Whether a gradient was not finite, and whether the loss that it came from was not either.
     skip: Tensor
     bad_loss: Tensor
 
     def describe(self) -> str:
-        if self.bad_loss:
+        if self.bad_loss and float(self.scaler.scale) >= float(self.scale):
             return "the loss is not finite, so the loss scale is not at fault"
         return f"a gradient is not finite; the scale of loss {self.scaler.loss_id} is now {float(self.scaler.scale):g}"
 
@@ -33,6 +37,7 @@ class _Carried:
 
     scaler: Scaler
     scale: Tensor
+    # Whether, should they not be finite, a loss that was not finite is to blame.
     bad_loss: Tensor
     # Whether they were not finite even before they were scaled.
     spoiled: Tensor
@@ -50,7 +55,7 @@ def _multiply(gradients: Iterable[Tensor], factor: Tensor) -> Tensor:
     found = torch.zeros_like(factor)
     for (device, _), tensors in alike.items():
         here = found.to(device)
-        torch._amp_foreach_non_finite_check_and_unscale_(tensors, here, factor.to(device))
+        multiply_and_check(tensors, factor.to(device), here)
         found = here.to(found.device)
     return found.bool()
 
@@ -66,7 +71,7 @@ class Gradients:
         """Leaves out those that another optimizer has `seen`."""
         fresh = {id(p): p.grad for p in parameters_of(self._optimizer) if p.grad is not None and id(p) not in seen}
         seen.update(fresh)
-        dense = [gradient._values() if gradient.is_sparse else gradient.detach() for gradient in fresh.values()]
+        dense = [sparse_values(gradient) if gradient.is_sparse else gradient.detach() for gradient in fresh.values()]
         return [torch.view_as_real(tensor) if tensor.is_complex() else tensor for tensor in dense]
 
     def _forget_if_cleared(self, flag: Tensor) -> Tensor:
@@ -81,19 +86,26 @@ class Gradients:
         before, tensors = self._carried, self._tensors(seen)
         if self.finding is not None:
             skip = self._forget_if_cleared(self.finding.skip)
-            self.finding = Finding(self.finding.scaler, skip, self.finding.bad_loss & skip)
+            self.finding = replace(self.finding, skip=skip, bad_loss=self.finding.bad_loss & skip)
         if before is not None and before.scale is scaler.scale and tensors:
-            bad_loss, spoiled = bad_loss | before.bad_loss, before.spoiled
+            spoiled = before.spoiled
+            if scaler.is_dynamic and (bad_loss | before.bad_loss):
+                # The blame lies with the first pass that spoils the sums. Otherwise a micro-batch with no labels
+                # would excuse the overflows of its whole window, and the scale might never fall. Asking waits
+                # for the loss, but a forward pass in f16 has just waited for its own check.
+                bad_loss = torch.where(_multiply(tensors, torch.ones_like(scaler.scale)), before.bad_loss, bad_loss)
+            else:
+                bad_loss = bad_loss | before.bad_loss
         else:
             spoiled = _multiply(tensors, scaler.scale / before.scale if before else scaler.scale)
         self._carried = _Carried(scaler, scaler.scale, bad_loss, spoiled)
         self.is_in_backward = True
 
     def _finding_after(self, carried: _Carried, non_finite: Tensor) -> Finding:
-        skip, bad_loss = non_finite | carried.bad_loss, carried.bad_loss
+        skip, bad_loss = non_finite, non_finite & carried.bad_loss
         if self.finding is not None:
             skip, bad_loss = skip | self.finding.skip, bad_loss | self.finding.bad_loss
-        return Finding(carried.scaler, skip, bad_loss)
+        return Finding(carried.scaler, carried.scale, skip, bad_loss)
 
     @staticmethod
     def scale(together: Sequence["Gradients"], scaler: Scaler, loss: Tensor) -> Tensor:
@@ -113,16 +125,21 @@ class Gradients:
             return
         found = [_multiply(gradients._tensors(seen), carried.scale.reciprocal()) for gradients, carried in scaled]
         non_finite = torch.stack(found).any()
-        is_excused = torch.stack([carried.bad_loss | carried.spoiled for _, carried in scaled]).any()
+        is_excused = torch.stack([carried.spoiled for _, carried in scaled]).any()
+        bad_loss = torch.stack([carried.bad_loss for _, carried in scaled]).any()
         scaler = scaled[0][1].scaler
         findings = [gradients._finding_after(carried, non_finite) for gradients, carried in scaled]
-        if STATE.ranks is not None:
+        if STATE.ranks is None:
+            blames_loss = bad_loss & (not scaler.is_blamed)
+        else:
             # Under no_sync the gradients are this rank's own, and a loss or a diagnosis always is.
             PROCESS.settle()
-            flags = [non_finite, is_excused | scaler.is_excused]
+            flags = [non_finite, is_excused | scaler.is_excused, bad_loss, torch.full_like(bad_loss, scaler.is_blamed)]
             flags += [flag for finding in findings for flag in (finding.skip, finding.bad_loss)]
-            non_finite, is_excused, *rest = STATE.ranks.maximum(torch.stack(flags).int()).bool()
-            findings = [Finding(own.scaler, *pair) for own, *pair in zip(findings, rest[::2], rest[1::2], strict=True)]
-        scaler.adjust(non_finite, is_excused)
+            non_finite, is_excused, bad_loss, is_blamed, *rest = STATE.ranks.maximum(torch.stack(flags).int()).bool()
+            blames_loss = bad_loss & ~is_blamed
+            agreed = zip(findings, rest[::2], rest[1::2], strict=True)
+            findings = [Finding(own.scaler, own.scale, *pair) for own, *pair in agreed]
+        scaler.adjust(non_finite, is_excused, blames_loss)
         for (gradients, _), finding in zip(scaled, findings, strict=True):
             gradients.finding, gradients._carried = finding, None

@@ -36,7 +36,7 @@ class Guard:
         elif earlier is not None:
             earlier._is_superseded = True
         # Whether a later `initialize` guards a patch that calls this guard, which then only passes the call on.
-        self._is_superseded = False
+        self._is_superseded: bool = False
         self._fused = FusedUpdate(optimizer)
         self._unreported: tuple[Outcome, Finding | None] | None = None
 
@@ -140,7 +140,7 @@ class Guard:
 
 @torch.no_grad()
 def _restore(parameters: list[Tensor], weights: list[Tensor]) -> None:
-    torch._foreach_copy_(parameters, weights)
+    _torch_private.copy_each(parameters, weights)
 
 
 def find_guard(optimizer: Optimizer) -> Guard | None:

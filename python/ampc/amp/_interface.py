@@ -112,13 +112,28 @@ def _guard_of(optimizer: Optimizer) -> Guard:
 
 
 @contextlib.contextmanager
+def _announced(backward: Backward) -> Iterator[None]:
+    """Shows the regions the latest backward pass still open. Those of two threads may end in either order."""
+    with PROCESS.lock:
+        STATE.open_backwards.append(backward)
+        PROCESS.scaling = backward
+    try:
+        yield
+    finally:
+        with PROCESS.lock:
+            STATE.open_backwards.remove(backward)
+            PROCESS.scaling = STATE.open_backwards[-1] if STATE.open_backwards else None
+
+
+@contextlib.contextmanager
 def scale_loss(
     loss: Tensor, optimizers: Optimizer | Sequence[Optimizer], loss_id: int = 0, delay_unscale: bool = False
 ) -> Iterator[Tensor]:
     """Gives the loss to call `backward` on, and then unscales and checks the optimizers' gradients.
 
-    If one is not finite, the next `step` of each does nothing. `delay_unscale` saves two passes over the
-    gradients, by leaving them scaled until the next `scale_loss`, `master_params` or `step` without it.
+    If one is not finite, the next `step` of each does nothing. A loss that is not finite skips nothing by itself.
+    `delay_unscale` saves two passes over the gradients, by leaving them scaled until the next `scale_loss`,
+    `master_params` or `step` without it.
     """
     STATE.require_initialized("scale_loss")
     if STATE.policy is None:
@@ -133,11 +148,10 @@ def scale_loss(
         raise error_at_user_line("one amp.scale_loss is within another of the same optimizer. Put it after")
     PROCESS.settle()
     scaled = Gradients.scale(together, STATE.scalers[loss_id], loss)
-    outer, PROCESS.scaling = PROCESS.scaling, Backward(STATE.scalers[loss_id], loss)
     try:
-        yield scaled
+        with _announced(Backward(STATE.scalers[loss_id], loss)):
+            yield scaled
     finally:
-        PROCESS.scaling = outer
         for gradients in together:
             gradients.is_in_backward = False
         if not delay_unscale:

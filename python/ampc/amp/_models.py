@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ampc import _torch_private
 from ampc._errors import error_at_user_line
 from ampc._ranks import Ranks
 from ampc.amp._casts import cast
@@ -22,25 +23,22 @@ def check_model(model: nn.Module) -> None:
 
 
 def compile_in_place(model: nn.Module, policy: Policy, state: State) -> None:
-    """Uses the hook behind `Module.compile`, which copies and pickles of the model leave out."""
     if isinstance(model, DistributedDataParallel):
         model = model.module
     options: dict[str, Any] = {"opt_level": policy.opt_level, "dtype": policy.dtype, "repair": policy.repair}
 
     # Dynamo starts no graph in PyTorch's own code, such as that of a Sequential.
-    def call_model(*args: Any, **keywords: Any) -> Any:
-        return model._call_impl(*args, **keywords)
-
+    call_model = _torch_private.uncompiled_caller(model)
     # It also limits the graphs of each code object, which other models should not use up.
     call_model.__code__ = call_model.__code__.replace()
     forward = torch.compile(call_model, backend="ampc", options=options)
 
     def call(*args: Any, **keywords: Any) -> Any:
         args, keywords = cast((args, keywords), torch.float32)
-        wrapper = DistributedDataParallel._active_ddp_module
+        wrapper = _torch_private.running_data_parallel()
         if state.ranks is None and wrapper is not None:
             state.ranks = Ranks(wrapper.process_group)
         with state.buffers.watching(model):
             return cast(forward(*args, **keywords), policy.output_dtype or torch.float32)
 
-    model._compiled_call_impl = call
+    _torch_private.replace_call(model, call)

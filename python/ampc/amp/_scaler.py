@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ampc._foreign_scalers import RULE_KEYS, SavedScaler
 from ampc._settings import LossScale
+from ampc._torch_private import incoming_gradient_types
 
 
 class Scaler:
@@ -20,17 +21,34 @@ class Scaler:
         self.adjustments = 0
         # Whether a diagnosis has called the next adjustment off.
         self.is_excused = False
+        # Whether one has found that the scale is too high, whatever the loss was.
+        self.is_blamed = False
         self._before = self.scale, self._clean_steps
+        # What the latest adjustment would have followed but for its loss, unless it was called off.
+        self._latest: tuple[Tensor, Tensor] | None = None
+
+    @property
+    def is_dynamic(self) -> bool:
+        return isinstance(self.rule, LossScale)
 
     def move_to(self, device: torch.device) -> None:
         self.scale, self._clean_steps = self.scale.to(device), self._clean_steps.to(device)
 
-    def adjust(self, non_finite: Tensor, is_excused: Tensor) -> None:
-        """Follows one backward pass. If it was excused, no scale could have kept its gradients finite."""
-        rule, self._before = self.rule, (self.scale, self._clean_steps)
+    def adjust(self, non_finite: Tensor, is_excused: Tensor, blames_loss: Tensor) -> None:
+        """Follows one backward pass. If it was excused, no scale could have kept its gradients finite.
+
+        A loss that is not finite excuses such gradients too, until a diagnosis says otherwise.
+        """
+        self._before = self.scale, self._clean_steps
+        self._latest = None if self.is_excused else (non_finite, is_excused)
         self.adjustments += 1
-        was_excused, self.is_excused = self.is_excused, False
-        if was_excused or not isinstance(rule, LossScale):
+        if not self.is_excused:
+            self._follow(non_finite, is_excused | (non_finite & blames_loss))
+        self.is_excused = self.is_blamed = False
+
+    def _follow(self, non_finite: Tensor, is_excused: Tensor) -> None:
+        rule = self.rule
+        if not isinstance(rule, LossScale):
             return
         self.move_to(non_finite.device)
         overflowed, clean = non_finite & ~is_excused, ~(non_finite | is_excused)
@@ -45,7 +63,15 @@ class Scaler:
         if adjustment == self.adjustments:
             self.is_excused = True
         elif adjustment == self.adjustments - 1:
+            (self.scale, self._clean_steps), self._latest = self._before, None
+
+    def blame(self, adjustment: int) -> None:
+        """Keeps the loss from excusing that adjustment, which is made again if it is the latest."""
+        if adjustment == self.adjustments:
+            self.is_blamed = True
+        elif adjustment == self.adjustments - 1 and self._latest is not None:
             self.scale, self._clean_steps = self._before
+            self._follow(*self._latest)
 
     def save(self) -> dict[str, Any]:
         """Apex's form. It ignores other keys, so a rule that is not the default can go along."""
@@ -80,7 +106,7 @@ class Backward:
         pending: list[Any] = [self._graph]
         seen = {None, self._graph}
         while node := pending and pending.pop():
-            if any(gradient.dtype == torch.float16 for gradient in node._input_metadata):
+            if torch.float16 in incoming_gradient_types(node):
                 return False
             parents = {parent for parent, _ in node.next_functions} - seen
             seen |= parents
@@ -89,6 +115,9 @@ class Backward:
 
     def excuse(self) -> None:
         self._scaler.excuse(self._adjustment)
+
+    def blame(self) -> None:
+        self._scaler.blame(self._adjustment)
 
 
 def _scalar(number: float | None, dtype: torch.dtype) -> Tensor:

@@ -6,7 +6,7 @@ from ampc._errors import error_at_user_line
 from ampc._ranks import Ranks
 from ampc.amp._buffers import StagedBuffers
 from ampc.amp._policy import Policy
-from ampc.amp._scaler import Scaler
+from ampc.amp._scaler import Backward, Scaler
 
 
 @dataclass
@@ -16,6 +16,8 @@ class State:
     policy: Policy | None = None
     scalers: list[Scaler] = field(default_factory=list)
     buffers: StagedBuffers = field(default_factory=StagedBuffers)
+    # One for each `scale_loss` block that is open, oldest first.
+    open_backwards: list[Backward] = field(default_factory=list)
     # Those that must agree on each skip and scale.
     ranks: Ranks | None = None
 
