@@ -325,7 +325,7 @@ ampc_trainer_backward(ampc_trainer *trainer, const ampc_program *program,
 /* What the latest step, or the latest forward pass of a region, noticed. */
 typedef enum ampc_symptom {
   AMPC_HEALTHY = 0,
-  AMPC_FORWARD_NOT_FINITE = 1, /* the loss, or a value stored in f16 */
+  AMPC_FORWARD_NOT_FINITE = 1, /* f16 value, buffer, or loss and gradient too */
   AMPC_GRADIENT_NOT_FINITE = 2 /* a gradient, after a healthy forward pass */
 } ampc_symptom;
 

@@ -8,10 +8,11 @@ using namespace ampc;
 
 Activity::Activity(Operation *module) {
   SymbolTable symbols(module);
-  if (auto forward = symbols.lookup<func::FuncOp>(names::kForward))
-    for (BlockArgument input : forward.getArguments())
-      if (forward.getArgAttr(input.getArgNumber(), names::kWantsGradient))
-        active.insert(input);
+  for (StringRef name : {names::kForward, names::kTrain})
+    if (auto function = symbols.lookup<func::FuncOp>(name))
+      for (BlockArgument input : function.getArguments())
+        if (function.getArgAttr(input.getArgNumber(), names::kWantsGradient))
+          active.insert(input);
   module->walk([&](Operation *op) {
     if (auto load = dyn_cast<LoadOp>(op)) {
       if (symbols.lookup<StateOp>(load.getState()).getOptimizer())

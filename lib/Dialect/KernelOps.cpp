@@ -185,6 +185,17 @@ LogicalResult LaunchOp::verifySymbolUses(SymbolTableCollection &symbols) {
 LogicalResult StridedOp::verify() {
   if (getStrides().size() != shapeOf(getResult()).size())
     return emitOpError("expected a stride for each dimension of the result");
+  if (Type from = elementOf(getSource()), to = elementOf(getResult());
+      from != to) {
+    auto isPacked = [](OpOperand &use) {
+      return isa<MatmulOp>(use.getOwner()) && use.getOperandNumber() == 1;
+    };
+    if (!from.isF32() || !isa<Float16Type, BFloat16Type>(to) ||
+        !llvm::all_of(getResult().getUses(), isPacked))
+      return emitOpError("expected elements of ")
+             << from << ", found " << to
+             << "; only a matmul's right operand may narrow f32";
+  }
   int64_t last = getOffset();
   for (auto [size, stride] : llvm::zip(shapeOf(getResult()), getStrides()))
     last += (size - 1) * stride;

@@ -109,9 +109,11 @@ Address EntryBuilder::getDense(Value tensor) {
 
 template <size_t Rank>
 Strided<Rank> EntryBuilder::getStrided(Value tensor) {
-  Strided<Rank> strided{
-      addresses.lookup(tensor),
-      convertElementType(elementOf(tensor)).value_or(AMPC_F32)};
+  // A view that narrows is read in the type of its source.
+  auto view = tensor.getDefiningOp<StridedOp>();
+  Type stored = elementOf(view ? view.getSource() : tensor);
+  Strided<Rank> strided{addresses.lookup(tensor),
+                        convertElementType(stored).value_or(AMPC_F32)};
   llvm::copy(stridesOf(tensor), strided.strides.begin());
   return strided;
 }
@@ -146,8 +148,10 @@ void EntryBuilder::add(LoadOp op) {
 }
 
 void EntryBuilder::add(StridedOp op) {
-  Address address = getDense(op.getSource());
-  address.offset += int64_t(op.getOffset()) * (bytesOf(op) / sizeOf(op));
+  Value source = op.getSource();
+  Address address = getDense(source);
+  address.offset +=
+      int64_t(op.getOffset()) * (bytesOf(source) / sizeOf(source));
   addresses[op] = address;
 }
 

@@ -12,10 +12,12 @@ namespace ampc {
 
 /// A view that repeats elements does not make more of them to read.
 static int64_t storedBytes(Value tensor) {
-  int64_t bytes = bytesOf(tensor);
-  if (auto view = tensor.getDefiningOp<StridedOp>())
-    for (auto [size, stride] : llvm::zip(shapeOf(tensor), view.getStrides()))
-      bytes /= stride == 0 ? size : 1;
+  auto view = tensor.getDefiningOp<StridedOp>();
+  if (!view)
+    return bytesOf(tensor);
+  int64_t bytes = bytesOf(view.getSource()) / sizeOf(view.getSource());
+  for (auto [size, stride] : llvm::zip(shapeOf(tensor), view.getStrides()))
+    bytes *= stride == 0 ? 1 : size;
   return bytes;
 }
 

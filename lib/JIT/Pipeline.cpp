@@ -38,6 +38,14 @@ struct Options : PassPipelineOptions<Options> {
   Option<bool> fusion{*this, "fusion",
                       llvm::cl::desc("Let ops share kernels and launches"),
                       llvm::cl::init(true)};
+  Option<bool> weightCopies{
+      *this, "weight-copies",
+      llvm::cl::desc("Keep 16-bit copies of weights from step to step"),
+      llvm::cl::init(true)};
+  Option<bool> stageBuffers{
+      *this, "stage-buffers",
+      llvm::cl::desc("Hold back a window's stores to buffers until its update"),
+      llvm::cl::init(true)};
   Option<int32_t> ranks{*this, "ranks",
                         llvm::cl::desc("The processes that train together"),
                         llvm::cl::init(1)};
@@ -83,8 +91,9 @@ static void addTraining(Passes &passes, const Options &options, OptLevel level,
     passes.push_back(createCompactGradients());
   passes.push_back(options.exposeGradients
                        ? createExposeGradients()
-                       : createExpandOptimizer({level, dtype, options.ranks,
-                                                options.bucketBytes}));
+                       : createExpandOptimizer(
+                             {level, dtype, options.ranks, options.bucketBytes,
+                              options.weightCopies, options.stageBuffers}));
   passes.push_back(createReportFaults());
 }
 
@@ -131,8 +140,8 @@ static Passes graphPasses(const Options &options) {
   }
   passes.push_back(
       createSplitBackward({llvm::to_vector(options.unusedOutputs)}));
-  passes.push_back(createFuse({!options.fusion}));
-  passes.push_back(createShortenLives());
+  passes.push_back(createFuse({!options.fusion, options.target}));
+  passes.push_back(createShortenLives({options.target}));
   if (options.target != "cpu" && options.fusion)
     passes.push_back(createBatchLaunches());
   passes.push_back(createPlanMemory());
@@ -148,11 +157,12 @@ ampc::buildPipeline(OpPassManager &passes, StringRef text,
   std::string problem;
   llvm::raw_string_ostream problems(problem);
   if (failed(options.parseFromString(text, problems)))
-    return onError("cannot read the options \"" + text +
-                   "\": expected NAME=VALUE, with the names target, opt-level, "
-                   "dtype, sizes, attention, epilogues, checks, fusion, widen, "
-                   "widen-result, ranks, rank, bucket-bytes, "
-                   "stop-after, unused-outputs and expose-gradients");
+    return onError(
+        "cannot read the options \"" + text +
+        "\": expected NAME=VALUE, with the names target, opt-level, "
+        "dtype, sizes, attention, epilogues, checks, fusion, widen, "
+        "widen-result, weight-copies, stage-buffers, ranks, rank, "
+        "bucket-bytes, stop-after, unused-outputs and expose-gradients");
   auto check = [&](const Options::Option<std::string> &option,
                    ArrayRef<StringRef> choices) {
     if (llvm::is_contained(choices, option.getValue()))

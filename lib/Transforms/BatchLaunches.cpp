@@ -42,6 +42,17 @@ static bool suitsBatch(LaunchOp launch, KernelOp kernel) {
   return llvm::all_of(kernel.getOps<GetOp>(), readsAlongRows);
 }
 
+/// Moves the casts of weights to the start, where they all join one batch.
+static void hoistWeightCasts(Block &body, const SymbolTable &symbols) {
+  for (LaunchOp launch :
+       llvm::to_vector(llvm::reverse(body.getOps<LaunchOp>()))) {
+    if (!isWeightCast(launch, symbols))
+      continue;
+    launch->moveBefore(&body.front());
+    launch.getOperand(0).getDefiningOp()->moveBefore(launch);
+  }
+}
+
 namespace {
 class Batcher {
 public:
@@ -132,8 +143,10 @@ struct BatchLaunchesPass : impl::BatchLaunchesBase<BatchLaunchesPass> {
       return;
     SymbolTable symbols(getOperation());
     for (auto function : getOperation().getOps<func::FuncOp>())
-      for (Block &body : function)
+      for (Block &body : function) {
+        hoistWeightCasts(body, symbols);
         Batcher(body, symbols).run();
+      }
   }
 };
 } // namespace

@@ -1,6 +1,5 @@
 #include "ampc/Analysis/IndexSpace.h"
 #include "ampc/Analysis/Ranges.h"
-#include "ampc/Dialect/Names.h"
 #include "ampc/Transforms/Widths.h"
 
 #include <map>
@@ -100,15 +99,11 @@ public:
     Ranges ranges(function);
     // Half, for the rounding of all that the range was derived from.
     double safe = overflowLimitOf(Float16Type::get(function.getContext())) / 2;
-    Operation *end = body.getTerminator();
-    Value loss = function.getName() == names::kTrain && end->getNumOperands()
-                     ? end->getOperand(0)
-                     : Value();
     for (Operation &op : llvm::reverse(body)) {
       if (op.getNumResults() == 0)
         continue;
       Value value = op.getResult(0);
-      Noticed own = value == loss ? Noticed::AnyNonFinite : throughUsers(value);
+      Noticed own = throughUsers(value);
       if (own != Noticed::AnyNonFinite && stores.contains(value) &&
           ranges.of(value).magnitude() >= safe) {
         unchecked.push_back(value);

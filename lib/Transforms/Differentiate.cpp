@@ -46,6 +46,11 @@ static LogicalResult backpropagate(Block &body, const Activity &activity,
   return success();
 }
 
+static NamedAttribute gradientOf(Builder &builder, size_t number) {
+  return builder.getNamedAttr(names::kGradientOf,
+                              builder.getI64IntegerAttr(int64_t(number)));
+}
+
 static LogicalResult differentiateStep(func::FuncOp train,
                                        const Activity &activity) {
   Operation *end = train.front().getTerminator();
@@ -62,6 +67,18 @@ static LogicalResult differentiateStep(func::FuncOp train,
     return failure();
 
   b.setLoc(loss.getLoc());
+  SmallVector<AddedResult> ofArguments;
+  for (BlockArgument input : train.getArguments()) {
+    if (!activity.isActive(input))
+      continue;
+    Tensor gradient = adjoints.total(input);
+    ofArguments.push_back(
+        {gradient ? gradient.widened()
+                  : b.constant(typeOf(input).clone(b.getF32Type()), 0),
+         gradientOf(b, input.getArgNumber())});
+  }
+  if (!ofArguments.empty())
+    returnAlso(train, ofArguments);
   UpdateOp::create(
       b, loss, seed,
       b.getArrayAttr(llvm::to_vector(llvm::make_first_range(gradients))),
@@ -75,16 +92,12 @@ static LogicalResult differentiateForward(func::FuncOp forward,
   Operation *end = forward.front().getTerminator();
   SmallVector<BlockArgument> inputs(forward.getArguments());
   TensorBuilder b(end);
-  auto gradientOf = [&](size_t number) {
-    return b.getNamedAttr(names::kGradientOf,
-                          b.getI64IntegerAttr(int64_t(number)));
-  };
   Adjoints adjoints(b);
   for (auto [number, output] : llvm::enumerate(end->getOperands()))
     if (activity.isActive(output))
       adjoints.add(output,
                    appendArgument(forward, typeOf(output).clone(b.getF32Type()),
-                                  output.getLoc(), gradientOf(number)));
+                                  output.getLoc(), gradientOf(b, number)));
   StateGradients none;
   if (failed(backpropagate(forward.front(), activity, adjoints, none)))
     return failure();
@@ -95,7 +108,7 @@ static LogicalResult differentiateForward(func::FuncOp forward,
     if (Tensor gradient =
             activity.isActive(input) ? adjoints.total(input) : Tensor())
       gradients.push_back(
-          {gradient.widened(), gradientOf(input.getArgNumber())});
+          {gradient.widened(), gradientOf(b, input.getArgNumber())});
   returnAlso(forward, gradients);
   eraseDeadOps(forward.front());
   return success();

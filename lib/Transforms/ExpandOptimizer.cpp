@@ -20,7 +20,8 @@ public:
   Expander(ModuleOp module, const ExpandOptimizerOptions &options)
       : module(module), states(module), level(options.level),
         narrowType(getFloatType(module.getContext(), options.dtype)),
-        ranks(options.ranks), bucketBytes(options.bucketBytes) {
+        ranks(options.ranks), bucketBytes(options.bucketBytes),
+        keepsCopies(options.weightCopies), stagesBuffers(options.stageBuffers) {
     if (auto training = findOp<TrainingOp>(*module.getBody())) {
       window = int64_t(training.getAccumulate());
       maxNorm = training.getMaxGradNorm();
@@ -31,10 +32,14 @@ public:
     for (auto optimizer : module.getOps<OptimizerOp>())
       declareHyperparameters(states, optimizer);
     states.declareCounter(names::kSeed);
-    if (level >= OptLevel::O2)
+    if (keepsCopies && level >= OptLevel::O2)
       readNarrowCopies(train.front());
+    else if (level == OptLevel::O3)
+      readRoundedWeights(train.front());
+    checkBuffers(findOp<UpdateOp>(train.front()));
     if (window > 1) {
-      readStagedBuffers(train.front());
+      if (stagesBuffers)
+        readStagedBuffers(train.front());
       func::FuncOp accumulate = train.clone();
       accumulate.setName(names::kAccumulate);
       module.push_back(accumulate);
@@ -49,10 +54,12 @@ private:
   using Ending = void (Expander::*)(TensorBuilder &, UpdateOp, Verdict &);
 
   void readNarrowCopies(Block &body);
+  void readRoundedWeights(Block &body);
   void readStagedBuffers(Block &body);
   void expand(Block &body, Ending ending);
   void accumulate(TensorBuilder &b, UpdateOp update, Verdict &verdict);
   void commit(TensorBuilder &b, UpdateOp update, Verdict &verdict);
+  void storeBuffersIf(Tensor condition);
   void updateParameter(StateOp parameter, Tensor gradient, Tensor applied);
   void buildRefresh();
 
@@ -85,6 +92,7 @@ private:
   OptLevel level;
   FloatType narrowType;
   int64_t ranks, bucketBytes, window = 1;
+  bool keepsCopies, stagesBuffers;
   std::optional<APFloat> maxNorm;
   llvm::MapVector<StateOp, StateOp> narrowCopies;
 };
@@ -123,6 +131,22 @@ void Expander::readNarrowCopies(Block &body) {
   }
 }
 
+/// At O3 without copies, the weight is what the f32 tensor rounds to.
+void Expander::readRoundedWeights(Block &body) {
+  for (LoadOp load : llvm::to_vector(body.getOps<LoadOp>())) {
+    if (!states.lookup(load.getState()).getOptimizer() ||
+        !elementOf(load).isF32())
+      continue;
+    TensorBuilder b(load);
+    b.setInsertionPointAfter(load);
+    Tensor narrow = b(load).to(narrowType);
+    load.getResult().replaceUsesWithIf(narrow.widened(), [&](OpOperand &use) {
+      auto cast = dyn_cast<arith::TruncFOp>(use.getOwner());
+      return !cast || elementOf(cast) != narrowType;
+    });
+  }
+}
+
 /// Within a window, a buffer's running value is its staged one.
 void Expander::readStagedBuffers(Block &body) {
   llvm::StringMap<StateOp> stages;
@@ -152,11 +176,15 @@ void Expander::expand(Block &body, Ending ending) {
   eraseDeadOps(body);
 }
 
+static SmallVector<Tensor> gradientsOf(TensorBuilder &b, UpdateOp update) {
+  return llvm::map_to_vector(update.getGradients(),
+                             [&](Value gradient) { return b(gradient); });
+}
+
 /// A gradient that is not finite stays so in the sum, and skips the window. It
 /// is noticed here all the same, while its batch is at hand for a diagnosis.
 void Expander::accumulate(TensorBuilder &b, UpdateOp update, Verdict &verdict) {
-  verdict.inspect(llvm::map_to_vector(
-      update.getGradients(), [&](Value gradient) { return b(gradient); }));
+  verdict.inspect(gradientsOf(b, update));
   if (ranks > 1)
     verdict.agree(b.make<SumRanksOp>(verdict.troubles()));
   Tensor wasClean = windowIs(b, Window::Clean);
@@ -167,8 +195,11 @@ void Expander::accumulate(TensorBuilder &b, UpdateOp update, Verdict &verdict) {
     StateOp sum = accumulated(parameter, gradient);
     b.store(sum, b.load(sum) + b(gradient));
   }
-  for (StoreOp store : bufferStores(*update->getBlock()))
-    store.setState(staged(store).getSymName());
+  if (stagesBuffers)
+    for (StoreOp store : bufferStores(*update->getBlock()))
+      store.setState(staged(store).getSymName());
+  else
+    storeBuffersIf(verdict.isHealthy());
   StateOp position = states.declareCounter(names::kWindow);
   b.store(position, b.load(position) + 1);
   StateOp condition = states.lookup(names::kSpoiled);
@@ -181,6 +212,10 @@ void Expander::accumulate(TensorBuilder &b, UpdateOp update, Verdict &verdict) {
 
 void Expander::commit(TensorBuilder &b, UpdateOp update, Verdict &verdict) {
   SmallVector<StateOp> parameters = parametersOf(update);
+  // A NaN loss must not take the blame for an earlier micro-batch's overflow.
+  // Ranks do without this, as it would keep their gradients beside the sums.
+  if (window > 1 && ranks == 1)
+    verdict.inspect(gradientsOf(b, update));
   SmallVector<Tensor> gradients;
   for (auto [parameter, latest] :
        llvm::zip(parameters, update.getGradients())) {
@@ -204,6 +239,10 @@ void Expander::commit(TensorBuilder &b, UpdateOp update, Verdict &verdict) {
     for (StringRef name : {names::kWindow, names::kSpoiled})
       b.store(states.declareCounter(name), b.scalar(b.getI64Type(), 0));
 
+  // The overflow of an argument's gradient leaves no trace in the sums.
+  if (window > 1)
+    verdict.areGradientsFinite = verdict.areGradientsFinite &
+                                 logicalNot(windowIs(b, Window::Overflowed));
   verdict.judge(gradients);
   if (window > 1)
     verdict.hasBadGradient =
@@ -214,12 +253,7 @@ void Expander::commit(TensorBuilder &b, UpdateOp update, Verdict &verdict) {
               : verdict.norm.filled(1);
   verdict.publish();
 
-  for (StoreOp store : bufferStores(*update->getBlock())) {
-    StateOp buffer = states.lookup(store.getState());
-    b.store(buffer,
-            select(verdict.applied, b(store.getValue()), b.load(buffer)));
-    store.erase();
-  }
+  storeBuffersIf(verdict.applied);
   for (auto [parameter, gradient] : llvm::zip(parameters, gradients)) {
     b.setLoc(parameter.getLoc());
     updateParameter(parameter, gradient * clip, verdict.applied);
@@ -227,22 +261,34 @@ void Expander::commit(TensorBuilder &b, UpdateOp update, Verdict &verdict) {
   b.setLoc(update.getLoc());
 }
 
+void Expander::storeBuffersIf(Tensor condition) {
+  TensorBuilder &b = condition.getBuilder();
+  for (StoreOp store : bufferStores(*b.getBlock())) {
+    StateOp buffer = states.lookup(store.getState());
+    b.store(buffer, select(condition, b(store.getValue()), b.load(buffer)));
+    store.erase();
+  }
+}
+
 void Expander::updateParameter(StateOp parameter, Tensor gradient,
                                Tensor applied) {
   TensorBuilder &b = applied.getBuilder();
   StateOp copy = narrowCopies.lookup(parameter);
   StateOp master = copy && level == OptLevel::O3 ? copy : parameter;
-  Tensor old = b.load(master);
+  Tensor old = b.load(master), weight = old;
+  if (level == OptLevel::O3 && elementOf(old).isF32())
+    weight = old.to(narrowType);
   Tensor next =
-      applyUpdateRule(states, parameter, old.widened(), gradient, applied);
-  if (!elementOf(old).isF32()) {
+      applyUpdateRule(states, parameter, weight.widened(), gradient, applied);
+  if (!elementOf(weight).isF32()) {
     // By name, so that a parameter's stream is the same in every program.
     auto stream =
         int64_t(llvm::xxh3_64bits(parameter.getSymName()) | 1ULL << 63);
-    next = roundStochastically(next, cast<FloatType>(elementOf(old)), stream);
+    next =
+        roundStochastically(next, cast<FloatType>(elementOf(weight)), stream);
   }
 
-  Tensor kept = select(applied, next, old);
+  Tensor kept = select(applied, next.to(elementOf(old)), old);
   b.store(master, kept);
   if (master == copy)
     b.store(parameter, select(applied, next.widened(), b.load(parameter)));
@@ -270,7 +316,8 @@ struct ExpandOptimizerPass : impl::ExpandOptimizerBase<ExpandOptimizerPass> {
     UpdateOp update = findUpdate(getOperation());
     if (!update)
       return signalPassFailure();
-    Expander(getOperation(), {level, dtype, ranks, bucketBytes})
+    Expander(getOperation(),
+             {level, dtype, ranks, bucketBytes, weightCopies, stageBuffers})
         .run(update->getParentOfType<func::FuncOp>());
   }
 };

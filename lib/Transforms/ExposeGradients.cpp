@@ -21,6 +21,7 @@ struct ExposeGradientsPass : impl::ExposeGradientsBase<ExposeGradientsPass> {
     StateTable states(getOperation());
     states.declareCounter(names::kSeed);
     states.declareCounter(names::kCounter);
+    checkBuffers(update);
 
     TensorBuilder b(update);
     SmallVector<Tensor> gradients;

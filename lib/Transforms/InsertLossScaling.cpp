@@ -96,9 +96,12 @@ struct InsertLossScalingPass
 
     b.setInsertionPoint(update);
     Tensor inverse = 1 / scale;
-    for (OpOperand &gradient : update.getGradientsMutable()) {
-      b.setLoc(gradient.get().getLoc());
-      gradient.set(b(gradient.get()) * inverse);
+    SmallVector<OpOperand *> gradients = argumentGradientsOf(update);
+    for (OpOperand &gradient : update.getGradientsMutable())
+      gradients.push_back(&gradient);
+    for (OpOperand *gradient : gradients) {
+      b.setLoc(gradient->get().getLoc());
+      gradient->set(b(gradient->get()) * inverse);
     }
     eraseDeadOps(*update->getBlock());
   }

@@ -1,4 +1,5 @@
 #include "Step.h"
+#include "Verdict.h"
 #include "ampc/Analysis/Activity.h"
 #include "ampc/Analysis/Ranges.h"
 #include "ampc/Dialect/Adjoints.h"
@@ -56,6 +57,11 @@ public:
         probeOutcomes(op);
       else if (options.everyOp && !onlyRearranges(op))
         probeOtherOp(op);
+    }
+    for (StoreOp store : llvm::make_early_inc_range(body.getOps<StoreOp>())) {
+      if (function.getName() == names::kTrain && isFloat(store.getValue()))
+        probeSpoiledElements(store);
+      store.erase();
     }
   }
 
@@ -157,6 +163,17 @@ private:
         output.set(DetachOp::create(b, output.get()));
   }
 
+  /// In a healthy step, a buffer may keep the infinities and NaNs that it had.
+  void probeSpoiledElements(StoreOp store) {
+    TensorBuilder atEnd(function.front().getTerminator());
+    atEnd.setLoc(store.getLoc());
+    Tensor old = atEnd.load(states.lookup(store.getState()));
+    Tensor next = atEnd(store.getValue()).widened();
+    ProbeOp::create(atEnd, select(spoils(old, next), next, 0),
+                    ProbeRole::Outcome, "buffer", store.getState(),
+                    /*narrow=*/false, /*gradient=*/false, /*range=*/nullptr);
+  }
+
   func::FuncOp function;
   const InsertProbesOptions &options;
   Ranges ranges;
@@ -175,7 +192,7 @@ struct InsertProbesPass : impl::InsertProbesBase<InsertProbesPass> {
       return signalPassFailure();
     chooseWidths(module, {OptLevel::O2, dtype, target, {}, {}});
     for (Operation &op : llvm::make_early_inc_range(function.front()))
-      if (isa<AssertOp, StoreOp>(op))
+      if (isa<AssertOp>(op))
         op.erase();
     Prober(function, {everyOp, dtype, target, llvm::to_vector(unusedOutputs)})
         .run();

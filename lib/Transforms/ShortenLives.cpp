@@ -82,11 +82,12 @@ static bool hasCallBetween(Operation *first, Operation *last) {
 
 /// A weight in a library's layout is made again for the backward pass, if such
 /// copies are a fair part of the arena.
-static void repeatWeightCopies(Block &body) {
+static void repeatWeightCopies(Block &body,
+                               function_ref<bool(Operation *)> staysPut) {
   constexpr int64_t kLeastShare = 8;
-  auto isMadeOfStates = [](LaunchOp launch) {
-    return launch.getNumResults() == 1 && launch.getNumOperands() > 0 &&
-           resultBytes(launch) >= kFewestBytes &&
+  auto isMadeOfStates = [&](LaunchOp launch) {
+    return !staysPut(launch) && launch.getNumResults() == 1 &&
+           launch.getNumOperands() > 0 && resultBytes(launch) >= kFewestBytes &&
            llvm::all_of(
                launch.getOperands(),
                [](Value operand) { return operand.getDefiningOp<LoadOp>(); }) &&
@@ -158,10 +159,18 @@ static void postpone(Operation *op, Operation *verdict) {
 
 namespace {
 struct ShortenLivesPass : impl::ShortenLivesBase<ShortenLivesPass> {
+  using Base::Base;
+
   void runOnOperation() override {
+    SymbolTable symbols(getOperation());
+    // On CUDA, --amp-batch-launches makes one launch of these casts.
+    auto staysPut = [&](Operation *op) {
+      auto launch = dyn_cast<LaunchOp>(op);
+      return target != "cpu" && launch && isWeightCast(launch, symbols);
+    };
     for (auto function : getOperation().getOps<func::FuncOp>()) {
       for (Block &body : function) {
-        repeatWeightCopies(body);
+        repeatWeightCopies(body, staysPut);
         Operation *verdict = findOp<PublishOp>(body);
         for (Operation *op :
              llvm::to_vector(llvm::make_pointer_range(llvm::reverse(body))))

@@ -65,6 +65,15 @@ void ampc::returnAlso(func::FuncOp function, ArrayRef<AddedResult> results) {
   function.setAllResultAttrs(attributes);
 }
 
+SmallVector<OpOperand *> ampc::argumentGradientsOf(UpdateOp update) {
+  auto step = update->getParentOfType<func::FuncOp>();
+  SmallVector<OpOperand *> gradients;
+  for (OpOperand &result : step.front().getTerminator()->getOpOperands())
+    if (step.getResultAttr(result.getOperandNumber(), names::kGradientOf))
+      gradients.push_back(&result);
+  return gradients;
+}
+
 void ampc::eraseDeadOps(Block &block) {
   for (Operation &op : llvm::make_early_inc_range(llvm::reverse(block)))
     if (isOpTriviallyDead(&op))

@@ -38,6 +38,10 @@ struct AddedResult {
 void returnAlso(mlir::func::FuncOp function,
                 llvm::ArrayRef<AddedResult> results);
 
+/// The results that --amp-differentiate added to a step: the gradients of its
+/// arguments.
+llvm::SmallVector<mlir::OpOperand *> argumentGradientsOf(UpdateOp update);
+
 /// Erases each op whose results nothing needs.
 void eraseDeadOps(mlir::Block &block);
 

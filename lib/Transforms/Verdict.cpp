@@ -10,6 +10,8 @@
 using namespace mlir;
 using namespace ampc;
 
+static constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
+
 static std::string describe(AssertOp assertion) {
   std::string source = sourceOf(assertion.getLoc());
   return (source + (source.empty() ? "" : ": ") + assertion.getMessage()).str();
@@ -29,7 +31,7 @@ Faults ampc::takeAssertions(TensorBuilder &b) {
   return {first, messages};
 }
 
-/// No sum of 16-bit numbers overflows f32, so only a bad term makes it bad.
+/// The terms have f16's range, so only a bad one makes an f32 sum bad.
 static Tensor partialSumsFor(CheckOp check, TensorBuilder &b) {
   // A long row is likely a softmax's or a norm's, whose kernel can then sum it.
   constexpr int64_t kLongRow = 32;
@@ -61,6 +63,31 @@ Tensor ampc::takeChecks(TensorBuilder &b) {
   return isFinite(total);
 }
 
+Tensor ampc::spoils(Tensor old, Tensor next) {
+  old = old.widened();
+  next = next.widened();
+  return (isFinite(old) & logicalNot(isFinite(next))) |
+         (equal(old, old) & logicalNot(equal(next, next)));
+}
+
+void ampc::checkBuffers(UpdateOp update) {
+  StateTable states(update->getParentOfType<ModuleOp>());
+  TensorBuilder b(update);
+  // Buffers of one size are checked together, in one kernel.
+  llvm::MapVector<int64_t, Tensor> bySize;
+  for (StoreOp store : update->getBlock()->getOps<StoreOp>()) {
+    StateOp buffer = states.lookup(store.getState());
+    Tensor next = b(store.getValue());
+    if (buffer.getRole() != Role::Buffer || !isa<FloatType>(elementOf(next)))
+      continue;
+    Tensor spoiled = spoils(b.load(buffer), next).reshape({sizeOf(next)});
+    Tensor &earlier = bySize[sizeOf(next)];
+    earlier = earlier ? earlier | spoiled : spoiled;
+  }
+  for (auto [size, spoiled] : bySize)
+    CheckOp::create(b, select(spoiled, b.scalar(b.getF32Type(), kNaN), 0));
+}
+
 PublishOp
 ampc::publishFields(TensorBuilder &b, const Faults &faults,
                     ArrayRef<std::pair<runtime::VerdictField, Value>> fields) {
@@ -72,19 +99,6 @@ ampc::publishFields(TensorBuilder &b, const Faults &faults,
     numbers[size_t(field)] = b(value).widened().reshape({1});
   return PublishOp::create(b, b.concat(numbers, 0),
                            b.getArrayAttr(faults.messages));
-}
-
-Verdict::Verdict(TensorBuilder &b, UpdateOp update) : b(b), update(update) {
-  if (auto seed = update.getScale().getDefiningOp<SeedOp>()) {
-    TensorBuilder atSeed(seed);
-    seed.replaceAllUsesWith(atSeed.scalar(b.getF32Type(), 1));
-  }
-  applied = skipped = overflowed = hasBadGradient = b.scalar(b.getI1Type(), 0);
-  norm = b.scalar(b.getF32Type(), std::numeric_limits<double>::quiet_NaN());
-
-  faults = takeAssertions(b);
-  isForwardFinite = isFinite(b(update.getLoss())) & takeChecks(b);
-  sound = isForwardFinite & equal(faults.first, 0);
 }
 
 /// The same elements but for zeros, in the order in which they lie. A
@@ -105,24 +119,55 @@ static Tensor asStored(Tensor gradient) {
   return gradient;
 }
 
-Tensor Verdict::inspect(ArrayRef<Tensor> gradients) {
-  Tensor squares = norm.filled(-0.0);
+/// One NaN or infinity in any gradient makes the norm one.
+static Tensor normOf(TensorBuilder &b, ArrayRef<Tensor> gradients) {
+  Location loc = b.getLoc();
+  Tensor squares = b.scalar(b.getF32Type(), -0.0);
   for (Tensor gradient : gradients) {
     b.setLoc(gradient.getLoc());
     Tensor elements = asStored(gradient);
     squares = squares + (elements * elements).reduceAll(Combiner::Sum);
   }
-  b.setLoc(update.getLoc());
-  Tensor length = squares.apply<math::SqrtOp>();
-  // One NaN or infinity in any gradient makes the norm one.
-  hasBadGradient = sound & logicalNot(isFinite(length));
+  b.setLoc(loc);
+  return squares.apply<math::SqrtOp>();
+}
+
+Verdict::Verdict(TensorBuilder &b, UpdateOp update) : b(b), update(update) {
+  if (auto seed = update.getScale().getDefiningOp<SeedOp>()) {
+    TensorBuilder atSeed(seed);
+    seed.replaceAllUsesWith(atSeed.scalar(b.getF32Type(), 1));
+  }
+  applied = skipped = overflowed = hasBadGradient = b.scalar(b.getI1Type(), 0);
+  norm = b.scalar(b.getF32Type(), kNaN);
+
+  faults = takeAssertions(b);
+  isForwardFinite = takeChecks(b);
+  isLossSuspect = logicalNot(isFinite(b(update.getLoss())));
+  sound = isForwardFinite & equal(faults.first, 0);
+
+  SmallVector<Tensor> ofArguments =
+      llvm::map_to_vector(argumentGradientsOf(update),
+                          [&](OpOperand *result) { return b(result->get()); });
+  areGradientsFinite =
+      ofArguments.empty() ? sound.filled(1) : isFinite(normOf(b, ofArguments));
+}
+
+Tensor Verdict::inspect(ArrayRef<Tensor> gradients) {
+  Tensor length = normOf(b, gradients);
+  areGradientsFinite = areGradientsFinite & isFinite(length);
+  isForwardFinite =
+      isForwardFinite & (areGradientsFinite | logicalNot(isLossSuspect));
+  isLossSuspect = isLossSuspect.filled(0);
+  sound = sound & isForwardFinite;
+  hasBadGradient = sound & logicalNot(areGradientsFinite);
   return length;
 }
 
 Tensor Verdict::troubles() {
   auto count = [](Tensor flag) { return flag.widened().reshape({1}); };
   return b.concat({count(logicalNot(isForwardFinite)),
-                   count(less(0, faults.first)), count(hasBadGradient)},
+                   count(less(0, faults.first)),
+                   count(logicalNot(areGradientsFinite)), count(isLossSuspect)},
                   0);
 }
 
@@ -132,7 +177,9 @@ void Verdict::agree(Tensor summed) {
   };
   isForwardFinite = noneHas(0);
   sound = sound & isForwardFinite & noneHas(1);
-  hasBadGradient = sound & logicalNot(noneHas(2));
+  areGradientsFinite = noneHas(2);
+  isLossSuspect = logicalNot(noneHas(3));
+  hasBadGradient = sound & logicalNot(areGradientsFinite);
   faults.messages.push_back(
       b.getStringAttr("the step was skipped for a fault in another rank's "
                       "batch. That rank's error names it"));
@@ -145,6 +192,10 @@ void Verdict::judge(ArrayRef<Tensor> gradients) {
   overflowed = hasBadGradient;
   applied = sound & logicalNot(overflowed);
   skipped = logicalNot(applied);
+}
+
+Tensor Verdict::isHealthy() const {
+  return isForwardFinite & equal(faults.first, 0) & areGradientsFinite;
 }
 
 void Verdict::publish() {

@@ -21,6 +21,13 @@ Faults takeAssertions(TensorBuilder &b);
 /// hold.
 Tensor takeChecks(TensorBuilder &b);
 
+/// Where a finite `old` would become infinite, or any number NaN. An infinity
+/// that a buffer holds already, such as a running minimum's start, may stay.
+Tensor spoils(Tensor old, Tensor next);
+
+/// Adds checks that the step spoils no element of a buffer.
+void checkBuffers(UpdateOp update);
+
 /// Publishes these fields of a verdict, and zeros for the others.
 PublishOp publishFields(
     TensorBuilder &b, const Faults &faults,
@@ -28,10 +35,13 @@ PublishOp publishFields(
 
 class Verdict {
 public:
-  /// Takes over the function's assertions and checks. `b` stands at the update.
+  /// Takes over the function's assertions and checks, and checks the gradients
+  /// of its arguments. `b` stands at the update.
   Verdict(TensorBuilder &b, UpdateOp update);
 
-  /// Notes whether these gradients are finite, and returns their norm.
+  /// Notes whether these gradients are finite, and returns their norm. The
+  /// first call also settles whether a loss that is not finite matters: it does
+  /// only if a gradient is not finite either.
   Tensor inspect(llvm::ArrayRef<Tensor> gradients);
 
   /// What this rank has found wrong so far, as numbers to sum over all ranks.
@@ -43,12 +53,16 @@ public:
   /// only accumulates.
   void judge(llvm::ArrayRef<Tensor> gradients);
 
+  /// Whether this call has given no cause to skip, whatever earlier ones did.
+  Tensor isHealthy() const;
+
   /// Publishes the verdict, and gives it to the users of the update's results.
   void publish();
 
-  /// The forward pass is finite and no assertion failed, so a gradient that is
-  /// not finite may be the scale's fault.
+  /// The forward pass is not to blame and no assertion failed, so a gradient
+  /// that is not finite may be the scale's fault.
   Tensor sound;
+  Tensor areGradientsFinite;
   /// Whether a gradient is not finite, and no earlier call has shown that.
   Tensor hasBadGradient;
   Tensor applied, norm;
@@ -56,6 +70,8 @@ public:
 private:
   TensorBuilder &b;
   UpdateOp update;
+  /// The loss is not finite, and `inspect` has yet to show whether it matters.
+  Tensor isLossSuspect;
   Tensor isForwardFinite, skipped, overflowed;
   Faults faults;
 };

@@ -131,21 +131,6 @@ static LogicalResult verifyForwardModule(ModuleOp module, func::FuncOp forward,
     if (failed(verifyState(state, states)))
       return failure();
   }
-  for (BlockArgument input : forward.getArguments()) {
-    for (NamedAttribute mark :
-         function_interface_impl::getArgAttrs(forward, input.getArgNumber())) {
-      StringRef name = mark.getName();
-      if (name.starts_with("amp.") &&
-          !llvm::is_contained({names::kName, names::kWantsGradient,
-                               names::kWeight, names::kOverwritten},
-                              name))
-        return emitError(input.getLoc(), "an argument has no setting named \"")
-               << name << '"';
-      if (name == names::kWantsGradient && !isa<FloatType>(elementOf(input)))
-        return emitError(input.getLoc(), "only a float has a gradient, found ")
-               << input.getType();
-    }
-  }
   return success();
 }
 
@@ -170,6 +155,29 @@ static LogicalResult verifyDeclarations(ModuleOp module,
   return success();
 }
 
+static LogicalResult verifySignature(func::FuncOp function) {
+  for (BlockArgument input : function.getArguments()) {
+    for (NamedAttribute mark :
+         function_interface_impl::getArgAttrs(function, input.getArgNumber())) {
+      StringRef name = mark.getName();
+      if (name.starts_with("amp.") &&
+          !llvm::is_contained({names::kName, names::kWantsGradient,
+                               names::kWeight, names::kOverwritten},
+                              name))
+        return emitError(input.getLoc(), "an argument has no setting named \"")
+               << name << '"';
+      if (name == names::kWantsGradient && !isa<FloatType>(elementOf(input)))
+        return emitError(input.getLoc(), "only a float has a gradient, found ")
+               << input.getType();
+    }
+  }
+  for (unsigned result : llvm::seq(function.getNumResults()))
+    if (function.getResultAttr(result, names::kGradientOf))
+      return emitError(function.getLoc(), "a result has no setting named \"")
+             << names::kGradientOf << '"';
+  return success();
+}
+
 static LogicalResult verifyBody(func::FuncOp function,
                                 const StateTable &states) {
   constexpr size_t kMostOps = 500'000;
@@ -179,6 +187,8 @@ static LogicalResult verifyBody(func::FuncOp function,
   for (BlockArgument argument : function.getArguments())
     if (failed(verifyType(argument.getType(), argument.getLoc())))
       return failure();
+  if (failed(verifySignature(function)))
+    return failure();
   llvm::StringSet<> stored;
   for (Operation &op : function.front()) {
     if (failed(verifyOp(&op)))

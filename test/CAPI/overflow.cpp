@@ -24,7 +24,29 @@ static std::string taken(char *text) {
   return copy;
 }
 
+/// A loss that is NaN in f32 too, harmlessly, does not hide a repair.
+static void repairsBesideNaNLoss() {
+  std::string source = kSource, end = "return %loss";
+  source.replace(source.find(end), end.size(), R"(
+    %nan = arith.constant dense<0x7FC00000> : tensor<f32>
+    %sum = arith.addf %loss, %nan : tensor<f32>
+    return %sum)");
+  TrainerHandle trainer = createTrainer();
+  ProgramHandle program = compile(source, "dtype=f16");
+  check(ampc_trainer_load(trainer.get(), program.get()));
+  std::array<float, 2> x{200, 200};
+  const int64_t shape[] = {1, 2};
+  ampc_tensor input{x.data(), AMPC_F32, 2, shape};
+  check(ampc_trainer_step(trainer.get(), program.get(), &input, 1, nullptr, 0));
+  const ampc_finding *found = nullptr;
+  size_t count = 0;
+  check(ampc_trainer_diagnose(trainer.get(), program.get(), nullptr, &found,
+                              &count));
+  EXPECT(found->cause == AMPC_FORWARD_OVERFLOW);
+}
+
 int main() {
+  repairsBesideNaNLoss();
   TrainerHandle trainer = createTrainer();
   ProgramHandle program = compile(kSource, "dtype=f16");
   check(ampc_trainer_load(trainer.get(), program.get()));

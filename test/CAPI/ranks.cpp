@@ -68,6 +68,22 @@ static void testMeanGradient() {
   EXPECT(readWeights(first.trainer) == readWeights(second.trainer));
 }
 
+static void testOneRanksNaNSkipsAll() {
+  Meeting meeting;
+  Rank first(meeting, 0, 5), second(meeting, 1, 2);
+  second.batch.x[0] = NAN;
+  auto train = [](Rank &rank) {
+    rank.connect();
+    EXPECT(rank.batch.step(rank.trainer, rank.program.get()).skipped);
+    ampc_symptom symptom = AMPC_HEALTHY;
+    check(ampc_trainer_symptom(rank.trainer.get(), &symptom));
+    EXPECT(symptom == AMPC_FORWARD_NOT_FINITE);
+  };
+  std::thread other(train, std::ref(second));
+  train(first);
+  other.join();
+}
+
 static void testFailuresChangeNothing() {
   Meeting meeting;
   Rank rank(meeting, 0, 5);
@@ -88,6 +104,7 @@ static void testFailuresChangeNothing() {
 
 int main() {
   testMeanGradient();
+  testOneRanksNaNSkipsAll();
   testFailuresChangeNothing();
   EXPECT(ampc_program_sum_signature(compile(linearStep(5, kSgd), "").get()) ==
          0);

@@ -79,6 +79,27 @@ static void skipChangesOnlyTheScalerAndCounter() {
   EXPECT(batch.step(trainer, program.get()).applied);
 }
 
+static void stepsWithoutCopiesSeeEveryWrite(const std::string &options) {
+  auto copying = compile(linearStep(8, kAdam), options.c_str());
+  auto direct =
+      compile(linearStep(8, kAdam), (options + " weight-copies=false").c_str());
+  auto expected = start(copying), trainer = start(direct);
+  Weights bound = someWeights(0);
+  ampc_tensor tensor{bound.data(), AMPC_F32, 2, kWeightShape};
+  check(ampc_trainer_bind(trainer.get(), "w", &tensor));
+  Batch batch(8, 1);
+  for (int i = 0; i < 8; ++i) {
+    if (i == 4)
+      writeWeights(expected, bound = someWeights(1));
+    EXPECT(batch.step(trainer, direct.get()).loss ==
+           batch.step(expected, copying.get()).loss);
+    EXPECT(save(trainer, direct, true) == save(expected, copying, false));
+  }
+  bound = someWeights(2);
+  batch.x[0] = NAN;
+  EXPECT(batch.step(trainer, direct.get()).skipped && bound == someWeights(2));
+}
+
 static void programsOfTwoShapesTrainOneModel() {
   auto small = compile(linearStep(5, kSgd), "opt-level=O0");
   auto large = compile(linearStep(301, kSgd), "opt-level=O0");
@@ -237,6 +258,9 @@ static void threadsCompileAndTrainAtOnce() {
 int main() {
   threadsCompileAndTrainAtOnce();
   skipChangesOnlyTheScalerAndCounter();
+  for (const char *options :
+       {"opt-level=O2", "opt-level=O3", "opt-level=O3 dtype=f16"})
+    stepsWithoutCopiesSeeEveryWrite(options);
   programsOfTwoShapesTrainOneModel();
   staleCachesAreRebuilt();
   everyThirdCallUpdates();

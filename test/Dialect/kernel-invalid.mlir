@@ -70,6 +70,14 @@ func.func @f(%x: tensor<2x3xf32>) {
 
 // -----
 
+func.func @f(%x: tensor<2x3xf32>) -> tensor<2x3xf16> {
+  // expected-error @below {{only a matmul's right operand may narrow f32}}
+  %0 = amp.strided %x offset 0 strides [3, 1] : tensor<2x3xf32> -> tensor<2x3xf16>
+  return %0 : tensor<2x3xf16>
+}
+
+// -----
+
 func.func @f(%x: tensor<2x3xf32>) {
   // expected-error @below {{reaches element 6 of a source of 6}}
   %0 = amp.strided %x offset 1 strides [3, 1] : tensor<2x3xf32> -> tensor<2x3xf32>

@@ -6,9 +6,12 @@
 // BF16-NOT: amp.check
 
 !m = tensor<4x4xf32>
-// An infinity anywhere here reaches the loss: the norm makes it a NaN, and the
-// ReLU keeps that.
+// An infinity anywhere here reaches the last product: the norm makes it a NaN,
+// and the ReLU keeps that. The loss is no check.
 // CHECK-LABEL: @train
+// CHECK: amp.matmul
+// CHECK: %[[LAST:.*]] = amp.matmul
+// CHECK-NEXT: amp.check %[[LAST]]
 func.func @train(%x: !m, %w: !m) -> tensor<f32> {
   %0 = amp.matmul %x, %w : !m, !m -> !m
   %1 = amp.layer_norm %0 eps 1.0e-5 : !m
@@ -27,6 +30,8 @@ func.func @train(%x: !m, %w: !m) -> tensor<f32> {
 // CHECK-LABEL: @train
 // CHECK: %[[HIDDEN:.*]] = amp.matmul
 // CHECK-NEXT: amp.check %[[HIDDEN]]
+// CHECK: %[[LAST:.*]] = amp.matmul
+// CHECK-NEXT: amp.check %[[LAST]]
 func.func @train(%x: !m, %w: !m) -> tensor<f32> {
   %0 = amp.matmul %x, %w : !m, !m -> !m
   %1 = math.tanh %0 : !m
@@ -39,11 +44,13 @@ func.func @train(%x: !m, %w: !m) -> tensor<f32> {
 
 !m = tensor<4x4xf32>
 !half = tensor<4x2xf32>
-// Both halves of the first product reach the loss, and one of the second.
+// Both halves of the first product reach the last, and one of the second.
 // CHECK-LABEL: @train
 // CHECK: amp.matmul
 // CHECK: %[[SECOND:.*]] = amp.matmul
 // CHECK-NEXT: amp.check %[[SECOND]]
+// CHECK: %[[LAST:.*]] = amp.matmul
+// CHECK-NEXT: amp.check %[[LAST]]
 func.func @train(%x: !m, %w: !m) -> tensor<f32> {
   %0 = amp.matmul %x, %w : !m, !m -> !m
   %1 = amp.matmul %w, %x : !m, !m -> !m
@@ -52,14 +59,15 @@ func.func @train(%x: !m, %w: !m) -> tensor<f32> {
   %c = amp.slice %1 dim 1 from 0 : !m -> !half
   %ab = arith.mulf %a, %b : !half
   %abc = arith.mulf %ab, %c : !half
-  %loss = amp.reduce sum %abc [0, 1] : !half -> tensor<f32>
+  %2 = amp.matmul %w, %abc : !m, !half -> !half
+  %loss = amp.reduce sum %2 [0, 1] : !half -> tensor<f32>
   return %loss : tensor<f32>
 }
 
 // -----
 
 !m = tensor<4x4xf32>
-// A region has no loss to watch. A product of bounded values needs no check.
+// A product of bounded values needs no check.
 // CHECK-LABEL: @forward
 // CHECK: %[[OPEN:.*]] = amp.matmul
 // CHECK-NEXT: amp.check %[[OPEN]]

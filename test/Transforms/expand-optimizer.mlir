@@ -2,6 +2,14 @@
 // RUN: amp-opt %S/Inputs/linear.mlir --amp-pipeline="stop-after=amp-expand-optimizer" | FileCheck %s --check-prefix=O2 --implicit-check-not=unused:
 // RUN: amp-opt %S/Inputs/linear.mlir --amp-pipeline="opt-level=O1 stop-after=amp-expand-optimizer" | FileCheck %s --check-prefix=O1 --implicit-check-not=:half
 // RUN: amp-opt %S/Inputs/linear.mlir --amp-pipeline="opt-level=O3 stop-after=amp-expand-optimizer" | FileCheck %s --check-prefix=O3
+// RUN: amp-opt %s --amp-expand-optimizer="stage-buffers=false" | FileCheck %s --check-prefix=UNSTAGED --implicit-check-not=:staged
+
+// UNSTAGED: %[[KEPT:.*]] = arith.select %{{.*}}, %arg0,
+// UNSTAGED-NEXT: amp.store @last, %[[KEPT]]
+// UNSTAGED-LABEL: func.func @"amp:accumulate"
+// UNSTAGED: amp.publish
+// UNSTAGED: %[[HEALTHY:.*]] = arith.select %{{.*}}, %arg0,
+// UNSTAGED-NEXT: amp.store @last, %[[HEALTHY]]
 
 // O2: amp.state hyperparameter @"opt:lr" : tensor<f32> = dense<1.000000e-03>
 // O2: amp.state cache @"w:half" : tensor<4x8xbf16>

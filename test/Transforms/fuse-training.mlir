@@ -13,12 +13,14 @@
 // CHECK: amp.matmul
 // The cross-entropy, its gradient, and the check for an overflow of the logits.
 // CHECK: amp.launch @rows_{{.*}} [64, 48] {{.*}} tensor<64x48xf16>)
+// The sums of the loss and of that check.
+// CHECK: amp.launch @rows_{{.*}} [1, 64]
 // CHECK-COUNT-2: amp.matmul
 // The rest of the backward pass stores only the bias's partial sums.
 // CHECK: amp.launch @rows_{{.*}} [64, 32] {{.*}} -> tensor<2x32xf32>
 // CHECK: amp.launch @columns_{{.*}} [2, 32]
-// The label check and the loss.
-// CHECK-COUNT-2: amp.launch @rows_{{.*}} [1, 64]
+// The label check.
+// CHECK: amp.launch @rows_{{.*}} [1, 64]
 // One read of each gradient unscales it, checks it and takes its norm.
 // CHECK: amp.launch @rows_{{.*}} [1, 1536]
 // CHECK: amp.launch @rows_{{.*}} [1, 32]

@@ -12,6 +12,7 @@
 // MATRIX: amp.probe product {{.*}} {narrow
 // MATRIX: amp.tap product {{.*}} {narrow
 // MATRIX: amp.probe outcome {{.*}} {op = "loss"
+// MATRIX: amp.probe outcome {{.*}} {op = "buffer", subject = "latest"}
 
 // EVERY-NOT: amp.store
 // EVERY: amp.probe given %arg0 {op = "input", {{.*}} subject = "input 0"}
@@ -23,7 +24,7 @@
 // first of those and the product's gradient.
 // COLLECTED: amp.probes = [
 // COLLECTED-SAME: parents = array<i64: 0, 1>, {{[^}]*}} sample = 16
-// COLLECTED-SAME: {gradient, {{[^}]*}} parents = array<i64: 0, 4>
+// COLLECTED-SAME: {gradient, {{[^}]*}} parents = array<i64: 0, 5>
 // COLLECTED: func.func @forward
 // COLLECTED: amp.reduce min
 // COLLECTED: amp.reduce max

@@ -19,7 +19,7 @@
 // CHECK-NOT: amp.store
 // CHECK: amp.publish {{.*}}another rank's batch
 
-// ONE: amp.start_sum {{.*}} : tensor<8x8xf32>, tensor<8x8xf32>, tensor<3xf32>
+// ONE: amp.start_sum {{.*}} : tensor<8x8xf32>, tensor<8x8xf32>, tensor<4xf32>
 
 // A boost is each rank's own, so the backward sum is taken without it.
 // BOOST: %[[PLAIN:.*]] = arith.divf

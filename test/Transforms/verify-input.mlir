@@ -171,3 +171,17 @@ func.func @forward(%x: tensor<f32> {amp.want_gradient}) { return }
 
 // expected-error @below {{only a float has a gradient}}
 func.func @forward(%x: tensor<i64> {amp.wants_gradient}) { return }
+
+// -----
+
+// expected-error @below {{only a float has a gradient, found 'tensor<i64>'}}
+func.func @train(%n: tensor<i64> {amp.wants_gradient}, %x: tensor<f32>) -> tensor<f32> {
+  return %x : tensor<f32>
+}
+
+// -----
+
+// expected-error @below {{a result has no setting named "amp.gradient_of"}}
+func.func @train(%x: tensor<f32>) -> (tensor<f32> {amp.gradient_of = 0}) {
+  return %x : tensor<f32>
+}

@@ -150,10 +150,12 @@ def Amp_LaunchOp : Amp_Op<"launch",
   }];
 }
 
-def Amp_StridedOp : Amp_Op<"strided", [Pure, SameOperandsAndResultElementType]> {
+def Amp_StridedOp : Amp_Op<"strided", [Pure]> {
   let summary = "Internal: a view of a stored tensor, for a library call to read";
   let description = [{
-    The offset and strides count elements of the row-major source.
+    The offset and strides count elements of the row-major source. For the
+    right operand of an `amp.matmul` on the CPU, a view of an f32 source may be
+    16-bit: the product rounds the elements as it packs them.
 
     ```mlir
     %t = amp.strided %w offset 0 strides [1, 8] : tensor<4x8xf32> -> tensor<8x4xf32>

@@ -37,7 +37,7 @@ inline constexpr llvm::StringLiteral kNarrowLimit = "amp.narrow_limit";
 inline constexpr llvm::StringLiteral kProbes = "amp.probes";
 /// Attribute of a function's argument or result: its name for the host.
 inline constexpr llvm::StringLiteral kName = "amp.name";
-/// Attributes of the arguments of `@forward`, which docs/ir.md explains.
+/// Attributes of a function's arguments, which docs/ir.md explains.
 inline constexpr llvm::StringLiteral kWantsGradient = "amp.wants_gradient";
 inline constexpr llvm::StringLiteral kWeight = "amp.weight";
 inline constexpr llvm::StringLiteral kOverwritten = "amp.overwritten";

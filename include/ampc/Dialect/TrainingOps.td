@@ -168,8 +168,8 @@ def Amp_UpdateOp : Amp_Op<"update", [UsesSymbols]> {
                        Variadic<Amp_WideTensor>:$gradients);
   let results = (outs Amp_ScalarOf<I1>:$applied, Amp_ScalarOf<I1>:$overflowed);
   let assemblyFormat = [{
-    $parameters `with` $gradients `loss` $loss `scale` $scale attr-dict `:`
-    type($gradients)
+    $parameters (`with` $gradients^)? `loss` $loss `scale` $scale attr-dict
+    (`:` type($gradients)^)?
   }];
 }
 

@@ -80,10 +80,10 @@ struct Batch {
   std::vector<Launch> launches;
 };
 
-/// out[batch, m, n] = lhs[batch, m, k] x rhs[batch, k, n], summed in f32.
-/// Each matrix of `lhs` and `rhs` is row-major or column-major, with a leading
-/// dimension no smaller than its width. They have one type; `out` is dense, and
-/// of that type or f32.
+/// out[batch, m, n] = lhs[batch, m, k] x rhs[batch, k, n], summed in f32. Each
+/// matrix is row-major or column-major, with a leading dimension no smaller
+/// than its width. `out` is dense, and f32 or of the type of `lhs`. `rhs` has
+/// that type, or on the CPU may be f32, and is then rounded to it.
 struct Matmul {
   int64_t batch = 1, m = 1, n = 1, k = 1;
   Strided<3> lhs, rhs, out;

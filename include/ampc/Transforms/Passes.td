@@ -203,9 +203,10 @@ def AssignPrecision : Amp_Pass<"amp-assign-precision"> {
 def CheckOverflow : Amp_Pass<"amp-check-overflow"> {
   let summary = "Checks the f16 values whose overflow a later op could hide";
   let description = [{
-    Afterwards an overflow at any f16 store of the forward pass makes the loss or
-    a checked value non-finite. A value needs no check if its range fits, or if
-    its infinity is sure to reach one of those.
+    Afterwards an overflow at any f16 store of the forward pass makes a checked
+    value non-finite. A value needs no check if its range fits, or if its
+    infinity is sure to reach a checked one. The loss does not serve as a check,
+    since a loss that is not finite skips no update by itself.
 
     ```mlir
     %y16 = amp.matmul %x16, %w16
@@ -224,7 +225,8 @@ def InsertProbes : Amp_Pass<"amp-insert-probes"> {
     Afterwards each matrix op's operands and result have a probe, and a tap for
     their gradients. With `every-op`, so has each float that is not a plain view.
     A probe says whether the chosen width stores its value in 16 bits. The
-    function asserts and stores nothing, and `unused-outputs` are detached.
+    function asserts and stores nothing, and `unused-outputs` are detached. In a
+    step, the loss and the elements that would spoil a buffer have probes too.
 
     ```mlir
     %y = math.sqrt %x
@@ -273,8 +275,10 @@ def Differentiate : Amp_Pass<"amp-differentiate"> {
   let description = [{
     Afterwards `@train` ends in one `amp.update`, which has an f32 gradient for
     each trained parameter that the loss depends on. An activation's gradient
-    has the activation's type. A `@forward` instead gains an f32 argument for the
-    gradient of each output that has one, and a result for that of each input.
+    has the activation's type. The step also returns an f32 gradient for each
+    argument that has `amp.wants_gradient`. A `@forward` instead gains an f32
+    argument for the gradient of each output that has one, and a result for that
+    of each input.
 
     ```mlir
     %loss = arith.mulf %w, %x
@@ -292,8 +296,8 @@ def InsertLossScaling : Amp_Pass<"amp-insert-loss-scaling"> {
   let summary = "Scales the seed, unscales the gradients and adjusts the scale";
   let description = [{
     Follows `amp.loss_scale`. Afterwards no `amp.seed` remains, and `amp.update`
-    still takes unscaled gradients. A dynamic scale is a state, which follows
-    the update's verdict.
+    still takes unscaled gradients. Those of arguments are returned unscaled too.
+    A dynamic scale is a state, which follows the update's verdict.
 
     ```mlir
     %seed = amp.seed
@@ -335,11 +339,21 @@ def ExpandOptimizer : Amp_Pass<"amp-expand-optimizer"> {
     The gradient norm doubles as the finite check, so both take one read of the
     gradients, after accumulation. Afterwards each store of a weight, a moment
     or a buffer chooses between the new and the old value by the verdict, which
-    is published first. From O2, matrix ops read 16-bit copies that the update
+    is published first. An update is skipped if a gradient is not finite, if a
+    check or an assertion fails, or if it would spoil a buffer: make a finite
+    element infinite, or a number NaN. The loss only decides what is blamed for
+    a bad gradient: the forward pass or the scale.
+
+    From O2 with `weight-copies`, matrix ops read 16-bit copies that the update
     writes, and `@"amp:refresh"` rebuilds. A convolution's weight is instead
-    narrowed as it is transposed. With accumulation, all but a window's last
-    micro-batch run `@"amp:accumulate"`. With several ranks, an update takes
-    their mean gradient, and every verdict counts the troubles of all.
+    narrowed as it is transposed. Without that option every step narrows the f32
+    weights, and at O3 stores the rounded update in them.
+
+    With accumulation, all but a window's last micro-batch run
+    `@"amp:accumulate"`. That stores each buffer in a staged copy, or without
+    `stage-buffers` in the buffer itself, if the call has no cause to skip. With
+    several ranks, an update takes their mean gradient, and every verdict counts
+    the troubles of all.
 
     ```mlir
     amp.update [@w] with %g
@@ -356,7 +370,11 @@ def ExpandOptimizer : Amp_Pass<"amp-expand-optimizer"> {
   let options = PrecisionOptions # [
     Option<"ranks", "ranks", "int32_t", "1", "The processes that train together">,
     Option<"bucketBytes", "bucket-bytes", "int64_t", "25 << 20",
-           "The size at which a bucket of gradients is summed">
+           "The size at which a bucket of gradients is summed">,
+    Option<"weightCopies", "weight-copies", "bool", "true",
+           "Keep 16-bit copies of weights from step to step">,
+    Option<"stageBuffers", "stage-buffers", "bool", "true",
+           "Hold back a window's stores to buffers until its update">
   ];
 }
 
@@ -495,7 +513,9 @@ def Fuse : Amp_Pass<"amp-fuse"> {
     recomputing it would cost more. Stored values then share a kernel when one
     feeds another in place, or when they read the same data. Afterwards the
     functions hold only loads, launches, library calls and their strided
-    operands, the verdict and stores. Equal kernels are one `amp.kernel`.
+    operands, the verdict and stores. Equal kernels are one `amp.kernel`. On the
+    CPU, a matmul's right operand that only narrows a state is read from that
+    state, with no kernel.
 
     ```mlir
     %sum = arith.addf %x, %bias
@@ -508,7 +528,8 @@ def Fuse : Amp_Pass<"amp-fuse"> {
   }];
   let options = [
     Option<"unfused", "unfused", "bool", "false",
-           "Give each op but a view a kernel of its own, for comparison">
+           "Give each op but a view a kernel of its own, for comparison">,
+    TargetOption
   ];
 }
 
@@ -519,7 +540,7 @@ def ShortenLives : Amp_Pass<"amp-shorten-lives"> {
     its results are at least twice what must be kept for it meanwhile. So a
     weight's gradient takes the place of activations that are done with. If
     copies of weights make an eighth of the peak, each is made again for the
-    backward pass. No result changes.
+    backward pass, except for plain casts on a CUDA `target`. No result changes.
 
     ```mlir
     %dw = amp.matmul %x, %dy
@@ -533,6 +554,7 @@ def ShortenLives : Amp_Pass<"amp-shorten-lives"> {
     %norm = amp.launch @squares [1, 4096] (%dw)
     ```
   }];
+  let options = [TargetOption];
 }
 
 def BatchLaunches : Amp_Pass<"amp-batch-launches"> {
@@ -542,7 +564,8 @@ def BatchLaunches : Amp_Pass<"amp-batch-launches"> {
     that it must follow: those that make its operands, and those that read what
     it may overwrite. Launches that end up side by side form a batch, whose first
     has `amp.batch`, their number. A scatter stays alone, and so does a large
-    launch that needs a schedule of its own.
+    launch that needs a schedule of its own. The casts of weights first move to
+    the start of the step, so that they make one batch.
 
     ```mlir
     %a = amp.launch @squares [576, 4096] (%g)

@@ -21,7 +21,7 @@ class MatmulOperation final : public Operation {
 public:
   MatmulOperation(const Matmul &matmul, PrimitiveCache &cache, bool keepsRhs)
       : lhs(matmul.lhs, matmul.m, matmul.k),
-        rhs(matmul.rhs, matmul.k, matmul.n),
+        rhs(matmul.rhs, matmul.k, matmul.n, matmul.lhs.type),
         out(matmul.out, matmul.m, matmul.n), batch(matmul.batch),
         rhsBatch(matmul.rhs.strides[0] == 0 ? 1 : batch),
         type(computeType(matmul.lhs.type)),

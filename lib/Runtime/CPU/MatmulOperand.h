@@ -9,8 +9,9 @@ namespace ampc::runtime::cpu {
 /// a command; here it is whichever makes the matrix simplest.
 class MatmulOperand {
 public:
-  MatmulOperand(const Strided<3> &source, int64_t rows, int64_t columns)
-      : source(source), rowStride(source.strides[1]),
+  MatmulOperand(const Strided<3> &source, int64_t rows, int64_t columns,
+                ampc_type roundsTo = AMPC_F32)
+      : source(source), roundsTo(roundsTo), rowStride(source.strides[1]),
         columnStride(columns == 1 ? 1 : source.strides[2]) {
     if (rows == 1)
       rowStride = isRowMajor() ? columns : 1;
@@ -25,11 +26,12 @@ public:
   Matrix get(const Frame &frame, int64_t batch) const {
     int64_t offset = batch * source.strides[0] * byteWidth(source.type);
     return {frame[source.address] + offset, source.type, rowStride,
-            columnStride};
+            columnStride, roundsTo};
   }
 
 private:
   const Strided<3> &source;
+  ampc_type roundsTo;
   int64_t rowStride, columnStride;
   bool dense;
 };

@@ -8,13 +8,15 @@ namespace ampc::runtime::cpu {
 namespace {
 
 constexpr int64_t kWordBytes = sizeof(uint32_t);
-constexpr int64_t kSlabRows = 32;
+constexpr int64_t kSlabRows = 32, kCacheLineBytes = 64;
 
 /// Shows a row-major matrix as lines of 32-bit words. A word is one element
-/// widened to f32, or a `Height` by `Width` pair of 16-bit elements.
-template <ampc_type Type, int64_t Height = 1, int64_t Width = 1>
+/// widened to f32, or a `Height` by `Width` pair of bf16 elements. Elements
+/// that are `Stored` in f32 are first rounded to `Type`.
+template <ampc_type Type, int64_t Height = 1, int64_t Width = 1,
+          ampc_type Stored = Type>
 struct Reader {
-  static constexpr int64_t kElementBytes = byteWidth(Type);
+  static constexpr int64_t kElementBytes = byteWidth(Stored);
   static constexpr int64_t kTileRows = kLanes * Height;
   static constexpr int64_t kTileColumns = kLanes * Width;
 
@@ -38,22 +40,38 @@ struct Reader {
 
   /// The first 16 words, with zeros past the end.
   AMPC_INLINE Words read() const {
-    if constexpr (Width == 2)
+    if constexpr (Width == 2 && Stored == Type)
       return load<Words>(data, columns * kElementBytes);
-    Words first = Words(loadFloats<Type>(data, columns));
+    Words first = widened(data, columns);
+    if constexpr (Width == 2) {
+      Words second = columns > kLanes
+                         ? widened(data + sizeof(Words), columns - kLanes)
+                         : Words(0);
+      Words pairs;
+      pairs.lo = first.even >> 16 | first.odd;
+      pairs.hi = second.even >> 16 | second.odd;
+      return pairs;
+    }
     if constexpr (Height == 1)
       return first;
     if (rows == 1)
       return first >> 16;
-    return first >> 16 | Words(loadFloats<Type>(data + stride, columns));
+    return first >> 16 | widened(data + stride, columns);
+  }
+
+  AMPC_INLINE static Words widened(const std::byte *from, int64_t count) {
+    Floats elements = loadFloats<Stored>(from, count);
+    return Words(Stored == Type ? elements : roundTo<Type>(elements));
   }
 
   /// Fetches the same words one tile below, which no hardware foresees when
   /// lines are short and far apart.
   AMPC_INLINE void prefetch() const {
     for (int64_t row = 0; row < Height; ++row)
-      __builtin_prefetch(data + (kTileRows + row) * stride, /*write*/ 0,
-                         /*into L2*/ 2);
+      for (int64_t at = 0; at < kTileColumns * kElementBytes;
+           at += kCacheLineBytes)
+        __builtin_prefetch(data + (kTileRows + row) * stride + at, /*write*/ 0,
+                           /*into L2*/ 2);
   }
 };
 
@@ -181,24 +199,35 @@ AMPC_INLINE inline void transposeWords(Source source, Writer to) {
 }
 
 /// Writes lines of words, each made of `Height` by `Width` elements.
-template <ampc_type Type, int64_t Height = 1, int64_t Width = 1>
+template <ampc_type Type, int64_t Height = 1, int64_t Width = 1,
+          ampc_type Stored = Type>
 void copyAsWords(Matrix from, Writer to, int64_t rows, int64_t columns) {
   vectorized([&]() AMPC_INLINE {
     Matrix transposed{from.data, from.type, from.columnStride};
     if (from.isRowMajor())
-      copyWords(Reader<Type, Height, Width>(from, rows, columns), to);
+      copyWords(Reader<Type, Height, Width, Stored>(from, rows, columns), to);
     else
-      transposeWords(Reader<Type, Width, Height>(transposed, columns, rows),
-                     to);
+      transposeWords(
+          Reader<Type, Width, Height, Stored>(transposed, columns, rows), to);
   });
 }
 
 constexpr auto pairAlongRows = copyAsWords<AMPC_BF16, 1, 2>;
-constexpr auto pairAlongColumns = copyAsWords<AMPC_BF16, 2, 1>;
+
+void pairAlongColumns(Matrix from, Writer to, int64_t rows, int64_t columns) {
+  if (from.type == AMPC_F32)
+    copyAsWords<AMPC_BF16, 2, 1, AMPC_F32>(from, to, rows, columns);
+  else
+    copyAsWords<AMPC_BF16, 2, 1>(from, to, rows, columns);
+}
 
 void widen(Matrix from, Writer to, int64_t rows, int64_t columns) {
-  withFloatType(from.type, [&]<ampc_type Type>() {
-    copyAsWords<Type>(from, to, rows, columns);
+  bool isWide = from.type == AMPC_F32;
+  withFloatType(isWide ? from.roundsTo : from.type, [&]<ampc_type Type>() {
+    if (isWide)
+      copyAsWords<Type, 1, 1, AMPC_F32>(from, to, rows, columns);
+    else
+      copyAsWords<Type>(from, to, rows, columns);
   });
 }
 

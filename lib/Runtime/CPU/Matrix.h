@@ -13,6 +13,8 @@ struct Matrix {
   std::byte *data;
   ampc_type type;
   int64_t rowStride, columnStride = 1;
+  /// `PackedMatrix` rounds f32 elements to this type as it reads them.
+  ampc_type roundsTo = AMPC_F32;
 
   bool isRowMajor() const { return columnStride == 1; }
 
@@ -23,7 +25,7 @@ struct Matrix {
 
   /// The part that starts at this element.
   Matrix from(int64_t row, int64_t column = 0) const {
-    return {at(row, column), type, rowStride, columnStride};
+    return {at(row, column), type, rowStride, columnStride, roundsTo};
   }
 };
 

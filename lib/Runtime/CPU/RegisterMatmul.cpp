@@ -57,7 +57,7 @@ class RegisterMatmul final : public Operation {
 public:
   RegisterMatmul(const Matmul &matmul, int workers, bool keepsRhs)
       : lhs(matmul.lhs, matmul.m, matmul.k),
-        rhs(matmul.rhs, matmul.k, matmul.n),
+        rhs(matmul.rhs, matmul.k, matmul.n, matmul.lhs.type),
         out(matmul.out, matmul.m, matmul.n), batch(matmul.batch),
         blocking(
             chooseBlocks(matmul, usefulWorkers(matmul, workers), keepsRhs)),

@@ -89,6 +89,22 @@ AMPC_INLINE inline Floats loadFloats(const void *from, int64_t count = kLanes) {
         __builtin_convertvector(load<HalfWords>(from, count * 2), Words) << 16);
 }
 
+/// Rounds each element to the nearest of `Type`, ties to even.
+template <ampc_type Type>
+AMPC_INLINE inline Floats roundTo(Floats value) {
+  if constexpr (Type == AMPC_F32) {
+    return value;
+  } else if constexpr (Type == AMPC_F16) {
+    return __builtin_convertvector(
+        __builtin_convertvector(value, Vector<_Float16>), Floats);
+  } else {
+    Words bits = Words(value);
+    Words rounded = (bits + 0x7fff + ((bits >> 16) & 1)) & 0xffff0000;
+    // The carry could turn a NaN into a number.
+    return Floats(value != value ? Words(0x7fc00000) : rounded);
+  }
+}
+
 /// Rounds at most `count` elements to the nearest of `Type`, ties to even.
 template <ampc_type Type>
 AMPC_INLINE inline void storeFloats(void *to, Floats value,

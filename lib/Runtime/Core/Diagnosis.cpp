@@ -104,6 +104,14 @@ public:
         failure.isRegion && std::ranges::any_of(forward, [](auto &finding) {
           return std::isfinite(finding.magnitude);
         });
+    // A loss that is not finite fails no step by itself, so it must not stand
+    // in the way of a repair.
+    if (!failure.isRegion && !forward.empty())
+      repairsFirst = std::ranges::none_of(wide.all, [](const Reading &reading) {
+        const Probe &probe = *reading.probe;
+        return probe.role == Role::Outcome && probe.op != "loss" &&
+               !isFinite(reading);
+      });
     if (!repairsFirst && findFailure(wide, /*isInF32=*/true))
       return {blameF32()};
     if (failure.isRegion)

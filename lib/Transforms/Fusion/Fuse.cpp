@@ -54,11 +54,13 @@ static LaunchOp launch(OpBuilder &builder, const Group &group,
 
 /// Appends the launches and calls in their new order, and then lets the old
 /// tensor ops die.
-static void fuse(Block &body, KernelLibrary &library, bool isUnfused) {
+static void fuse(Block &body, KernelLibrary &library,
+                 const FuseOptions &options) {
   eraseDeadOps(body);
   for (LoopOp loop : body.getOps<LoopOp>())
-    fuse(*loop.getBody(), library, isUnfused);
-  StoredValues stored(body, isUnfused);
+    fuse(*loop.getBody(), library, options);
+  StoredValues stored(body, options.unfused,
+                      /*packsOperands=*/options.target == "cpu");
   Operation *end = body.getTerminator();
   OpBuilder builder(end);
   SmallVector<std::tuple<Value, Value>> replacements;
@@ -106,7 +108,7 @@ struct FusePass : impl::FuseBase<FusePass> {
     }
     KernelLibrary library(functions.front());
     for (func::FuncOp function : functions)
-      fuse(function.front(), library, unfused);
+      fuse(function.front(), library, {unfused, target});
   }
 };
 } // namespace

@@ -1,6 +1,7 @@
 #include "StoredValues.h"
 
 #include "ampc/Analysis/IndexSpace.h"
+#include "mlir/Dialect/Utils/IndexingUtils.h"
 
 using namespace mlir;
 using namespace ampc;
@@ -22,12 +23,26 @@ static bool reindexes(Operation *op) {
   return isa<TransposeOp, BroadcastOp, SliceOp, ConcatOp, GatherOp>(op);
 }
 
+bool ampc::isWeightCast(LaunchOp launch, const SymbolTable &symbols) {
+  if (launch.getNumOperands() != 1 || launch.getNumResults() != 1)
+    return false;
+  auto load = launch.getOperand(0).getDefiningOp<LoadOp>();
+  if (!load ||
+      symbols.lookup<StateOp>(load.getState()).getRole() != Role::Parameter)
+    return false;
+  auto kernel = symbols.lookup<KernelOp>(launch.getKernel());
+  return elementOf(load).isF32() && !kernel.getColumns() &&
+         isa<Float16Type, BFloat16Type>(elementOf(launch.getResult(0))) &&
+         llvm::none_of(launch->getUsers(), llvm::IsaPred<StoreOp>);
+}
+
 bool StoredValues::contains(Value value) const {
   Operation *op = value.getDefiningOp();
   return !op || isa<LoadOp>(op) || isCall(op) || isRoot(value);
 }
 
-StoredValues::StoredValues(Block &body, bool isUnfused) : isUnfused(isUnfused) {
+StoredValues::StoredValues(Block &body, bool isUnfused, bool packsOperands)
+    : isUnfused(isUnfused), narrowsInProducts(packsOperands && !isUnfused) {
   for (Operation &op : body)
     pinOperands(&op);
   for (unsigned calls = 0; Operation &op : body) {
@@ -149,6 +164,13 @@ void StoredValues::pinCopy(OpOperand &operand) {
   roots.insert(operand.get());
 }
 
+/// The f32 state that `value` is a cast of, or null.
+static Value narrowedState(Value value) {
+  auto cast = value.getDefiningOp<arith::TruncFOp>();
+  auto load = cast ? cast.getIn().getDefiningOp<LoadOp>() : LoadOp();
+  return load && elementOf(load).isF32() ? load.getResult() : Value();
+}
+
 /// Stores the earliest tensor in the operand's chain of views that strides can
 /// reach it from. A matrix and its transpose so share one copy at worst.
 void StoredValues::pinView(
@@ -179,6 +201,14 @@ void StoredValues::pinView(
       strides = factors;
       offset = form.constant;
     }
+  }
+
+  if (Value state = narrowedState(source); state && narrowsInProducts &&
+                                           isa<MatmulOp>(operand.getOwner()) &&
+                                           operand.getOperandNumber() == 1) {
+    if (source == viewed)
+      strides = computeSuffixProduct(shape);
+    source = state;
   }
 
   if (source != viewed) {

@@ -21,11 +21,17 @@ inline mlir::Value storageOf(mlir::Value operand) {
   return view ? view.getSource() : operand;
 }
 
+/// Whether the launch is a flat map from one f32 parameter to a 16-bit tensor
+/// that is no state.
+bool isWeightCast(LaunchOp launch, const mlir::SymbolTable &symbols);
+
 class StoredValues {
 public:
   /// Also rewrites the operands of calls, stores and the terminator, each into
-  /// a stored value or an `amp.strided` of one.
-  explicit StoredValues(mlir::Block &body, bool isUnfused = false);
+  /// a stored value or an `amp.strided` of one. A target that `packsOperands`
+  /// copies a matmul's right operand anyway, and can narrow it meanwhile.
+  explicit StoredValues(mlir::Block &body, bool isUnfused = false,
+                        bool packsOperands = false);
 
   /// Whether each op but a view is stored, and has a kernel to itself.
   const bool isUnfused;
@@ -45,6 +51,7 @@ private:
   bool isWorthStoring(mlir::Value value) const;
   mlir::Operation *distantLastUser(mlir::Value value) const;
 
+  bool narrowsInProducts;
   llvm::DenseSet<mlir::Value> roots;
   llvm::DenseMap<mlir::Operation *, unsigned> callsBefore;
 };

@@ -23,10 +23,11 @@ Matmul describe(Harness &harness, Sizes sizes, ampc_type outType) {
   return matmul;
 }
 
-/// Holds the same numbers as `values`, in a random layout.
+/// Holds the same numbers as `values`, in a random layout. Each is off by the
+/// relative `error`.
 Strided<3> randomOperand(Harness &harness, Generator &random, ampc_type type,
                          std::array<int64_t, 3> shape,
-                         std::vector<double> &values) {
+                         std::vector<double> &values, double error = 0) {
   auto [batch, rows, columns] = shape;
   bool rowMajor = random.coin(), broadcast = random.between(0, 2) == 0;
   int64_t leading =
@@ -42,7 +43,7 @@ Strided<3> randomOperand(Harness &harness, Generator &random, ampc_type type,
     bool repeats = broadcast && i >= rows * columns;
     values.push_back(repeats ? values[i - rows * columns] : random.number());
     harness.set(operand, {i / columns / rows, i / columns % rows, i % columns},
-                values.back());
+                values.back() * (1 + error));
   }
   return operand;
 }
@@ -53,7 +54,12 @@ void checkRandomLayout(Generator &random, Sizes sizes, ampc_type type) {
   std::vector<double> lhs, rhs;
   Matmul matmul = describe(harness, sizes, random.coin() ? type : AMPC_F32);
   matmul.lhs = randomOperand(harness, random, type, {batch, m, k}, lhs);
-  matmul.rhs = randomOperand(harness, random, type, {batch, k, n}, rhs);
+  // An f32 right operand is rounded to the left one's type, which takes away
+  // this error, from above or from below.
+  bool rounds = type != AMPC_F32 && random.coin();
+  double error = random.coin() ? 0x1p-14 : -0x1p-14;
+  matmul.rhs = randomOperand(harness, random, rounds ? AMPC_F32 : type,
+                             {batch, k, n}, rhs, rounds ? error : 0);
   std::string name = "matmul";
   for (int64_t number : {batch, m, n, k, int64_t(type)})
     name += " " + std::to_string(number);
@@ -113,6 +119,31 @@ void testNarrowing(ampc_type type, double largest, int64_t depth) {
   expect(std::isnan(sum({1, NAN})), "a NaN was lost");
 }
 
+/// One times `factor`, which is stored in f32 and rounded as it is packed.
+double roundedFactor(ampc_type type, double factor) {
+  Harness harness;
+  Matmul matmul = describe(harness, {1, 1, 1, 1}, AMPC_F32);
+  matmul.lhs = harness.allocate<3>(type, {1, 1, 1}, {0, 1, 1});
+  matmul.rhs = harness.allocate<3>(AMPC_F32, {1, 1, 1}, {0, 1, 1});
+  harness.set(matmul.lhs, {0, 0, 0}, 1);
+  harness.set(matmul.rhs, {0, 0, 0}, factor);
+  harness.prepare({matmul});
+  harness.run();
+  return harness.get(matmul.out, {0, 0, 0});
+}
+
+void testRoundedOperand(ampc_type type, double largest) {
+  double half = roundoff(type);
+  double lastHalf = std::ldexp(half, std::ilogb(largest));
+  expect(roundedFactor(type, 1 + half) == 1 &&
+             roundedFactor(type, 1 + 3 * half) == 1 + 4 * half,
+         "an operand's tie did not round to even");
+  expect(roundedFactor(type, largest + lastHalf / 2) == largest &&
+             roundedFactor(type, -largest - lastHalf) == -INFINITY,
+         "an operand overflows at the wrong size");
+  expect(std::isnan(roundedFactor(type, NAN)), "an operand's NaN was lost");
+}
+
 } // namespace
 
 void testMatmul() {
@@ -134,6 +165,8 @@ void testMatmul() {
     testNarrowing(AMPC_F16, 65504, depth);
     testNarrowing(AMPC_BF16, 0x1.fep127, depth);
   }
+  testRoundedOperand(AMPC_F16, 65504);
+  testRoundedOperand(AMPC_BF16, 0x1.fep127);
   expect(narrowedSum(AMPC_F16, 2, {0x1p-24, 0x1p-24}) == 0x1p-23,
          "an f16 denormal was flushed");
 }
