@@ -13,6 +13,8 @@ static int giveHandle(void **handle) {
 int cuLibraryLoadData(void **library) { return giveHandle(library); }
 int cuLibraryGetKernel(void **kernel) { return giveHandle(kernel); }
 int cuKernelGetFunction(void **function) { return giveHandle(function); }
+int cuModuleLoadData(void **module) { return giveHandle(module); }
+int cuModuleGetFunction(void **function) { return giveHandle(function); }
 
 #define SUCCEEDS(name)                                                         \
   int name() { return 0; }
@@ -37,8 +39,11 @@ SUCCEEDS(cuLinkAddData)
 SUCCEEDS(cuLinkComplete)
 SUCCEEDS(cuLinkCreate)
 SUCCEEDS(cuLinkDestroy)
+SUCCEEDS(cuModuleUnload)
 SUCCEEDS(cuOccupancyMaxPotentialClusterSize)
 SUCCEEDS(cuStreamGetCtx)
+SUCCEEDS(cuTensorMapEncodeIm2col)
+SUCCEEDS(cuTensorMapEncodeTiled)
 
 } // extern "C"
 #pragma GCC visibility pop

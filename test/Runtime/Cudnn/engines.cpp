@@ -25,7 +25,7 @@ static void describeCard(int capability) {
       "maxRegistersPerSM": 65536, "maxSharedMemoryPerBlock": 49152,
       "reservedSharedMemoryPerBlock": 1024, "totalGlobalMem": 85000000000,
       "l2CacheSize": 41943040, "smClockRateKHz": 1410000,
-      "memClockRateKHz": 1593000, "deviceVer": )" +
+      "memClockRateKHz": 1593000, "memoryBusWidth": 5120, "deviceVer": )" +
       std::to_string(capability * 10) +
       (hopper ? R"(, "multiProcessorCount": 132,
                 "maxSharedMemoryPerBlockOptin": 232448})"
