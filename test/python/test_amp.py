@@ -130,13 +130,19 @@ def test_a_skipped_step_changes_only_the_scale(name, fault, device, capsys):
     assert ("is now 512" if fault == "overflow" else "the loss is not finite") in line
 
 
-def test_a_skip_keeps_statistics_that_the_user_has_loaded(device):
+@pytest.mark.parametrize("through_data", [False, True])
+def test_a_skip_keeps_statistics_that_the_user_has_loaded(through_data, device):
     model, batch = mlp(device, norm=True), make_batch(device)
     model, optimizer = amp.initialize(model, SGD(model.parameters()), verbosity=0)
     model(batch[0])
-    model[1].running_mean.fill_(7)
+    mean = model[1].running_mean.data if through_data else model[1].running_mean
+    mean.fill_(7)
     amp_step(classify, model, optimizer, *spoiled(batch))
-    assert model[1].running_mean.tolist() == [7] * 13
+    assert mean.tolist() == [7] * 13
+    backward(classify(model, *batch) * torch.inf, optimizer)
+    mean.fill_(8)
+    optimizer.step()
+    assert mean.tolist() == [8] * 13
 
 
 @pytest.mark.parametrize("set_to_none", [True, False])

@@ -84,8 +84,9 @@ def one_fails(rank, device, failure, bad_call, delays):
             is_bad, batch = (rank, update, call) == (1, 1, bad_call), make_batch(device)
             with accumulating(wrapper, call == 1):
                 loss = classify(wrapper, *(spoiled(batch) if is_bad and failure == "data" else batch))
-                loss = loss * (1e4 if is_bad and failure == "gradient" else 1)
+                loss = loss * (1e4 if is_bad and failure.startswith("gradient") else 1)
                 loss = loss + (torch.inf if is_bad and failure == "loss" else 0)
+                loss = loss + (torch.nan if rank == 0 and failure == "gradient, beside a NaN loss" else 0)
                 with amp.scale_loss(loss, optimizer, delay_unscale=delays and call == 0) as scaled:
                     scaled.backward()
         optimizer.step()
@@ -94,11 +95,13 @@ def one_fails(rank, device, failure, bad_call, delays):
 
 
 @pytest.mark.parametrize(("bad_call", "delays"), [(0, False), (0, True), (1, False)])
-@pytest.mark.parametrize(("failure", "scale"), [("gradient", 512), ("data", 1024), ("loss", 1024)])
+@pytest.mark.parametrize(
+    ("failure", "scale"), [("gradient", 512), ("gradient, beside a NaN loss", 512), ("data", 1024), ("loss", 1024)]
+)
 def test_apex_ranks_agree_on_a_failure_of_one(on_both, failure, scale, bad_call, delays):
     first, second = on_both(one_fails, failure, bad_call, delays)
     assert_identical(first[0], second[0])
-    assert first[1] == second[1] == [(False, 1024), (True, scale), (False, scale)]
+    assert first[1] == second[1] == [(False, 1024), (failure != "loss", scale), (False, scale)]
 
 
 def reduced_by_hand(rank, device):

@@ -17,10 +17,18 @@ class _Copy:
 
     buffers: list[Tensor]
     values: Tensor
+    # Their values after the latest forward pass.
+    latest: Tensor
+
+    def adopt_writes(self) -> None:
+        """A write through `.data` or NumPy changes no version, so only the values show it."""
+        current = _joined(self.buffers)
+        is_untouched = (current.view(torch.uint8) == self.latest.view(torch.uint8)).all()
+        self.values, self.latest = torch.where(is_untouched, self.values, current), current
 
     def restore_if(self, skip: Tensor) -> None:
-        kept = torch.where(skip.to(self.values.device), self.values, _joined(self.buffers))
-        pieces = kept.split([buffer.numel() for buffer in self.buffers])
+        self.latest = torch.where(skip.to(self.values.device), self.values, self.latest)
+        pieces = self.latest.split([buffer.numel() for buffer in self.buffers])
         # Through `.data`, as another loss may yet run backward through a batch norm that saved these.
         targets = [buffer.data for buffer in self.buffers]
         copy_each(targets, [piece.view(to.shape) for piece, to in zip(pieces, targets, strict=True)])
@@ -36,8 +44,8 @@ def _running_statistics(model: nn.Module) -> list[Tensor]:
     return [buffer for buffer in buffers if not nn.parameter.is_lazy(buffer) and not buffer.is_inference()]
 
 
-def _marks(buffers: list[Tensor]) -> list[tuple[int, int]]:
-    return [(id(buffer), version_of(buffer)) for buffer in buffers]
+def _marks(buffers: list[Tensor]) -> list[tuple[object, ...]]:
+    return [(id(buffer), version_of(buffer), buffer.shape, buffer.dtype, buffer.device) for buffer in buffers]
 
 
 @dataclass
@@ -46,7 +54,7 @@ class _Staged:
     copies: list[_Copy]
     buffers: list[Tensor]
     # As they were after the latest forward pass.
-    marks: list[tuple[int, int]]
+    marks: list[tuple[object, ...]]
 
     def belongs_to(self, parameters: Sequence[Tensor]) -> bool:
         trained = {id(parameter) for parameter in self.model.parameters() if parameter.requires_grad}
@@ -56,7 +64,9 @@ class _Staged:
         """A batch that the loop dropped, or another model's loss, may have left a NaN with no skip to undo it."""
         if self.marks != _marks(self.buffers):
             return
-        flags = [~_joined(copy.buffers).isfinite().all() for copy in self.copies] + ([] if skip is None else [skip])
+        for copy in self.copies:
+            copy.adopt_writes()
+        flags = [~copy.latest.isfinite().all() for copy in self.copies] + ([] if skip is None else [skip])
         is_spoiled = torch.stack([flag.to(flags[0].device) for flag in flags]).any()
         for copy in self.copies:
             copy.restore_if(is_spoiled)
@@ -74,12 +84,16 @@ class StagedBuffers:
         buffers = _running_statistics(model) if torch.is_grad_enabled() else []
         if earlier is not None and earlier.marks == _marks(buffers):
             copies = earlier.copies
+            for copy in copies:
+                copy.adopt_writes()
         else:
             alike = defaultdict(list)
             for buffer in buffers:
                 alike[buffer.device, buffer.dtype].append(buffer)
-            copies = [_Copy(group, _joined(group)) for group in alike.values()]
+            copies = [_Copy(group, values := _joined(group), values) for group in alike.values()]
         yield
+        for copy in copies:
+            copy.latest = _joined(copy.buffers)
         if copies:
             self._staged[id(model)] = _Staged(model, copies, buffers, _marks(buffers))
 
