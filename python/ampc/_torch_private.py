@@ -248,6 +248,16 @@ def graph_breaks() -> Sequence[Any]:
     return graph_break_reasons
 
 
+def tracing_lock() -> contextlib.AbstractContextManager[object]:
+    """Dynamo's own, which is reentrant. Hold it while within a dispatch mode, such as that of fake tensors.
+
+    Each mode saves and restores flags of the process, so two that overlap on two threads leave those set.
+    """
+    from torch._dynamo.convert_frame import compile_lock
+
+    return compile_lock
+
+
 def _allow_rnn() -> contextlib.AbstractContextManager[object]:
     patch: contextlib.AbstractContextManager[object] = torch._dynamo.config.patch(allow_rnn=True)
     return patch

@@ -9,6 +9,7 @@ import pytest
 import torch
 from support import Weights, classify, dot, make_batch, mlp, sgd_step
 from torch import nn
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from ampc import amp
 from ampc._region_watch import PROCESS
@@ -138,3 +139,35 @@ def test_a_handler_that_is_set_while_signals_are_deferred_stays():
     with DeferredSignals():
         signal.signal(signal.SIGUSR1, signal.SIG_IGN)
     assert signal.getsignal(signal.SIGUSR1) == signal.SIG_IGN
+
+
+def together(function, threads=4):
+    start = threading.Barrier(threads)
+
+    def run(index):
+        start.wait(PATIENCE)
+        return function(index)
+
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(run, range(threads)))
+
+
+def test_threads_share_a_compiled_model_from_its_first_call():
+    model, batches = mlp("cpu"), [make_batch("cpu", rows) for rows in (9, 9, 5, 6)]
+    compiled = torch.compile(model, backend="ampc")
+
+    def gradients(model, batch):
+        return torch.autograd.grad(classify(model, *batch), list(model.parameters()))
+
+    found = together(lambda index: [gradients(compiled, batches[index]) for _ in range(20)])
+    torch.testing.assert_close(found, [[gradients(model, batch)] * 20 for batch in batches])
+    assert settings() == (True, True, False)
+    assert not is_in_torch_dispatch_mode()
+
+
+def test_threads_share_an_optimizer_of_amp():
+    model = Weights(torch.zeros(10_000))
+    model, optimizer = amp.initialize(model, torch.optim.SGD(model.parameters(), lr=1.0))
+    model.w[0].grad = torch.ones(10_000)
+    together(lambda _: [optimizer.step() for _ in range(100)])
+    assert model.w[0].unique().tolist() == [-400]

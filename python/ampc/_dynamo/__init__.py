@@ -37,7 +37,9 @@ class _Backend:
                 # Activation checkpointing opens a disabled autocast where the first pass had none.
                 is_nested = False
             if is_nested not in programs:
-                programs[is_nested] = Program(module, parsed)
+                with _torch_private.tracing_lock():
+                    # Another thread may have made it meanwhile.
+                    programs[is_nested] = programs.get(is_nested) or Program(module, parsed)
             return programs[is_nested](*inputs)
 
         return run

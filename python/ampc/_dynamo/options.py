@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ampc._dynamo.shared import SharedRegion
 from ampc._region import Region
 from ampc._settings import require, require_level
 
@@ -54,7 +55,7 @@ class Options:
             return torch.float32
         return torch.float32 if self.opt_level == "O0" else dtype
 
-    def region(self, function: Callable[..., Any], dtype: torch.dtype, key: str = "") -> Region:
+    def region(self, function: Callable[..., Any], dtype: torch.dtype, key: str = "") -> SharedRegion:
         if dtype == torch.float32:
-            return Region(function, "O0")
-        return Region(function, self.opt_level or "O2", dtype, repair=self.repair, key=key)
+            return SharedRegion(Region(function, "O0"))
+        return SharedRegion(Region(function, self.opt_level or "O2", dtype, repair=self.repair, key=key))

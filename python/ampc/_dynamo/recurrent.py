@@ -19,7 +19,7 @@ from ampc._capture.recurrent import CELLS, RECURRENT, run_layers
 from ampc._dynamo.evaluate import in_f32
 from ampc._dynamo.normalize import DEVICE_TYPES, Switches
 from ampc._dynamo.options import Options
-from ampc._region import Region
+from ampc._dynamo.shared import SharedRegion
 from ampc._switches import CountedSwitch
 from ampc._torch_private import (
     NATIVE_FUNCTIONS,
@@ -36,7 +36,7 @@ _CALLERS = (rnn,) if torch.__version__ >= "2.13" else (rnn, packing)
 
 
 @functools.cache
-def _region(options: Options, dtype: torch.dtype, *layer: object) -> Region:
+def _region(options: Options, dtype: torch.dtype, *layer: object) -> SharedRegion:
     """Each kind of layer has its own, and so its own plans."""
     return options.region(run_layers, dtype, repr(layer))
 

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import threading
 import types
 from collections.abc import Callable
 from typing import Any
@@ -39,10 +40,13 @@ class Guard:
         self._is_superseded: bool = False
         self._fused = FusedUpdate(optimizer)
         self._unreported: tuple[Outcome, Finding | None] | None = None
+        # The fused update's trainer serves one thread at a time.
+        self._lock = threading.RLock()
 
         @functools.wraps(type(optimizer).step)
         def step(_: Optimizer, *args: Any, **options: Any) -> Any:
-            return (self._own_step if self._is_superseded else self._step)(*args, **options)
+            with self._lock:
+                return (self._own_step if self._is_superseded else self._step)(*args, **options)
 
         function = torch.compiler.disable(step)
         _torch_private.mark_step_as_tracked(function)
