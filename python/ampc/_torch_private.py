@@ -65,6 +65,23 @@ def multiply_and_check(tensors: list[Tensor], factor: Tensor, found: Tensor) -> 
 set_grad_enabled: Callable[[bool], None] = torch._C._set_grad_enabled
 # Returns the new running statistics, where `batch_norm` writes them.
 functional_batch_norm: Callable[..., list[Tensor]] = torch.ops.aten._native_batch_norm_legit_functional
+# Fails unless a tensor of one element is true, without reading it on the host.
+assert_async: Callable[[Tensor, str], None] = torch._assert_async
+without_function_modes: Callable[[], contextlib.AbstractContextManager[object]] = torch._C.DisableTorchFunction
+
+
+def decomposition_of(op: Any) -> Callable[..., Any] | None:
+    """PyTorch's spelling of an op in simpler ones. It was written for values, and may have another gradient."""
+    from torch._decomp import decomposition_table
+
+    return decomposition_table.get(op)
+
+
+def python_kernels() -> contextlib.AbstractContextManager[object]:
+    """Within this, an op runs its Python form if it has one."""
+    from torch._dispatch.python import enable_python_dispatcher
+
+    return enable_python_dispatcher()
 
 
 def schema_of(op: Any) -> torch.FunctionSchema:

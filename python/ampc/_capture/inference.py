@@ -6,12 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from ampc._capture.nested import map_tensors, tensors_in
 from ampc._ir.sizes import is_symbolic
+from ampc._torch_private import FakeTensorMode, python_kernels
 
 
 def _description(value: Any) -> tuple[Any, ...]:
@@ -37,8 +36,13 @@ class Inference:
 
     def _run(self, op: Any, args: Any, options: dict[str, Any]) -> Any:
         # Only the Python forms of many ops take sizes that vary.
-        with self._mode, enable_python_dispatcher() if self.has_sizes else contextlib.nullcontext():
-            return op(*args, **options)
+        with self._mode, python_kernels() if self.has_sizes else contextlib.nullcontext():
+            results = op(*args, **options)
+            if self.has_sizes and op is torch.ops.aten.cross_entropy_loss.default and args[3:4] == (0,):
+                # The Python form of nll_loss takes "no reduction" for its `size_average`, and gives one number.
+                scores = args[0]
+                return scores.new_empty((scores.shape[0], *scores.shape[2:]) if scores.dim() > 1 else ())
+            return results
 
     def __call__(self, op: Any, args: Any, options: dict[str, Any]) -> Any:
         """The arguments' tensors are fake, and so are the results."""

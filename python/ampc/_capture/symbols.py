@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from types import CodeType
 from typing import Any
 
-from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic
 
+from ampc._ir.sizes import SizeEnvironment
 from ampc._ir.text import Shape
 from ampc._torch_private import NamedSource
 
@@ -50,7 +51,7 @@ class Symbols:
         """PyTorch treats sizes of 0 and 1 apart, so those stay numbers."""
         self._example = shapes
         dims = sorted((position, dim) for position, dim in varying if shapes[position][dim] > 1)
-        self.environment = ShapeEnv(duck_shape=False) if dims else None
+        self.environment = SizeEnvironment(duck_shape=False) if dims else None
         self._sizes: dict[Dim, Any] = {dim: self._open(dim) for dim in dims}
         self._names = {dim: str(size) for dim, size in self._sizes.items()}
 

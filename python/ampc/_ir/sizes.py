@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import guard_scalar, statically_known_true
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, guard_scalar, statically_known_true
 
 # How a formula of the IR spells each kind of SymPy node: as an infix operator, or as a function.
 _OPERATORS = {
@@ -27,6 +27,19 @@ _FUNCTIONS = {
     "ToFloat": "float",
     "OpaqueUnaryFn_sqrt": "sqrt",
 }
+
+
+class SizeEnvironment(ShapeEnv):
+    def simplify(self, expr: Any, *args: Any, **options: Any) -> Any:  # type: ignore[override]
+        """PyTorch rewrites `int(a / b)` as `a // b`, which is wrong below zero. A factor of 1.0 hides that form."""
+        hidden = expr.replace(_is_truncated_quotient, lambda node: node.func(1.0 * node.args[0]))
+        return super().simplify(hidden, *args, **options)
+
+
+def _is_truncated_quotient(node: Any) -> bool:
+    if type(node).__name__ != "TruncToInt" or type(node.args[0]).__name__ != "IntTrueDiv":
+        return False
+    return not all(part.is_nonnegative for part in node.args[0].args)
 
 
 def is_symbolic(number: object) -> bool:
@@ -66,6 +79,11 @@ def formula(number: Any, real: bool = False) -> str | None:
     if found is None:
         return None
     return f"$(float({found}))" if real or isinstance(number, torch.SymFloat) else f"$({found})"
+
+
+def example(size: int) -> int:
+    """Its value in this call. This leaves no condition behind."""
+    return int(size.node.hint) if isinstance(size, torch.SymInt) else size
 
 
 def plain(number: Any) -> Any:
