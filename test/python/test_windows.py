@@ -48,3 +48,18 @@ WINDOWS = {
 def test_windows(name, device):
     function, *shapes = WINDOWS[name]
     check_function(function, [torch.randn(shape) for shape in shapes], device)
+
+
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+@pytest.mark.parametrize(("mode", "axes"), [("bilinear", 2), ("nearest", 2), ("bicubic", 2), ("bilinear", 3)])
+def test_sampling_on_pixels_and_borders(mode, axes, padding, device):
+    """These sizes put the grid's eighths on pixels, borders and mirrors, with no rounding."""
+
+    def sample(x, grid):
+        return [
+            F.grid_sample(image, grid, mode, padding, align_corners)
+            for image, align_corners in ((x, True), (x[..., 1:, 1:], False))
+        ]
+
+    grid = torch.randint(-20, 21, (2, *(3, 4, 7)[-axes:], axes)) / 8
+    check_function(sample, [torch.randn(2, 3, *(2, 5, 9)[-axes:]), grid], device)

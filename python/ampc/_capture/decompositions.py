@@ -12,6 +12,8 @@ from ampc._capture.layers import LAYERS
 from ampc._capture.norms import NORMS
 from ampc._capture.random import RANDOM_OPS
 from ampc._capture.recurrent import RECURRENT
+from ampc._capture.sampling import SAMPLERS
+from ampc._torch_private import assert_async
 
 aten = torch.ops.aten
 _MASK_DTYPES = (torch.bool, torch.uint8)
@@ -60,22 +62,21 @@ def _index_put(x: Tensor, indices: Sequence[Tensor | None], new: Tensor, accumul
 def _one_hot(x: Tensor, classes: int = -1) -> Any:
     if classes < 0:
         return NotImplemented
-    aten._assert_async.msg(((x >= 0) & (x < classes)).all(), f"one_hot needs classes from 0 to {classes - 1}")
+    assert_async(((x >= 0) & (x < classes)).all(), f"one_hot needs classes from 0 to {classes - 1}")
     return (x.unsqueeze(-1) == torch.arange(classes, device=x.device)).long()
 
 
 def _validated(condition: Tensor) -> Tensor:
     """PyTorch uses this op only to check arguments, so the check moves into the step."""
-    aten._assert_async.msg(condition.all(), "an argument is outside its valid range")
+    assert_async(condition.all(), "an argument is outside its valid range")
     return torch.ones((), dtype=torch.bool)
 
 
-def _diagonal(x: Tensor, offset: int = 0, first: int = 0, second: int = 1) -> Any:
-    matrices = x.movedim((first, second), (-2, -1))
-    rows, columns = matrices.shape[-2:]
-    start = offset if offset >= 0 else -offset * columns
-    count = max(min(rows + min(offset, 0), columns - max(offset, 0)), 0)
-    return aten.slice(matrices.flatten(-2), -1, start, start + count * (columns + 1), columns + 1)
+def _fill_diagonal(x: Tensor, number: float, wrap: bool = False) -> Any:
+    if x.dim() != 2 or wrap:
+        return NotImplemented
+    x.diagonal().fill_(number)
+    return x
 
 
 def _pad_circular(x: Tensor, amounts: Sequence[int]) -> Any:
@@ -114,11 +115,12 @@ TRACED_DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     **LAYERS,
     **NORMS,
     **RECURRENT,
+    **SAMPLERS,
     "_pad_circular": _pad_circular,
     "index": lambda x, indices: aten.index(x, _positions(indices)) if _has_mask(indices) else NotImplemented,
     "index_put": _index_put,
     "_index_put_impl_": lambda x, indices, new, accumulate=False, unsafe=False: x.index_put_(indices, new, accumulate),
     "_is_all_true": _validated,
     "one_hot": _one_hot,
-    "diagonal": _diagonal,
+    "fill_diagonal_": _fill_diagonal,
 }

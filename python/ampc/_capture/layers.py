@@ -1,4 +1,4 @@
-"""Layers and losses that PyTorch does not decompose, in terms of other ops."""
+"""Layers and losses in terms of other ops, where PyTorch has no decomposition or one with a wrong gradient."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,7 +7,33 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ampc._errors import UnsupportedError
+from ampc._torch_private import assert_async
+
 _SUM, _MEAN, _MAX = range(3)
+
+
+def _embedding(
+    table: Tensor, tokens: Tensor, padding: int = -1, by_frequency: bool = False, sparse: bool = False
+) -> Any:
+    if not by_frequency:
+        return NotImplemented
+    if sparse:
+        raise UnsupportedError("with scale_grad_by_freq and sparse gradients")
+    rows, flat = torch.embedding(table, tokens, padding), tokens.flatten().long()
+    counts = table.new_zeros(table.shape[0]).scatter_add(0, flat, table.new_ones(flat.shape))
+    shares = rows / counts[tokens].unsqueeze(-1)
+    return rows.detach() + (shares - shares.detach())
+
+
+def _largest_in_bags(rows: Tensor, bags: Tensor, count: int) -> Tensor:
+    """The first of equal rows gets all of the gradient. An empty bag gives zeros."""
+    fixed, length = rows.detach(), rows.shape[0]
+    largest = rows.new_zeros(count, rows.shape[1]).scatter_reduce(0, bags, fixed, "amax", include_self=False)
+    positions = torch.arange(length, device=rows.device)[:, None]
+    offers = torch.where((fixed == largest.gather(0, bags)) | fixed.isnan(), positions, length)
+    first = offers.new_full(largest.shape, length).scatter_reduce(0, bags, offers, "amin")
+    return F.pad(rows, (0, 0, 0, 1)).gather(0, first)
 
 
 def _embedding_bag(
@@ -22,15 +48,22 @@ def _embedding_bag(
     padding: int | None = None,
 ) -> tuple[Tensor, ...]:
     """The other three results serve only PyTorch's own backward pass."""
+    if scale_by_frequency:
+        raise UnsupportedError("with scale_grad_by_freq")
+    if padding is not None and not -table.shape[0] <= padding < table.shape[0]:
+        raise RuntimeError(f"padding_idx must be within the {table.shape[0]} embeddings, but is {padding}")
     bags = torch.searchsorted(offsets, torch.arange(tokens.shape[0], device=tokens.device), right=True) - 1
     count = offsets.shape[0] - has_last_offset
     # Tokens that do not count go to one more bag.
-    bags = bags if padding is None else torch.where(tokens == padding, count, bags)
-    rows = torch.embedding(table, tokens, -1, scale_by_frequency, sparse)
+    bags = bags if padding is None else torch.where(tokens == padding % table.shape[0], count, bags)
+    rows = torch.embedding(table, tokens, -1, False, sparse)
     rows = rows if weights is None else rows * weights[:, None]
-    how = {_SUM: "sum", _MEAN: "mean", _MAX: "amax"}[mode]
-    pooled = rows.new_zeros(count + 1, rows.shape[1])
-    pooled = pooled.scatter_reduce(0, bags[:, None].expand_as(rows), rows, how, include_self=False)
+    spread = bags[:, None].expand_as(rows)
+    if mode == _MAX:
+        pooled = _largest_in_bags(rows, spread, count + 1)
+    else:
+        pooled = rows.new_zeros(count + 1, rows.shape[1])
+        pooled = pooled.scatter_reduce(0, spread, rows, "sum" if mode == _SUM else "mean", include_self=False)
     return pooled[:count], bags, bags, bags
 
 
@@ -59,13 +92,42 @@ def _roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:
     return x
 
 
+def _reduced(losses: Tensor, reduction: int) -> Tensor:
+    return (torch.clone, torch.mean, torch.sum)[reduction](losses)
+
+
+def _multi_margin(
+    x: Tensor, target: Tensor, power: float = 1, margin: float = 1, weight: Tensor | None = None, reduction: int = 1
+) -> Any:
+    rows = torch.atleast_2d(x)
+    fits = rows.dim() == 2 and target.dim() < 2 and target.numel() == rows.shape[0]
+    if not fits or power not in (1, 2) or (weight is not None and weight.shape != rows.shape[1:]):
+        return NotImplemented
+    labels = target.reshape(-1, 1)
+    errors = torch.relu(margin - rows.gather(1, labels) + rows) ** power
+    losses = errors.masked_fill(labels == torch.arange(rows.shape[1], device=x.device), 0).mean(1)
+    return _reduced((losses if weight is None else losses * weight[labels[:, 0]]).reshape(target.shape), reduction)
+
+
+def _multilabel_margin(x: Tensor, target: Tensor, reduction: int = 1) -> Any:
+    if x.dim() not in (1, 2) or target.shape != x.shape:
+        return NotImplemented
+    # The labels end at the first negative one.
+    counts = (target < 0).cumsum(-1) == 0
+    labels = torch.where(counts, target, 0)
+    is_label = torch.zeros_like(x).scatter_add(-1, labels, counts.to(x.dtype)) > 0
+    errors = torch.relu(1 - x.gather(-1, labels).unsqueeze(-1) + x.unsqueeze(-2))
+    pairs = counts.unsqueeze(-1) & ~is_label.unsqueeze(-2)
+    return _reduced(torch.where(pairs, errors, 0).sum((-2, -1)) / x.shape[-1], reduction)
+
+
 def gaussian_nll_loss(
     x: Tensor, target: Tensor, var: Tensor | float, full: bool = False, eps: float = 1e-6, reduction: str = "mean"
 ) -> Tensor:
     """PyTorch's own reads the variances on the host."""
     variance = var if isinstance(var, Tensor) else torch.full_like(x, var)
     variance = variance.unsqueeze(-1) if variance.shape == x.shape[:-1] else variance
-    torch._assert_async(~(variance < 0).any(), "gaussian_nll_loss needs variances that are not negative")
+    assert_async(~(variance < 0).any(), "gaussian_nll_loss needs variances that are not negative")
     # The limit leaves the gradient as it is.
     variance = variance.detach().clamp(min=eps) + (variance - variance.detach())
     losses: Tensor = 0.5 * ((variance * (2 * torch.pi if full else 1)).log() + (x - target).square() / variance)
@@ -74,8 +136,38 @@ def gaussian_nll_loss(
     return losses if reduction == "none" else losses.mean() if reduction == "mean" else losses.sum()
 
 
+def _native_layer_norm(
+    x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
+) -> tuple[Tensor, ...]:
+    """No gradient flows through the statistics, here and for a batch norm."""
+    variance, mean = torch.var_mean(x.detach(), list(range(-len(shape), 0)), correction=0, keepdim=True)
+    return torch.layer_norm(x, shape, weight, bias, eps), mean, torch.rsqrt(variance + eps)
+
+
+def _native_batch_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
+    """One overload leaves out the running statistics."""
+    settings: tuple[Any, ...] = (None, None, *rest)
+    mean, variance, training, momentum, eps = settings[-5:]
+    y = torch.batch_norm(x, weight, bias, mean, variance, training, momentum, eps, False)
+    if training:
+        variance, mean = torch.var_mean(x.detach(), [0, *range(2, x.dim())], correction=0)
+    elif x.is_cpu:
+        return y, x.new_empty(0), x.new_empty(0)
+    return y, mean.clone(), torch.rsqrt(variance + eps)
+
+
 LAYERS: dict[str, Callable[..., Any]] = {
+    "embedding": _embedding,
     "embedding_bag": _embedding_bag,
+    "multi_margin_loss": _multi_margin,
+    "multilabel_margin_loss": _multilabel_margin,
+    "native_layer_norm": _native_layer_norm,
+    "native_batch_norm": _native_batch_norm,
+    "_native_batch_norm_legit": _native_batch_norm,
+    "_batch_norm_with_update": lambda x, *rest: (
+        *_native_batch_norm(x, *rest[:4], True, *rest[4:]),
+        x.new_empty(0, dtype=torch.uint8),
+    ),
     "bilinear": _bilinear,
     "cdist": _distances,
     "rrelu": _random_relu,

@@ -13,6 +13,8 @@ from torch import Tensor
 
 # The numbers of `amp.random` are multiples of one over this.
 _RESOLUTION = 2**24
+# Two draws give 48 bits, so that no integer of this many is likelier than another by more than 2^-14.
+_MOST_INTEGERS = 2**34
 
 
 def _uniform(x: Tensor) -> Tensor:
@@ -36,9 +38,23 @@ def _exponential(x: Tensor, rate: float = 1.0) -> Tensor:
 
 def _integers(x: Tensor, *bounds: int) -> Any:
     low, high = (0, *bounds)[-2:]
-    if high - low > _RESOLUTION:
+    if not 0 < high - low <= _MOST_INTEGERS:
         return NotImplemented
-    return ((_uniform(x) * _RESOLUTION).long() * (high - low) // _RESOLUTION + low).to(x.dtype)
+    upper, lower = ((_uniform(x) * _RESOLUTION).long() for _ in range(2))
+    return ((upper * _RESOLUTION + lower) % (high - low) + low).to(x.dtype)
+
+
+def _with_zero_gradient(drawn: Tensor, *settings: Tensor | float) -> Tensor:
+    """A draw gives its distribution's parameters a gradient of zero, which to an optimizer is not `None`."""
+    drawn = drawn.detach()
+    for setting in settings:
+        if isinstance(setting, Tensor):
+            drawn = torch.where(drawn.new_ones((), dtype=torch.bool), drawn, setting.to(drawn.dtype))
+    return drawn
+
+
+def _trials(x: Tensor, p: Tensor | float) -> Tensor:
+    return _with_zero_gradient(_bernoulli(x, p).to(x.dtype), x, p)
 
 
 def _template(size: Sequence[int], dtype: torch.dtype | None = None, device: Any = None, **_: object) -> Tensor:
@@ -46,14 +62,16 @@ def _template(size: Sequence[int], dtype: torch.dtype | None = None, device: Any
 
 
 def _native_dropout(x: Tensor, rate: float, train: bool | None) -> tuple[Tensor, Tensor]:
+    if train is False:
+        return x.clone(), torch.ones_like(x, dtype=torch.bool)
     kept = _bernoulli(x, 1 - rate)
-    return x * kept / (1 - rate), kept
+    return x * kept / (1 - rate or 1), kept
 
 
 def _gaussian(mean: Tensor | float, std: Tensor | float = 1.0, size: Sequence[int] = (), **options: Any) -> Tensor:
     tensors = [x for x in (mean, std) if isinstance(x, Tensor)]
     x = torch.broadcast_tensors(*tensors)[0] if tensors else _template(size, **options)
-    return (mean + std * _normal(x)).detach()
+    return _with_zero_gradient(mean + std * _normal(x), mean, std)
 
 
 RANDOM_OPS: dict[str, Callable[..., Any]] = {
@@ -65,10 +83,13 @@ RANDOM_OPS: dict[str, Callable[..., Any]] = {
     ),
     "randint_like": lambda x, *bounds, dtype=None, **_: _integers(x.to(dtype or x.dtype), *bounds),
     "normal": _gaussian,
-    "bernoulli": lambda x, p=None, **_: _bernoulli(x, x if p is None else p).to(x.dtype),
-    "bernoulli_": lambda x, p=0.5, **_: x.copy_(_bernoulli(x, p)),
+    "bernoulli": lambda x, p=None, **_: _trials(x, x if p is None else p),
+    "bernoulli_": lambda x, p=0.5, **_: x.copy_(_trials(x, p)),
     "uniform_": lambda x, low=0.0, high=1.0, **_: x.copy_(low + (high - low) * _uniform(x)),
     "normal_": lambda x, mean=0.0, std=1.0, **_: x.copy_(mean + std * _normal(x)),
     "exponential_": lambda x, rate=1.0, **_: x.copy_(_exponential(x, rate)),
+    "log_normal_": lambda x, mean=1.0, std=2.0, **_: x.copy_(torch.exp(mean + std * _normal(x))),
+    "geometric_": lambda x, p, **_: x.copy_(torch.floor(_exponential(x) / -math.log1p(-p)) + 1),
+    "cauchy_": lambda x, median=0.0, sigma=1.0, **_: x.copy_(median + sigma * torch.tan(math.pi * (_uniform(x) - 0.5))),
     "native_dropout": _native_dropout,
 }

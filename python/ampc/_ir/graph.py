@@ -37,6 +37,7 @@ class Graph:
         self.streams: list[int] = []
         # Whether PyTorch gets the gradients, and not only the compiled optimizer.
         self.hands_out_gradients = False
+        self._sources = 0
         self._ops: list[_Op] = []
         self._leaves: dict[str, str] = {}
 
@@ -52,6 +53,11 @@ class Graph:
 
     def add_effect(self, body: str, operands: Sequence[str]) -> None:
         self._ops.append(_Op(None, body, operands, self.site))
+
+    def new_source(self) -> int:
+        """A bit of `Value.sources` that stands for one trained tensor."""
+        self._sources += 1
+        return 1 << self._sources
 
     def new_stream(self) -> int:
         """A random stream that follows from the op's name, so that a change elsewhere in the model leaves it alone."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -47,12 +48,20 @@ class Value:
     name: str
     shape: Shape
     dtype: torch.dtype
-    # Whether a gradient flows from here to a trained parameter.
+    # Whether a gradient flows from here to a trained parameter, be it zero. It is eager's `requires_grad`.
     differentiable: bool = False
     # The elements, if they were computed during capture.
     known: torch.Tensor | None = None
     # A tensor that broadcasts to those elements. It may be known where they are not, as the sizes vary.
     core: torch.Tensor | None = None
+    # The trained tensors that the gradient is sure to reach, one bit for each. By default this is such a tensor.
+    sources: int = -1
+    # Whether it is made of constants alone, so that the compiler may fold it.
+    foldable: bool = False
+
+    def __post_init__(self) -> None:
+        if self.sources < 0 or not self.differentiable:
+            object.__setattr__(self, "sources", self.graph.new_source() if self.differentiable else 0)
 
     @property
     def type(self) -> str:
@@ -163,11 +172,17 @@ class Value:
 Operand = Value | float
 
 
+def _sources(operands: Iterable[Value]) -> int:
+    return functools.reduce(operator.or_, (x.sources for x in operands), 0)
+
+
 def emit(body: str, operands: Sequence[Value], shape: Shape, dtype: torch.dtype) -> Value:
     """Adds an op. In `body`, "{type}" stands for the result's type."""
     graph = operands[0].graph
     name = graph.add(body.replace("{type}", text.tensor_type(shape, dtype)), [operand.name for operand in operands])
-    return Value(graph, name, shape, dtype, dtype.is_floating_point and any(x.differentiable for x in operands))
+    differentiable = dtype.is_floating_point and any(x.differentiable for x in operands)
+    foldable = all(x.foldable for x in operands)
+    return Value(graph, name, shape, dtype, differentiable, sources=_sources(operands), foldable=foldable)
 
 
 def emit_several(body: str, operands: Sequence[Value], shapes: Sequence[Shape]) -> tuple[Value, ...]:
@@ -175,12 +190,16 @@ def emit_several(body: str, operands: Sequence[Value], shapes: Sequence[Shape]) 
     graph, differentiable = operands[0].graph, any(x.differentiable for x in operands)
     types = ", ".join(text.tensor_type(shape, torch.float32) for shape in shapes)
     name = graph.add(body.replace("{type}", types), [operand.name for operand in operands], len(shapes))
-    return tuple(Value(graph, f"{name}#{i}", shape, torch.float32, differentiable) for i, shape in enumerate(shapes))
+    return tuple(
+        Value(graph, f"{name}#{i}", shape, torch.float32, differentiable, sources=_sources(operands))
+        for i, shape in enumerate(shapes)
+    )
 
 
 def leaf(graph: Graph, body: str, shape: Sequence[int], dtype: torch.dtype) -> Value:
     """Adds an op that has no operands."""
-    return Value(graph, graph.add(f"{body} : {text.tensor_type(tuple(shape), dtype)}", []), tuple(shape), dtype)
+    name = graph.add(f"{body} : {text.tensor_type(tuple(shape), dtype)}", [])
+    return Value(graph, name, tuple(shape), dtype, foldable=body.startswith("arith.constant"))
 
 
 def splat(graph: Graph, number: float, shape: Sequence[int], dtype: torch.dtype) -> Value:
@@ -250,6 +269,7 @@ _ARITHMETIC = {
     "pow": (torch.float32, "math.powf", ""),
     "floor_div": (torch.int32, "", "arith.floordivsi"),
     "trunc_div": (torch.int32, "", "arith.divsi"),
+    "trunc_rem": (torch.int32, "", "arith.remsi"),
     "shift_left": (torch.int32, "", "arith.shli"),
     "shift_right": (torch.int32, "", "arith.shrsi"),
     "and": (torch.bool, "", "arith.andi"),
@@ -278,4 +298,31 @@ def compare(predicate: str, a: Operand, b: Operand) -> Value:
 def select(condition: Value, if_true: Operand, if_false: Operand) -> Value:
     x, y = _align(if_true, if_false, torch.bool, condition)
     chooser = condition.to(torch.bool).broadcast(x.shape)
-    return emit(f"arith.select {chooser}, {x}, {y} : {chooser.type}, {{type}}", [chooser, x, y], x.shape, x.dtype)
+    chosen = emit(f"arith.select {chooser}, {x}, {y} : {chooser.type}, {{type}}", [chooser, x, y], x.shape, x.dtype)
+    core = condition.core
+    if not condition.foldable or (core is not None and core.numel() > 1):
+        return chosen
+    # The compiler drops a branch that a constant condition never takes.
+    return dataclasses.replace(chosen, sources=x.sources & y.sources if core is None else (x if core else y).sources)
+
+
+def depending_on(value: Value, others: Iterable[Value]) -> Value:
+    """The same value, which gives a gradient of zero to each trained tensor that only `others` lead to.
+
+    Zero is not `None` to an optimizer: weight decay and momentum still apply.
+    """
+    for other in others:
+        if value.dtype.is_floating_point and other.sources & ~value.sources:
+            if not surely_equal(other.shape, value.shape):
+                other = other.reshape([other.count]).narrow(0, 0, 1).reshape(())
+            # The condition never holds, but the compiler does not fold it.
+            value = select(other < -math.inf, other, value)
+    return value
+
+
+def with_gradient(value: Value, model: Value) -> Value:
+    """The elements of `value`, with the gradient of `model` wherever that is finite."""
+    if not model.differentiable:
+        return value.detach()
+    zero = model.detach() - model
+    return value.detach() - select(zero.eq(zero), zero, 0)

@@ -8,6 +8,7 @@ import torch
 from ampc._errors import UnsupportedError
 from ampc._ir.value import Operand, Value, arithmetic, common_dtype, compare, conform, select, splat
 from ampc._ops.table import RULES, rule
+from ampc._ops.ties import ties
 
 for _name in ("sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos"):
     RULES[_name] = functools.partial(Value.apply, op=f"math.{_name}")
@@ -32,6 +33,7 @@ def _rounded(op: str, x: Value) -> Value:
 
 
 def clamp(x: Value, low: Operand | None = None, high: Operand | None = None) -> Value:
+    """An element that equals a bound keeps its gradient."""
     if low is not None:
         x = select((x < low) | low.ne(low) if isinstance(low, Value) else x < low, low, x)
     if high is not None:
@@ -39,19 +41,32 @@ def clamp(x: Value, low: Operand | None = None, high: Operand | None = None) -> 
     return x
 
 
+@rule("clamp", "clamp_min")
+def _clamp(x: Value, low: Operand | None = None, high: Operand | None = None) -> Value:
+    if not isinstance(low, Value) and not isinstance(high, Value):
+        if ties().passes_at_number:
+            return clamp(x, low, high)
+        x = x if low is None else select(x <= low, low, x)
+        return x if high is None else select(x >= high, high, x)
+    if not ties().clamp_shares:
+        if isinstance(low, Value) and high is not None:
+            low = select(low < high, low, low.detach())
+        return clamp(x, low, high)
+    raised = x if low is None else arithmetic("max", x, low)
+    shared = raised if high is None else arithmetic("min", raised, high)
+    return shared if low is None or high is None else select(compare("eq", low, high), clamp(x, low, high), shared)
+
+
+def _ignoring_nan(combiner: str, a: Value, b: Value) -> Value:
+    if ties().fmax_shares:
+        return select(b.ne(b), a, select(a.ne(a), b, arithmetic(combiner, a, b)))
+    return select((a >= b if combiner == "max" else a <= b) | b.ne(b), a, b)
+
+
 @rule("hardtanh")
 def _hardtanh(x: Value, low: float = -1.0, high: float = 1.0) -> Value:
     """As clamp, but with no gradient at the limits themselves."""
     return select(x <= low, low, select(x >= high, high, x))
-
-
-@rule("div")
-def _divide(a: Operand, b: Operand, rounding_mode: str | None = None) -> Value:
-    if rounding_mode is None:
-        return arithmetic("div", a, b)
-    if not common_dtype((a, b)).is_floating_point:
-        return arithmetic(f"{rounding_mode}_div", a, b)
-    return _rounded(f"math.{rounding_mode}", arithmetic("div", a, b))
 
 
 @rule("pow")
@@ -107,7 +122,33 @@ def _log_add_exp(a: Value, b: Value) -> Value:
 def _round(x: Value, decimals: int = 0) -> Value:
     if not decimals:
         return _rounded("math.roundeven", x)
+    if decimals < 0:
+        return _rounded("math.roundeven", x / 10.0**-decimals) * 10.0**-decimals
     return _rounded("math.roundeven", x * 10.0**decimals) / 10.0**decimals
+
+
+def _logarithm(x: Value, base: float, largest_power: int) -> Value:
+    """Takes the nearest power of the base out first, so that its logarithm is exact."""
+    near = _rounded("math.roundeven", x.detach().apply("math.log") / math.log(base))
+    whole = clamp(near, -largest_power, largest_power)
+    return whole + (x / arithmetic("pow", base, whole)).apply("math.log") / math.log(base)
+
+
+@rule("sinc")
+def _sinc(x: Value) -> Value:
+    angle = x * math.pi
+    # Near zero the quotient's gradient cancels to nothing, and at zero it is NaN.
+    is_small = abs(angle) < 0.25
+    small, large = select(is_small, angle, 0), select(is_small, 1, angle)
+    square = small * small
+    return select(is_small, 1 - square / 6 * (1 - square / 20 * (1 - square / 42)), large.apply("math.sin") / large)
+
+
+def _times_logarithm(op: str, pole: float, x: Operand, y: Operand) -> Value:
+    """Zero if `x` is, where it keeps its slope unless the logarithm is not finite."""
+    graph = next(each.graph for each in (x, y) if isinstance(each, Value))
+    x, y = (conform(graph, each, getattr(each, "shape", ()), torch.float32) for each in (x, y))
+    return x * select(x.eq(0) & ((y <= pole) | y.eq(math.inf)), pole + 1, y).apply(op)
 
 
 @rule("_to_copy", "clone")
@@ -117,7 +158,7 @@ def _copy(x: Value, dtype: torch.dtype | None = None, **_: object) -> Value:
     return x
 
 
-def _is_negative(x: Value) -> Value:
+def is_negative(x: Value) -> Value:
     """True for -0.0 too."""
     return (x.convert("bitcast", torch.int32) if x.dtype.is_floating_point else x) < 0
 
@@ -131,15 +172,12 @@ RULES.update(
     sub=lambda a, b, alpha=1: a - _scaled(b, alpha),
     rsub=lambda a, b, alpha=1: b - _scaled(a, alpha),
     mul=lambda a, b: a * b,
-    floor_divide=lambda a, b: _divide(a, b, "floor"),
-    remainder=lambda a, b: a - _divide(a, b, "floor") * b,
-    fmod=lambda a, b: a - _divide(a, b, "trunc") * b,
     maximum=lambda a, b: arithmetic("max", a, b),
     minimum=lambda a, b: arithmetic("min", a, b),
-    fmax=lambda a, b: select((a >= b) | b.ne(b), a, b),
-    fmin=lambda a, b: select((a <= b) | b.ne(b), a, b),
-    signbit=_is_negative,
-    copysign=lambda x, y: select(_is_negative(conform(x.graph, y, getattr(y, "shape", ()), x.dtype)), -abs(x), abs(x)),
+    fmax=functools.partial(_ignoring_nan, "max"),
+    fmin=functools.partial(_ignoring_nan, "min"),
+    signbit=is_negative,
+    copysign=lambda x, y: select(is_negative(conform(x.graph, y, getattr(y, "shape", ()), x.dtype)), -abs(x), abs(x)),
     neg=lambda x: -x,
     abs=abs,
     sign=_sign,
@@ -148,9 +186,11 @@ RULES.update(
     floor=lambda x: _rounded("math.floor", x),
     ceil=lambda x: _rounded("math.ceil", x),
     trunc=lambda x: _rounded("math.trunc", x),
-    exp2=lambda x: exp(x * math.log(2)),
-    log2=lambda x: x.apply("math.log") / math.log(2),
-    log10=lambda x: x.apply("math.log") / math.log(10),
+    exp2=lambda x: arithmetic("pow", 2.0, x),
+    log2=lambda x: _logarithm(x, 2.0, 126),
+    log10=lambda x: _logarithm(x, 10.0, 37),
+    xlogy=functools.partial(_times_logarithm, "math.log", 0.0),
+    special_xlog1py=functools.partial(_times_logarithm, "math.log1p", -1.0),
     tan=lambda x: x.apply("math.sin") / x.apply("math.cos"),
     sinh=lambda x: 0.5 * (x.apply("math.expm1") - (-x).apply("math.expm1")),
     cosh=lambda x: 0.5 * (exp(x) + exp(-x)),
@@ -169,9 +209,7 @@ RULES.update(
     logical_not=lambda x: ~x.to(torch.bool),
     where=select,
     masked_fill=lambda x, mask, value: select(mask, conform(x.graph, value, x.shape, x.dtype), x),
-    clamp=clamp,
-    clamp_min=clamp,
-    clamp_max=lambda x, high: clamp(x, None, high),
+    clamp_max=lambda x, high: _clamp(x, None, high),
     relu=lambda x: select(x <= 0, 0, x),
     threshold=lambda x, limit, value: select(x <= limit, value, x),
     leaky_relu=lambda x, slope=0.01: select(x > 0, x, x * slope),

@@ -48,8 +48,7 @@ def take(x: Value, dim: int, indices: Value) -> Value:
 def _embedding(
     table: Value, tokens: Value, padding: int = -1, scale_by_frequency: bool = False, sparse: bool = False
 ) -> Value:
-    if scale_by_frequency:
-        raise UnsupportedError("with scale_grad_by_freq")
+    """`_capture/layers.py` has dealt with `scale_by_frequency`."""
     if sparse and table.graph.hands_out_gradients:
         raise UnsupportedError("with sparse gradients")
     rows = take(table, 0, tokens)

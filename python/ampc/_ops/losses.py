@@ -1,4 +1,4 @@
-"""Losses. PyTorch's decompositions serve for those whose value and gradient they get right."""
+"""Losses. The others are in `_capture/layers.py`, or among the decompositions that `_capture/trusted.py` lists."""
 
 import torch
 

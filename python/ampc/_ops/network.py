@@ -1,6 +1,7 @@
 """Matrix products, attention, and the layers that the compiler keeps whole."""
 
 import math
+from typing import Any
 
 import torch
 
@@ -101,7 +102,7 @@ def _attention(
         operands.append(_by_head(select(mask, 0.0, -math.inf) if mask.dtype == torch.bool else mask, leading, scores))
         names += f" mask {operands[-1]}"
     drops = 0 < rate < 1
-    settings = {
+    settings: dict[str, Any] = {
         "scale": torch.sym_float(query.shape[-1] ** -0.5 if scale is None else scale),
         "causal": causal,
         "dropout": rate if drops else None,

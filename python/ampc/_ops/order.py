@@ -1,16 +1,14 @@
 """Ops whose result at one position depends on the order along a whole dimension."""
 
-import math
-
 import torch
 
 from ampc._ir import text
-from ampc._ir.value import Value, emit, select
+from ampc._ir.value import Value, emit, select, with_gradient
 from ampc._ops.indexing import gather
 from ampc._ops.table import RULES, rule
 
 
-def _first_in_order(x: Value, dim: int, count: int | None, descending: bool) -> tuple[Value, Value]:
+def first_in_order(x: Value, dim: int, count: int | None = None, descending: bool = False) -> tuple[Value, Value]:
     x = x.reshape(x.shape or [1])
     x, dim = x.to(torch.int32) if x.dtype == torch.bool else x, x.axis(dim)
     shape = x.shape if count is None else x.resized(dim, count)
@@ -23,17 +21,17 @@ def _first_in_order(x: Value, dim: int, count: int | None, descending: bool) -> 
 
 @rule("sort")
 def _sort(x: Value, dim: int = -1, descending: bool = False, stable: bool | None = None) -> tuple[Value, Value]:
-    return _first_in_order(x, dim, None, descending)
+    return first_in_order(x, dim, None, descending)
 
 
 @rule("topk")
 def _top(x: Value, count: int, dim: int = -1, largest: bool = True, is_sorted: bool = True) -> tuple[Value, Value]:
-    return _first_in_order(x, dim, count, largest)
+    return first_in_order(x, dim, count, largest)
 
 
 @rule("kthvalue")
 def _at_rank(x: Value, rank: int, dim: int = -1, keepdim: bool = False) -> tuple[Value, Value]:
-    values, positions = _first_in_order(x, dim, rank, descending=False)
+    values, positions = first_in_order(x, dim, rank, descending=False)
     return values.narrow(x.axis(dim), rank - 1, 1), positions.narrow(x.axis(dim), rank - 1, 1)
 
 
@@ -51,7 +49,7 @@ def _median(x: Value, dim: int | None = None, keepdim: bool = False) -> Value | 
     # This form shares the gradient among equal elements.
     ties = select(rows.eq(value) | rows.ne(rows), 1.0, 0.0)
     mean = select(ties > 0, rows, 0).reduce("sum", [0]) / ties.reduce("sum", [0])
-    return value.detach() + select(abs(mean) < math.inf, mean - mean.detach(), 0) if x.differentiable else value
+    return with_gradient(value, mean)
 
 
 def scan(kind: str, x: Value, dim: int, dtype: torch.dtype | None = None) -> Value:

@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
+from ampc._errors import UnsupportedError
 from ampc._ir.value import Value, select
 from ampc._ops.elementwise import exp, power
 from ampc._ops.table import RULES, rule
@@ -33,7 +35,7 @@ def _variance_and_mean(
 ) -> tuple[Value, Value]:
     center = mean(x, dims)
     deviation = x - center
-    freedom = torch.sym_max(x.count // center.count - (1 if correction is None else correction), 0)
+    freedom: Any = torch.sym_max(x.count // center.count - (1 if correction is None else correction), 0)
     return total(deviation * deviation, dims) / freedom, center
 
 
@@ -54,6 +56,9 @@ def _deviation_and_mean(
 def _norm(x: Value, order: float = 2, dims: Dims = None, keepdim: bool = False, dtype: object = None) -> Value:
     if math.isinf(order):
         return abs(x).reduce("max" if order > 0 else "min", _axes(x, dims))
+    if order == 0 and x.differentiable:
+        # In PyTorch its result requires a gradient, and yet leaves `.grad` as None.
+        raise UnsupportedError("of order 0, on a tensor that requires a gradient")
     if order in (0, 1):
         return total(abs(x) if order else x.ne(0), dims)
     return _root(total(power(x if order == 2 else abs(x), order), dims), order)

@@ -5,13 +5,16 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ampc._ir.sizes import surely
-from ampc._ir.value import Operand, Value, concat, conform, select, splat
+from ampc._ir.value import Operand, Value, concat, conform, inverse_permutation, select, splat
 from ampc._ops.table import RULES, rule
 
 
 def pad(x: Value, dim: int, before: int, after: int, fill: float = 0) -> Value:
     """Negative amounts cut."""
-    x = x.narrow(dim, max(-before, 0), x.shape[dim] + min(before, 0) + min(after, 0))
+    kept = x.shape[dim] + min(before, 0) + min(after, 0)
+    if kept <= 0:
+        return splat(x.graph, fill, x.resized(dim, x.shape[dim] + before + after), x.dtype)
+    x = x.narrow(dim, max(-before, 0), kept)
     head, tail = ([splat(x.graph, fill, x.resized(dim, size), x.dtype)] if size > 0 else [] for size in (before, after))
     return concat([*head, x, *tail], dim)
 
@@ -88,6 +91,29 @@ def write_slice(
 @rule("select_scatter")
 def write_position(x: Value, new: Value, dim: int, index: int) -> Value:
     return write_slice(x, new.reshape(x.resized(x.axis(dim), 1)), dim, index, index + 1 or None)
+
+
+def _flat_matrices(x: Value, offset: int, first: int, second: int) -> tuple[Value, list[int], tuple[int, int, int]]:
+    """The matrices flattened into a last dimension, the order that put them there, and the slice of the diagonal."""
+    dims = x.axis(first), x.axis(second)
+    order = [*(dim for dim in range(x.rank) if dim not in dims), *dims]
+    x = x.permute(order)
+    rows, columns = x.shape[-2:]
+    start = offset if offset >= 0 else -offset * columns
+    count = min(rows + min(offset, 0), columns - max(offset, 0))
+    return x.reshape((*x.shape[:-2], rows * columns)), order, (start, start + count * (columns + 1), columns + 1)
+
+
+def read_diagonal(x: Value, offset: int = 0, first: int = 0, second: int = 1) -> Value:
+    flat, _, bounds = _flat_matrices(x, offset, first, second)
+    return read_slice(flat, -1, *bounds)
+
+
+@rule("diagonal_scatter")
+def write_diagonal(x: Value, new: Value, offset: int = 0, first: int = 0, second: int = 1) -> Value:
+    flat, order, bounds = _flat_matrices(x, offset, first, second)
+    matrices = write_slice(flat, new, -1, *bounds).reshape([x.shape[dim] for dim in order])
+    return matrices.permute(inverse_permutation(order))
 
 
 @rule("repeat")

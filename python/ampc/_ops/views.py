@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ampc._errors import UnsupportedError
 from ampc._ir.text import Shape
 from ampc._ir.value import Value, inverse_permutation
-from ampc._ops.structure import read_slice, write_position, write_slice
+from ampc._ops.structure import read_diagonal, read_slice, write_diagonal, write_position, write_slice
 from ampc._ops.windows import sliding_windows
 
 
@@ -46,5 +46,6 @@ VIEWS = {
     "expand": View(lambda x, shape, *_, **__: x.broadcast(shape), _unexpand),
     "slice": View(lambda x, _, *bounds: read_slice(x, *bounds), write_slice),
     "select": View(_read_position, write_position),
+    "diagonal": View(lambda x, _, *which: read_diagonal(x, *which), write_diagonal),
     "unfold": View(sliding_windows, _read_only),
 }
