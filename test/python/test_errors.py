@@ -196,11 +196,6 @@ def test_freezing_within_an_accumulation_window(device):
     assert step(*batch).grad_norm > 0
 
 
-def test_an_empty_batch():
-    with pytest.raises(ampc.Error, match=r"the batch is empty, with a tensor of shape \(0, 7\)"):
-        sgd_step(lambda model, x: model(x).sum(), mlp("cpu"))(torch.ones(0, 7))
-
-
 def test_a_fault_in_a_package_names_the_users_line_too(device):
     package = {}
     exec(compile("def look_up(model, tokens):\n return model(tokens)", "/site-packages/models.py", "exec"), package)

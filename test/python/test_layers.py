@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Weights, check_function, sgd_step
+from support import Weights, check_function, make_batch, mlp, sgd_step
 
 sdpa = F.scaled_dot_product_attention
 
@@ -32,6 +32,9 @@ LAYERS = {
     "areas": (lambda x: ((x * 9).asinh(), (x.exp() + 1).acosh(), F.rrelu(x)), (40,)),
     "signs": (lambda x, y: (x.fmax(y), x.fmin(y), x.copysign(y), x.copysign(-0.0), (y * 0).signbit()), (40,), (40,)),
     "distribution": (lambda x, y: torch.distributions.Normal(x, y.exp(), True).log_prob(y), (3, 7), (7,)),
+    "native_layer_norm": (lambda x, w: torch.native_layer_norm(x, (7,), w, None, 1e-5), (3, 7), (7,)),
+    "native_batch_norm": (lambda x, w: torch.native_batch_norm(x, w, w, None, None, True, 0.1, 1e-5), (6, 7), (7,)),
+    "tiny_cosine": (lambda x, y: F.cosine_similarity(x / 100, y, eps=0.1), (3, 7), (3, 7)),
     "dropout_off": (lambda x: (F.dropout(x, 0.5, training=False), F.dropout(x, 0.0), F.dropout(x, 1.0)), (3, 7)),
 }
 ATTENTION = {
@@ -74,6 +77,15 @@ LOSSES = {
     "cosine": lambda x, y, t, r: F.cosine_embedding_loss(x, y, t.sign() * 2 - 1, reduction=r),
     "poisson": lambda x, y, t, r: F.poisson_nll_loss(x, y.abs(), reduction=r),
     "soft_margin": lambda x, y, t, r: F.multilabel_soft_margin_loss(x, (y > 0) * 1.0, reduction=r),
+    "multi_margin": lambda x, y, t, r: F.multi_margin_loss(
+        x + (x.round() - x).detach(), t, weight=y[0].detach().abs(), reduction=r
+    ),
+    "multilabel_margin": lambda x, y, t, r: F.multilabel_margin_loss(
+        x + (x.round() - x).detach(), torch.stack([t, t.flip(0) - 1, t - 1, t * 0 - 1, t], 1), reduction=r
+    ),
+    "multilabel_unbatched": lambda x, y, t, r: F.multilabel_margin_loss(
+        x[0], t[1:].flip(0) - 1 - (t[1:] == 2).long(), reduction=r
+    ),
     "triplet": lambda x, y, t, r: F.triplet_margin_loss(x, y, y.flip(0), reduction=r),
 }
 
@@ -126,8 +138,35 @@ def test_constant_masks(make_mask, causal, masked, device):
 def test_embedding_bags(mode, device):
     def pool(table, tokens, offsets):
         ragged = F.embedding_bag(tokens, table, offsets, mode=mode, padding_idx=2)
-        return ragged, F.embedding_bag(tokens.view(2, 4), table, mode=mode)
+        tied = F.embedding_bag(tokens, table + (table.round() - table).detach(), offsets, mode=mode, padding_idx=-1)
+        return ragged, tied, F.embedding_bag(tokens.view(2, 4), table, mode=mode)
 
     check_function(
         pool, [torch.randn(9, 5), torch.tensor([1, 2, 8, 0, 2, 5, 7, 3]), torch.tensor([0, 3, 3, 4, 5])], device
     )
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_unreduced_cross_entropy_as_the_batch_size_changes(smoothing, device):
+    def loss_fn(model, x, labels):
+        losses = F.cross_entropy(model(x), labels, reduction="none", label_smoothing=smoothing)
+        return losses.mean(), losses
+
+    model = mlp(device)
+    step = sgd_step(loss_fn, model, opt_level="O0")
+    for rows in (16, 11, 5):
+        batch = make_batch(device, rows)
+        expected = loss_fn(model, *batch)[1]
+        torch.testing.assert_close(step(*batch).extras, expected)
+
+
+@pytest.mark.parametrize("options", [{}, {"label_smoothing": 0.1}, {"weight": torch.arange(5.0)}])
+def test_cross_entropy_with_every_label_ignored(options, device):
+    options = {name: x.to(device) if torch.is_tensor(x) else x for name, x in options.items()}
+    logits = torch.randn(9, 5, device=device, requires_grad=True)
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x, labels: F.cross_entropy(x, labels, **options), backend="ampc")
+    loss = compiled(logits, torch.full((9,), -100, device=device))
+    loss.backward()
+    assert loss.isnan()
+    assert torch.equal(logits.grad, torch.zeros_like(logits))

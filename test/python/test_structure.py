@@ -1,9 +1,11 @@
 """The value and gradient of views, in-place writes, reductions, indexing and constants."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
-from support import check_function
+from support import Weights, check_function, compiled_gradients, eager_gradients, mlp, sgd_step
 
 VIEWS = {
     "reshape": lambda x: (x.view(15, 7), x.flatten(1), x.unflatten(0, (3, 1)).squeeze(), x[None, :, None]),
@@ -14,6 +16,7 @@ VIEWS = {
     "split": lambda x: (*x.split(3, -1), *x.split([1, 4], 1), *x.chunk(2), *x.unbind(0)),
     "join": lambda x: (torch.cat([x, x[:, :2] * 2], 1), torch.stack([x, -x], -1), torch.cat([x[..., :0], x], -1)),
     "pad": lambda x: (F.pad(x, (1, 2, 0, 3), value=1.5), F.pad(x, (-1, 2, 1, -2))),
+    "pad_all_cut": lambda x: (F.pad(x, (7, -7)), F.pad(x, (-7, 2, 1, 0), value=2.0), F.pad(x, (-3, -3, -5, 1))),
     "pad_modes": lambda x: [F.pad(x, (2, 1), mode=mode) for mode in ("reflect", "replicate", "circular")],
     "triangles": lambda x: (x.tril(), x.triu(1), x.tril(-2), x.diagonal(1, 1, 2), x[0].diagonal(-2)),
     "flip_roll": lambda x: (x.flip(0, 2), x.roll(2, -1), x.diff()),
@@ -51,10 +54,38 @@ INDEXING = {
     "constant_mask": lambda x, i: x[:, torch.arange(5, device=x.device) % 2 == 0],
     "integer_source": lambda x, i: (i[i[:, 0]], (x > 0)[i]),
     "embedding": lambda x, i: (F.embedding(i, x[0]), F.embedding(i, x[1], padding_idx=1)),
+    "embedding_frequency": lambda x, i: [F.embedding(i, x[0], pad, scale_grad_by_freq=True) for pad in (None, 1)],
     "one_hot": lambda x, i: F.one_hot(i, 5),
     "scatter_add": lambda x, i: (x[0, :4].scatter_add(1, i, x[1, :4, :2]), x.index_add(1, i[:, 0], x[:, :4] * 2)),
     "scatter": lambda x, i: (x[0, :4].scatter(1, i, 2.0), x[0, :4].scatter(1, i[:, :1], x[1, :4, :1])),
     "index_put": lambda x, i: (x.index_put((i[:, 0],), x[0], accumulate=True), x.index_fill(1, i[0], 3.0)),
+}
+
+# PyTorch gives `p` a gradient of zero through each, which is not None to an optimizer.
+ZERO_GRADIENTS = {
+    "rounding": lambda p, x: p.floor(),
+    "sign": lambda p, x: p.sign(),
+    "quotient": lambda p, x: x.div(p, rounding_mode="floor"),
+    "sign_of_other": lambda p, x: x.copysign(p),
+    "zeroth_power": lambda p, x: p**0,
+    "constant_where": lambda p, x: torch.where(torch.ones(4, dtype=torch.bool, device=x.device), x, p),
+    "all_masked": lambda p, x: p.masked_fill(torch.arange(4, device=x.device) >= 0, 1.0),
+    "overwritten": lambda p, x: p.clone().copy_(x),
+    "overwritten_view": lambda p, x: (y := p.clone(), y[:].zero_())[0],
+    "unused_addend": lambda p, x: torch.addmm(p, x[:, None], x[None], beta=0),
+    "unused_in_decomposition": lambda p, x: torch.addr(p, x, x, beta=0),
+    "cut_off": lambda p, x: F.pad(p, (4, -4)),
+    "empty_slice": lambda p, x: p[:0].exp().sum(),
+    "empty_piece": lambda p, x: torch.cat([x, p[4:]]),
+    "empty_product": lambda p, x: (x[:0, None] * p).sum(0),
+    "draw": lambda p, x: torch.bernoulli(p.sigmoid()),
+    "mean_of_draw": lambda p, x: torch.normal(p, 1.0),
+}
+NO_GRADIENTS = {
+    "detached": lambda p, x: p[:0].detach().sum() + p.detach().round(),
+    "shape": lambda p, x: torch.ones_like(p) + p[:0].new_ones(4) + torch.rand_like(p),
+    "integers": lambda p, x: (p > 0) * x + p.long(),
+    "statistics": lambda p, x: torch.native_layer_norm(p, (4,), None, None, 1e-5)[1],
 }
 
 
@@ -69,6 +100,16 @@ def write_to_views(x):
     y[-1, ::3].zero_()
     y.narrow(1, 3, 2).neg_()
     return y, row
+
+
+def write_to_diagonals(x):
+    y, constant = x * 1, torch.zeros(5, 7, device=x.device)
+    y[0, :, :3].diagonal().fill_(-9)
+    y.mT.diagonal(1, 2, 0).mul_(x[0, 0, 0])
+    y[1].t().diagonal(-3)[1:] = x[2, 0, :3]
+    y[2].fill_diagonal_(4)
+    constant.diagonal(1).copy_(x[0, :, 0])
+    return y, constant, x.diagonal_scatter(x[:, :3, 0].t()[:, :2].repeat(3, 1)[:7], -1)
 
 
 def write_to_a_constant(x):
@@ -127,6 +168,7 @@ def constants(x):
 
 PROGRAMS = [
     write_to_views,
+    write_to_diagonals,
     write_to_a_constant,
     write_through_masks,
     write_without_gradients,
@@ -165,3 +207,33 @@ def test_programs(program, device):
 def test_rows_of_odd_pieces(name, size, device):
     inputs = [torch.randn(5, 6 * size), torch.randn(6 * size)]
     check_function(lambda x, bias: PIECES[name](x, bias, size), inputs, device)
+
+
+@pytest.mark.parametrize("name", ZERO_GRADIENTS | NO_GRADIENTS)
+def test_a_zero_gradient_is_not_none(name, device):
+    def loss_fn(model, x):
+        y = (ZERO_GRADIENTS | NO_GRADIENTS)[name](model.w[1], x)
+        return (model.w[0] * y).sum(), y.requires_grad
+
+    model, batch = Weights(torch.ones(4), torch.randn(4)).to(device), [torch.randn(4, device=device)]
+    (_, requires_grad), expected = eager_gradients(loss_fn, model, batch)
+    result, found = compiled_gradients(loss_fn, model, batch)
+    assert result.extras == requires_grad == (name in ZERO_GRADIENTS)
+    assert found.keys() == expected.keys()
+    torch.testing.assert_close(found.get("w.1"), expected.get("w.1"), rtol=0, atol=0)
+
+
+def test_an_empty_batch_gives_zero_gradients(device):
+    model = mlp(device)
+    _, found = compiled_gradients(lambda model, x: model(x).sum(), model, [torch.ones(0, 7, device=device)])
+    torch.testing.assert_close(found, {name: torch.zeros_like(p) for name, p in model.named_parameters()})
+
+
+@pytest.mark.parametrize("whole", [int, math.trunc, math.floor, math.ceil, round])
+def test_rounding_a_negative_quotient_of_a_size(whole, device):
+    def loss_fn(model, x):
+        return (model.w[0] * x).sum(), model.w[0] * whole((x.shape[0] - 9) / 2)
+
+    step = sgd_step(loss_fn, Weights(torch.ones((), device=device)), lr=0.0)
+    for size in (12, 14, 4, 6, 5, 8, 10):
+        assert step(torch.ones(size, device=device)).extras == whole((size - 9) / 2)

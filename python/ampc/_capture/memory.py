@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +12,7 @@ from ampc._errors import UnsupportedError
 from ampc._ir.constants import constant
 from ampc._ir.graph import Graph
 from ampc._ir.text import Shape
-from ampc._ir.value import Value, select
+from ampc._ir.value import Value, depending_on, with_gradient
 from ampc._ops.views import VIEWS, View
 
 
@@ -37,6 +37,8 @@ class Alias:
     args: tuple[Any, ...] = ()
     options: dict[str, Any] = field(default_factory=dict)
     detached: bool = False
+    # An empty tensor is a constant. These are the values that it was made from, and that it gives a zero gradient.
+    origins: tuple[Value, ...] = ()
 
     def __post_init__(self) -> None:
         self.shape: Shape = tuple(self.tensor.shape)
@@ -66,6 +68,23 @@ class Alias:
             self._latest = whole, value.detach() if self.detached else value
         return self._latest[1]
 
+    def gradient_targets(self, graph: Graph) -> tuple[Value, ...]:
+        """What autograd would lead to from a result that is made of this tensor."""
+        if self.block.value is None or self.origins:
+            return self.origins
+        value = self.read(graph)
+        return (value,) if value.differentiable else ()
+
+    def depend_on(self, graph: Graph, targets: Sequence[Value]) -> None:
+        """Sees to it that they get a gradient from this tensor, if only one of zero."""
+        if not self.tensor.numel():
+            self.origins = tuple(targets)
+            return
+        self.start_tracing(graph)
+        value = self.read(graph)
+        if (linked := depending_on(value, targets)) is not value:
+            self.write(linked, tracks_gradients=True)
+
     def write(self, value: Value, tracks_gradients: bool) -> None:
         if self.block.protection:
             raise UnsupportedError(f"on {self.block.protection}")
@@ -78,8 +97,8 @@ class Alias:
             return
         old = self.block.value
         if not tracks_gradients:
-            value = value.detach()
-            if old is not None and old.differentiable:
-                # Autograd does not see such a write, so the gradient goes where it went before.
-                value = value + select(abs(old) < math.inf, old - old.detach(), 0)
+            # Autograd does not see such a write, so the gradient goes where it went before.
+            value = value.detach() if old is None else with_gradient(value, old)
+        elif old is not None:
+            value = depending_on(value, [old])
         self.block.value = value

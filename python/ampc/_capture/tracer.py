@@ -9,27 +9,26 @@ import dataclasses
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch._decomp import decomposition_table
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ampc._capture.decompositions import DECOMPOSITIONS, TRACED_DECOMPOSITIONS
 from ampc._capture.inference import Inference
 from ampc._capture.memory import Alias, Block
 from ampc._capture.nested import map_tensors, tensors_in
 from ampc._capture.sites import Sites, data_dependence_error
+from ampc._capture.trusted import TRUSTED
 from ampc._errors import Error, UnsupportedError, error_at_user_line
 from ampc._ir.graph import Graph, Site
-from ampc._ir.sizes import is_symbolic, plain
+from ampc._ir.sizes import example, is_symbolic, plain
 from ampc._ir.value import Value
 from ampc._ops import RULES, SHAPED
 from ampc._ops.creation import CREATORS
 from ampc._ops.views import VIEWS
+from ampc._torch_private import FakeTensor, TorchDispatchMode, decomposition_of, without_function_modes
 
 aten = torch.ops.aten
 Op = Any
@@ -59,8 +58,14 @@ def _out_of_place(name: str) -> str:
     return name if name.endswith("__") else name.removesuffix("_")
 
 
+def _takes_only_shape(name: str) -> bool:
+    return name == "detach" or name.startswith("new_") or name.endswith("_like")
+
+
 def _fit(value: Value, like: Tensor) -> Value:
     """Gives a rule's result the shape and type that PyTorch's has."""
+    if example(value.count) != example(like.numel()):
+        raise UnsupportedError("in this form, for which PyTorch infers another shape")
     value = value.to(like.dtype).reshape(like.shape)
     if like.dtype in (torch.uint8, torch.int8, torch.int16):
         limits = torch.iinfo(like.dtype)
@@ -144,7 +149,21 @@ class Tracer(TorchDispatchMode):
 
     def _name_next_op(self) -> None:
         site = self._site or self._sites.current()
-        self.graph.site = dataclasses.replace(site, name=f"{site.name}/{self._ordinals[site.name]}")
+        name = f"{site.name}/{self._ordinals[site.name]}"
+        self.graph.site = dataclasses.replace(site, name=name, tracks_gradients=self._tracks_gradients())
+
+    def _tracks_gradients(self) -> bool:
+        """A composite op may turn gradients off for some of its parts, as `cosine_similarity` does."""
+        return (self._site is None or self._site.tracks_gradients) and torch.is_grad_enabled()
+
+    def _connect(self, result: Any, args: Any, options: Options) -> Any:
+        """As in autograd, an op's first result leads to each operand, even to one that its value does not need."""
+        operands, results = tensors_in((args, options)), tensors_in(result)
+        if results and results[0].is_floating_point() and self._tracks_gradients():
+            targets = [value for tensor in operands for value in self.alias(tensor).gradient_targets(self.graph)]
+            if targets:
+                self.alias(results[0]).depend_on(self.graph, targets)
+        return result
 
     def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Options | None = None) -> Any:
         options = kwargs or {}
@@ -154,7 +173,7 @@ class Tracer(TorchDispatchMode):
         self._open_ops.append(op)
         try:
             # An op that TorchScript calls arrives with the function mode still on.
-            with self.at_current_site(), torch._C.DisableTorchFunction():
+            with self.at_current_site(), without_function_modes():
                 if is_native_call:
                     self._refuse_native_gradient(tensors_in((args, options)))
                 return self._dispatch(op, args, options)
@@ -171,6 +190,8 @@ class Tracer(TorchDispatchMode):
         if name == "lift_fresh" and id(args[0]) not in self._aliases:
             return self._register(args[0], Alias(Block(None), args[0]))
         is_random = torch.Tag.nondeterministic_seeded in op.tags
+        if is_random and any(isinstance(value, torch.Generator) for value in (*args, *options.values())):
+            raise UnsupportedError("with a generator of its own")
         traced = is_random or any(self.is_traced(tensor) for tensor in tensors_in((args, options)))
         if self._inference.has_sizes and not traced:
             args = _without_bound_sizes(args)
@@ -197,13 +218,13 @@ class Tracer(TorchDispatchMode):
             return self._lower(op, name, args, options)
         if _DATA_DEPENDENT.intersection(op.tags):
             raise data_dependence_error(shape=torch.Tag.dynamic_output_shape in op.tags)
-        fallback = decomposition_table.get(op) or getattr(op, "impl_aten", None)
+        fallback = decomposition_of(op) if name in TRUSTED else getattr(op, "impl_aten", None)
         # A few decompositions lead back to their own op, through a primitive that has no rule.
         is_circular = op in self._open_ops[:-1]
         result = self._retrace(fallback, args, options) if fallback and not is_circular else NotImplemented
         if result is NotImplemented:
             raise UnsupportedError
-        return result
+        return self._connect(result, args, options)
 
     def _retrace(self, function: Callable[..., Any], args: Any, options: Options) -> Any:
         with self:
@@ -225,6 +246,10 @@ class Tracer(TorchDispatchMode):
                     # Leftover bytes would make the IR differ from run to run.
                     tensor.zero_()
                 self._register(tensor, Alias(Block(None), tensor))
+        if not _takes_only_shape(name) and any(self.alias(x).origins for x in tensors_in((args, options))):
+            self._name_next_op()
+            self._connect(result, args, options)
+            return map_tensors(lambda tensor: self.stand_in(tensor) if self.is_traced(tensor) else tensor, result)
         return result
 
     def _infer(self, op: Op, args: Any, options: Options) -> Any:
@@ -235,9 +260,8 @@ class Tracer(TorchDispatchMode):
         return self._register(tensor, Alias(Block(None), tensor))
 
     def _add_view(self, tensor: Tensor, name: str, args: Any, options: Options) -> Alias:
-        assert self._site is not None
         source = self.alias(args[0])
-        detached = name == "detach" or not self._site.tracks_gradients
+        detached = name == "detach" or not self._tracks_gradients()
         alias = Alias(source.block, tensor, source, name, tuple(args[1:]), options, detached)
         self._register(tensor, alias)
         return alias
@@ -247,7 +271,8 @@ class Tracer(TorchDispatchMode):
         self.alias(args[0]).start_tracing(self.graph)
         result: Tensor = self._infer(op, args, options)
         if not result.numel():
-            return self._empty_constant(result)
+            result = self._empty_constant(result)
+            return result if name == "detach" else cast(Tensor, self._connect(result, args, options))
         self._add_view(result, name, args, options).read(self.graph)
         return result
 
@@ -255,7 +280,7 @@ class Tracer(TorchDispatchMode):
         inferred = self._infer(op, args, options)
         results = tensors_in(inferred)
         if not all(result.numel() for result in results):
-            return map_tensors(self._empty_constant, inferred)
+            return self._connect(map_tensors(self._empty_constant, inferred), args, options)
         self._name_next_op()
         self._ordinals[self.graph.site.name.rpartition("/")[0]] += 1
         operands = [self.read(tensor) for tensor in tensors_in((args, options)) if tensor.numel()]
@@ -266,14 +291,14 @@ class Tracer(TorchDispatchMode):
             raise UnsupportedError("on an empty tensor")
         else:
             remaining = iter(operands)
-            args, options = map_tensors(lambda tensor: next(remaining) if tensor.numel() else None, (args, options))
-            values = RULES[name](*[shape] * (name in SHAPED), *args, **options)
+            given, named = map_tensors(lambda tensor: next(remaining) if tensor.numel() else None, (args, options))
+            values = RULES[name](*[shape] * (name in SHAPED), *given, **named)
         for result, value in zip(results, values if isinstance(values, tuple) else [values], strict=True):
             fitted = _fit(value, result)
             if id(result) not in self._aliases:
                 block = Block(fitted if self.graph.site.tracks_gradients else fitted.detach())
                 self._register(result, Alias(block, result))
-        return inferred
+        return self._connect(inferred, args, options)
 
     def _refuse_native_gradient(self, operands: list[Tensor]) -> None:
         """TorchScript and C++ extensions may detach their operands and bring a backward pass of their own."""

@@ -88,7 +88,9 @@ class _Classifier:
             return self._eager(node, "the size of its result depends on the data" if starts_here else None)
         is_elsewhere = any(x.device != self._device and (x.dim() or not x.is_cpu) for x in tensors)
         is_elsewhere = is_elsewhere or any(x.device != self._device for x in results)
-        is_empty = any(nodes.hint(size) == 0 for x in results for size in x.shape)
+        # An empty operand is no input of a piece, so it would miss its gradient of zero.
+        needed = [*results, *(x for x in tensors if x.requires_grad)]
+        is_empty = any(nodes.hint(size) == 0 for x in needed for size in x.shape)
         if is_elsewhere or is_empty or any(x.dtype in foreign for x in tensors) or node.meta.get("exact_types"):
             return self._eager(node)
         touched = set().union(*map(nodes.storages, (node, *node.all_input_nodes)))
