@@ -2,22 +2,27 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ampc import _tree
-from ampc._capture.forward import Forward
+from ampc._capture.parallel import local_norms
+from ampc._controls import COUNTER, SCALE, SEED
+from ampc._errors import Error
+from ampc._gradients import differentiate
 from ampc._inventory import Inventory
 from ampc._library import Role, Symptom, Verdict
-from ampc._reference import SameRandomNumbers, Values, run_eagerly
+from ampc._loop import Loop
+from ampc._loss_call import LossCall
+from ampc._reference import same_random_numbers
 from ampc._runtime import Program, Trainer, dense_copy, is_dense
-from ampc._session import COUNTER, SCALE, SEED
 from ampc._settings import Settings
 from ampc._source import module_text
+from ampc._standalone import Standalone, capture_alone, lone_call
+from ampc._whole import obstacle
 
 _FP32_TOLERANCE, _MIXED_TOLERANCE = 1e-4, 3e-2
 # A parameter with less than this share of the gradient's norm holds only rounding noise, as a key's bias does.
@@ -30,8 +35,7 @@ _ROWS_SHOWN = 8
 class CheckReport:
     """How far a step is from eager fp32. Each error is a relative L2 error.
 
-    The report is true if the loss, the whole gradient and every buffer are within `tolerance`, and `stale` is
-    empty. That lists the changes which the step has not noticed, each with its remedy.
+    The report is true if the loss, the whole gradient and every buffer are within `tolerance`.
     """
 
     loss: float
@@ -41,18 +45,17 @@ class CheckReport:
     buffer_errors: dict[str, float]
     scale: float
     tolerance: float
+    # A step notices every change, so this is empty.
     stale: tuple[str, ...] = ()
 
     def __bool__(self) -> bool:
         loss_error = _ratio(abs(self.loss - self.eager_loss), abs(self.eager_loss))
         errors = loss_error, self.gradient_error, *self.buffer_errors.values()
-        return not self.stale and all(error <= self.tolerance for error in errors)
+        return all(error <= self.tolerance for error in errors)
 
     def __repr__(self) -> str:
         lines = [
             f"The step {'matches' if self else 'DIFFERS from'} eager fp32 (tolerance {self.tolerance:g}).",
-            *self.stale,
-            *(["A new step would give:"] if self.stale else []),
             f"loss      {self.loss:.6g}, against {self.eager_loss:.6g}",
             f"gradient  error {self.gradient_error:.2e}, at loss scale {self.scale:g}",
         ]
@@ -62,6 +65,15 @@ class CheckReport:
                 lines.append(f"{kind} with the largest errors, of {len(worst)}:")
                 lines += [f"  {error:.2e}  {name}" for name, error in worst[:_ROWS_SHOWN]]
         return "\n".join(lines)
+
+
+@dataclass(frozen=True)
+class Values:
+    """What a pass computed. The tensors go by the names of their parameters and buffers."""
+
+    loss: float
+    gradients: dict[str, Tensor]
+    buffers: dict[str, Tensor]
 
 
 def _ratio(error: float, size: float) -> float:
@@ -87,7 +99,7 @@ def _report(compiled: Values, eager: Values, inventory: Inventory, scale: float,
         parameter_errors[name] = _ratio(distances[-1], size if size > _NOISE * whole else whole)
     buffer_errors = {}
     for name, expected in eager.buffers.items():
-        found = compiled.buffers.get(name, inventory.states[name].tensor)
+        found = compiled.buffers.get(name, inventory.tensors.get(name, expected))
         size = _norm([expected])
         if name.endswith("running_mean"):
             # A true mean of zero holds only rounding, which is in proportion to the deviation.
@@ -98,17 +110,16 @@ def _report(compiled: Values, eager: Values, inventory: Inventory, scale: float,
     return CheckReport(compiled.loss, eager.loss, gradient_error, parameter_errors, buffer_errors, scale, tolerance)
 
 
-def _run_compiled(
-    inventory: Inventory,
-    settings: Settings,
-    options: str,
-    forward: Forward,
-    controls: Mapping[str, Tensor],
-    batch: Sequence[Tensor],
-) -> tuple[Values, float]:
+def _lower_scale(settings: Settings, scale: float) -> float:
+    """The same scale if it cannot back off."""
+    if settings.is_at_floor(scale):
+        return scale
+    lower = max(scale * settings.scaler.backoff_factor, settings.scaler.min)
+    return float(torch.tensor(lower, dtype=torch.float32, device="cpu"))
+
+
+def _run_whole(loop: Loop, inventory: Inventory, program: Program, standalone: Standalone) -> tuple[Values, float]:
     """Runs one batch on a trainer of its own, backing a dynamic scale off until the gradients are finite."""
-    source = module_text(forward.lines, inventory.optimizer, dataclasses.replace(settings, accumulate=1))
-    program = Program(source, f"{options} expose-gradients=true")
     trainer = Trainer(inventory.device)
     trainer.follow_stream()
     bound = []
@@ -117,18 +128,18 @@ def _run_compiled(
         bound.append(dense_copy(tensor, slot.dtype, tensor.device) if slot.written or not is_dense(tensor) else tensor)
         trainer.bind(slot.name, bound[-1])
     trainer.load(program)
-    for name in controls.keys() & program.names[Role.CONTROL]:
-        trainer.write(name, controls[name])
+    for name, value in loop.model.session.controls.read_all().items():
+        if name in (SEED, COUNTER, SCALE) and name in program.names[Role.CONTROL]:
+            trainer.write(name, value)
 
-    verdict, scaler = Verdict(), settings.scaler
+    verdict = Verdict()
     while True:
-        outputs = trainer.step(program, forward.inputs(batch))
+        outputs = trainer.step(program, standalone.forward.inputs(standalone.loose))
         trainer.wait(verdict)
-        overflowed = trainer.symptom() is Symptom.GRADIENT_NOT_FINITE
-        smaller = float(torch.tensor(max(verdict.scale * scaler.backoff_factor, scaler.min), dtype=torch.float32))
-        if not overflowed or SCALE not in program.names[Role.CONTROL] or smaller >= verdict.scale:
+        lower = _lower_scale(loop.settings, verdict.scale)
+        if trainer.symptom() is not Symptom.GRADIENT_NOT_FINITE or lower >= verdict.scale:
             break
-        trainer.write_float(SCALE, smaller)
+        trainer.write_float(SCALE, lower)
 
     def named(suffix: str) -> dict[str, Tensor]:
         pairs = zip(program.slots[Role.OUTPUT], outputs, strict=True)
@@ -137,25 +148,63 @@ def _run_compiled(
     return Values(float(outputs[0]), named(":gradient"), named(":next")), verdict.scale
 
 
-def _working_copy(tensor: Tensor) -> Tensor:
-    return dense_copy(tensor, torch.float32 if tensor.is_floating_point() else tensor.dtype, tensor.device)
+def _replay(loop: Loop, call: LossCall, standalone: Standalone) -> Values:
+    """Has PyTorch run the recorded calls."""
+    tape, inventory, controls = call.recorder.tape, call.inventory, loop.model.session.controls
+    with same_random_numbers(controls.count(SEED), controls.count(COUNTER), standalone.forward.streams):
+        values = tape.run(range(len(tape.nodes)), tape.inputs_to_spare())
+    assert isinstance(call.loss, int)
+    buffers = {name: state.tensor for name, state in inventory.states.items() if not state.is_parameter}
+    written = {inventory.by_identity.get(id(tape.externals[slot])): slot for slot in tape.written}
+    buffers |= {state.name: values[slot].detach() for state, slot in (written | standalone.assigned).items() if state}
+    found = torch.autograd.grad(values[call.loss], list(inventory.trained.values()), allow_unused=True)
+    gradients = {name: x.to_dense() for name, x in zip(inventory.trained, found, strict=True) if x is not None}
+    return Values(float(values[call.loss].detach()), gradients, buffers)
 
 
-def compare_with_eager(
-    loss_fn: Callable[..., Any],
-    inventory: Inventory,
-    settings: Settings,
-    options: str,
-    forward: Forward,
-    controls: Mapping[str, Tensor],
-    structure: _tree.Structure,
-    tensors: Sequence[Tensor],
-    stale: Sequence[str],
-) -> CheckReport:
-    compiled, scale = _run_compiled(inventory, settings, options, forward, controls, tensors)
-    with torch.inference_mode(False):
-        copies = (x if inventory.state_of(x) else _working_copy(x) for x in tensors)
-        random_numbers = SameRandomNumbers(int(controls[SEED]), int(controls[COUNTER]), forward.streams)
-        eager = run_eagerly(loss_fn, inventory, _tree.unflatten(structure, copies), random_numbers)
-    tolerance = _FP32_TOLERANCE if settings.opt_level == "O0" else _MIXED_TOLERANCE
-    return dataclasses.replace(_report(compiled, eager, inventory, scale, tolerance), stale=tuple(stale))
+def _compare_whole(loop: Loop, batch: tuple[Any, ...]) -> tuple[Values, Values, float] | None:
+    call = lone_call(loop)
+    with call.changing_nothing():
+        call.record(loop.loss_fn, batch)
+        if call.recorder.cause or obstacle(call):
+            return None
+        try:
+            standalone, optimizer = capture_alone(call), call.inventory.optimizer
+            lines, settings = standalone.forward.lines, loop.settings
+            loop.whole.latest = module_text(lines, optimizer, settings), ""
+            source = module_text(lines, optimizer, dataclasses.replace(settings, accumulate=1))
+            program = Program(source, f"{loop.lone_options} expose-gradients=true")
+        except Error:
+            return None
+        compiled, scale = _run_whole(loop, call.inventory, program, standalone)
+        return compiled, _replay(loop, call, standalone), scale
+
+
+def _run_pieces(loop: Loop, batch: tuple[Any, ...], scale: float, is_reference: bool) -> Values:
+    call = lone_call(loop, scale=scale)
+    call.pieces.is_reference = is_reference
+    with call.changing_nothing():
+        call.record(loop.loss_fn, batch)
+        loss = call.run_rest()[0]
+        gradients = {name: x.to_dense() for name, x in differentiate(call, loss).trained.items()}
+        buffers = {b.name: b.tensor.detach().to_dense().clone() for b in call.inventory.buffers if b.tensor is not None}
+    loop.latest = call.pieces.programs
+    return Values(float(loss.detach()), gradients, buffers)
+
+
+def _compare_pieces(loop: Loop, batch: tuple[Any, ...]) -> tuple[Values, Values, float]:
+    eager, scale = _run_pieces(loop, batch, 1, is_reference=True), loop.model.session.controls.scale
+    while True:
+        compiled, lower = _run_pieces(loop, batch, scale, is_reference=False), _lower_scale(loop.settings, scale)
+        is_curable = math.isfinite(compiled.loss + _norm(eager.gradients.values())) and lower < scale
+        if not is_curable or math.isfinite(_norm(compiled.gradients.values())):
+            return compiled, eager, scale
+        scale = lower
+
+
+def compare_with_eager(loop: Loop, batch: tuple[Any, ...]) -> CheckReport:
+    inventory = loop.model.inventory
+    with local_norms(inventory.sync_norms):
+        compiled, eager, scale = _compare_whole(loop, batch) or _compare_pieces(loop, batch)
+    tolerance = _FP32_TOLERANCE if loop.settings.opt_level == "O0" else _MIXED_TOLERANCE
+    return _report(compiled, eager, inventory, scale, tolerance)

@@ -1,5 +1,6 @@
 """The package's error, and the user's source line to blame for it."""
 
+import re
 import sys
 import sysconfig
 from collections.abc import Iterator
@@ -10,6 +11,8 @@ import torch
 
 _FRAMEWORKS = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent}/")
 _STANDARD = f"{sysconfig.get_path('stdlib')}/"
+ASSERTION_MESSAGE = "an assert on a tensor failed"
+_PLACE = re.compile(r"^.*?:\d+: | \(reached from .*\)$")
 
 
 class Error(RuntimeError):
@@ -18,8 +21,12 @@ class Error(RuntimeError):
     __module__ = "ampc"
 
 
+class FailedAssertionError(Error, AssertionError):
+    """An `assert` of the user's that the compiled code has checked."""
+
+
 class FallbackWarning(UserWarning):
-    """Part of a model under `torch.compile` runs in PyTorch, and not in ampc."""
+    """Part of a model or of a step runs in PyTorch, and not in ampc."""
 
     __module__ = "ampc"
 
@@ -78,3 +85,13 @@ def error_at_user_line(message: str) -> Error:
     innermost, own = user_line(), own_line()
     origin = "" if own == innermost else f" (reached from {own[0]}:{own[1]})"
     return Error(f"{innermost[0]}:{innermost[1]}: {message}{origin}")
+
+
+def without_place(error: Error) -> str:
+    """The message that `error_at_user_line` was given."""
+    return _PLACE.sub("", str(error))
+
+
+def as_assertion(fault: Error) -> Error:
+    """The fault, as an error that `except AssertionError` catches if it stands for the user's `assert`."""
+    return FailedAssertionError(str(fault)) if ASSERTION_MESSAGE in str(fault) else fault

@@ -1,27 +1,74 @@
 """`compile_forward`."""
 
+import functools
+import itertools
+import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from ampc._capture.sites import pinned_modules
+from ampc import _tree
+from ampc._capture.sites import Sites, pinned_modules
 from ampc._errors import error_at_user_line
-from ampc._marks import module_marks
-from ampc._region import Region
+from ampc._inventory import Inventory
+from ampc._lazy.catalog import Catalog
+from ampc._lazy.pieces import PieceRun, Pieces
+from ampc._lazy.recorder import Listener, Recorder
+from ampc._lazy.report import ShareReport
+from ampc._lazy.tree import Tree
+from ampc._region import device_of
+from ampc._region_watch import RegionWatch
+from ampc._settings import Settings
 
 
-class _Identities:
-    """Equal while the model has the same modes, hooks, modules and tensors. It keeps those identities in use."""
+def _seed(_: int) -> Tensor:
+    """From PyTorch's generator, so that `manual_seed` repeats the numbers."""
+    return torch.randint(2**63 - 1, (), device="cpu")
 
-    def __init__(self, model: nn.Module) -> None:
-        modules = list(model.modules())
-        self._held = modules, list(model.parameters()), list(model.buffers())
-        self._marks = module_marks(modules), [(x.shape, x.dtype) for tensors in self._held[1:] for x in tensors]
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identities) and self._marks == other._marks
+class _Forward:
+    def __init__(self, model: nn.Module, function: Callable[..., Any], settings: Settings) -> None:
+        self._model, self._function, self._settings = model, function, settings
+        self._lock, self._numbers = threading.RLock(), itertools.count()
+        self._triage, self._report = RegionWatch("", settings.repair).triage, ShareReport("the forward pass")
+        self._inventory: Inventory | None = None
+        self._sites: dict[torch.device, Sites] = {}
+        self._recordings: dict[torch.device, tuple[Tree, Pieces]] = {}
+
+    def _recorder(self, batch: list[Tensor]) -> Recorder:
+        if self._inventory is None or not self._inventory.is_current():
+            self._inventory, self._sites = Inventory(self._model, None, gives_gradients=False), {}
+        inventory = self._inventory
+        device = inventory.device if inventory.tensors else device_of(batch)
+        if device not in self._sites:
+            self._sites[device] = Sites(self._model, self._settings.precision, device.type, Recorder.call.__code__)
+        if device not in self._recordings:
+            self._recordings[device] = Tree(), Pieces(self._settings, device, self._triage, has_verdict=False)
+        tree, pieces = self._recordings[device]
+        tree.begin_call()
+        catalog = Catalog(device, self._sites[device], inventory.names(), inventory.by_identity, inventory.storages)
+        run = PieceRun(pieces, next(self._numbers), _seed)
+        recorder = Recorder(tree, catalog, run, Listener(), self._report.wants_count())
+        recorder.steady.update(map(id, batch))
+        return recorder
+
+    def __call__(self, *batch: Any, **keywords: Any) -> Any:
+        tensors: list[Tensor] = []
+        _tree.flatten((batch, keywords), tensors)
+        with self._lock, torch.no_grad():
+            recorder = self._recorder(tensors)
+            try:
+                result = recorder.call(self._function, *batch, **keywords)
+                recorder.flush()
+            except BaseException:
+                recorder.tape.abandon()
+                raise
+            if not recorder.pieces.has_overflowed:
+                self._triage.note_success()
+            self._report.note(recorder, recorder.pieces.programs, recorder.cause)
+        return result
 
 
 def compile_forward(
@@ -35,7 +82,7 @@ def compile_forward(
 ) -> Callable[..., Any]:
     """Compiles a model's forward pass in mixed precision, with no gradients, for evaluation.
 
-    The result is called as the model is. It reads the model's own tensors in each call, and follows its mode.
+    The result is called as the model is. Its Python runs in every call, and reads the model's own tensors.
 
     Args:
         model: A module with float32 parameters.
@@ -44,15 +91,6 @@ def compile_forward(
     """
     if not isinstance(model, nn.Module) or not (function is None or callable(function)):
         raise error_at_user_line("compile_forward takes a torch.nn.Module, and then perhaps a function of it")
-
-    def call(batch: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        return model(*batch, **keywords) if function is None else function(model, *batch, **keywords)
-
-    region = Region(call, opt_level, dtype, precision, model, repair=repair)
-    pinned_modules(model, precision or {})
-
-    def forward(*batch: Any, **keywords: Any) -> Any:
-        with torch.no_grad():
-            return region(batch, keywords, state=_Identities(model))
-
-    return forward
+    settings = Settings(opt_level, dtype, None, None, 1, precision or {}, repair)
+    pinned_modules(model, settings.precision)
+    return _Forward(model, model if function is None else functools.partial(function, model), settings)

@@ -28,11 +28,11 @@ class History:
         self._run, self._next_warning = 0, LONG_RUN
         self._has_bad_loss = self._window_has_bad_loss = False
 
-    def note(self, verdict: Verdict) -> None:
+    def note(self, verdict: Verdict, is_call: bool = True) -> None:
         if verdict.skipped or not self.marks or self.marks[-1].scale != verdict.scale:
             self.marks.append(Mark(self.calls, verdict.scale, bool(verdict.skipped)))
-        self.calls += 1
-        self._window_has_bad_loss |= not math.isfinite(verdict.loss)
+        self.calls += is_call
+        self._window_has_bad_loss |= is_call and not math.isfinite(verdict.loss)
         if verdict.applied or verdict.skipped:
             self._has_bad_loss, self._window_has_bad_loss = self._window_has_bad_loss, False
             self._run = self._run + 1 if verdict.skipped else 0

@@ -1,5 +1,6 @@
 """The tensors of a model and its optimizer, under the names that they have in the IR."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
@@ -11,13 +12,12 @@ from torch.optim import Optimizer
 from ampc import _optimizer
 from ampc._errors import error_at_user_line
 from ampc._ir import text
-from ampc._marks import behaviour_marks, module_marks
-from ampc._overlap import overlapping_pairs
-from ampc._runtime import is_dense
+from ampc._overlap import overlapping_pairs, storage_of
+from ampc._torch_private import gradient_hooks, module_members
 
 # A colon marks the compiler's names, and a bracket those of parameter groups.
 _ESCAPES = str.maketrans({"%": "%25", ":": "%3A", "[": "%5B"})
-_tensor_marks = attrgetter("shape", "dtype", "_backward_hooks", "_post_accumulate_grad_hooks")
+_tensor_marks = attrgetter("shape", "dtype", "requires_grad")
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,117 +36,161 @@ class State:
         )
 
 
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """A name in a module's table of buffers, which a forward pass may give another tensor."""
+
+    name: str
+    table: Any
+    key: str
+
+    @property
+    def tensor(self) -> Tensor | None:
+        found: Tensor | None = self.table[self.key] if self.key in self.table else None  # noqa: SIM401
+        return found
+
+
 def _check_trainable(state: State, device: torch.device) -> None:
     tensor = state.tensor
     if tensor.dtype != torch.float32 or tensor.layout != torch.strided:
-        problem = f"is {tensor.dtype}, but ampc trains dense float32 parameters and makes their 16-bit copies itself"
+        problem = f"is {tensor.dtype}, but ampc trains dense float32 parameters and narrows them itself"
     elif tensor.device != device:
         problem = f"is on {tensor.device}, but others are on {device}"
-    elif tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
-        problem = "has a gradient hook, which a compiled step cannot call"
     else:
         return
     raise error_at_user_line(f"the parameter {state.name} {problem}")
 
 
-def _check_module(module: nn.Module) -> None:
-    if isinstance(module, nn.parallel.DistributedDataParallel):
-        raise error_at_user_line(
-            "a part of the model is a DistributedDataParallel. Wrap all of it, or none and pass process_group"
-        )
-    if module._backward_hooks or module._backward_pre_hooks:
-        raise error_at_user_line(f"a {type(module).__name__} has a gradient hook, which a compiled step cannot call")
-
-
-def _aliases(states: dict[str, State]) -> set[str]:
-    """The states that share memory with another and are not trained. A step reads them as it does an input."""
-    aliases: set[str] = set()
-    for names in overlapping_pairs({name: state.tensor for name, state in states.items()}):
-        trained = [states[name].tensor for name in names if states[name].group is not None]
-        # A trained parameter that is not dense moves to new memory, which would untie it.
-        if len(trained) == 2 or not all(map(is_dense, trained)):
-            raise error_at_user_line(f"{' and '.join(sorted(names))} share memory. To tie them, use one Parameter")
-        aliases.update(name for name in names if states[name].group is None)
-    return aliases
+def _is_plain(tensor: Tensor) -> bool:
+    is_ordinary = tensor.layout == torch.strided and not tensor.is_meta
+    return is_ordinary and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
 class Inventory:
-    """Holds until `fingerprint()` changes."""
+    """Holds while `is_current()`. Its *states* are the tensors that a compiled step uses where they lie.
 
-    def __init__(self, model: nn.Module, optimizer: Optimizer) -> None:
-        self.model = model
-        self.optimizer = optimizer
-        self.modules = list(model.modules())
-        _optimizer.check_optimizer(optimizer)
-        for module in self.modules:
-            _check_module(module)
-        states = self._find_states()
-        trained = [state for state in states if state.group is not None]
-        if not trained:
-            raise error_at_user_line("the optimizer has no parameter that requires a gradient")
-        self.device = trained[0].tensor.device
-        for state in trained:
-            _check_trainable(state, self.device)
-        bindable = {state.name: state for state in states if self._is_bindable(state.tensor)}
-        aliases = _aliases(bindable)
-        self.states = {name: state for name, state in bindable.items() if name not in aliases}
-        self._tensors = [state.tensor for state in bindable.values()]
-        self._by_identity = {id(state.tensor): state for state in self.states.values()}
-        # Those of the model's tensors that a step can only read, as inputs.
-        self.unbound_identities = {id(state.tensor) for state in states if state.name not in self.states}
-        self.parameters = [state.tensor for state in self.states.values() if state.is_parameter]
+    A step takes the others as inputs: those that share memory, that are of other types, that need a gradient but are
+    in no group, and the buffers named in `assigned`, whose tensors the forward pass replaces.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer | None,
+        assigned: Collection[str] = (),
+        gives_gradients: bool = True,
+    ) -> None:
+        """Unless it `gives_gradients` to parameters that are in no group, those are states too."""
+        self._gives_gradients = gives_gradients
+        self.model, self._optimizer, self.assigned = model, optimizer, frozenset(assigned)
+        named = dict(model.named_modules())
+        self.modules = list(named.values())
+        self.sync_norms = [module for module in self.modules if isinstance(module, nn.SyncBatchNorm)]
+        self.buffers = [
+            Buffer(f"{path}.{key}".lstrip(".").translate(_ESCAPES), table, key)
+            for path, module in named.items()
+            for table in module_members(module)[2:]
+            for key in table.keys()  # noqa: SIM118
+        ]
+        self._assigned = [buffer for buffer in self.buffers if buffer.name in self.assigned]
+        found = self._find_tensors()
+        self.tensors = {state.name: state.tensor for state in found}
+        self.trained = {state.name: state.tensor for state in found if state.group is not None}
+        grouped = {id(tensor) for group in self._groups for tensor in group["params"]}
+        # Those of the optimizer. One that is frozen now may have had a gradient earlier in the window.
+        self.grouped = {name: tensor for name, tensor in self.tensors.items() if id(tensor) in grouped}
+        # The model's parameters that some other optimizer may train.
+        self.others = {s.name: s.tensor for s in found if s.group is None and s.tensor.requires_grad}
+        placed = [*self.trained.values(), *(state.tensor for state in found)]
+        self.device = placed[0].device if placed else torch.device("cpu")
+        # Why no compiled step can update these parameters, if so.
+        self.refusal: str | None = None
+        self.is_aliased = False
+        for state in found:
+            if state.group is not None:
+                _check_trainable(state, self.device)
+                if any(gradient_hooks(state.tensor)):
+                    self.refusal = f"the parameter {state.name} has a gradient hook"
+        self.states = self._choose_states(found)
+        self.by_identity = {id(state.tensor): state for state in self.states.values()}
+        self.storages = {storage_of(state.tensor) for state in self.states.values()}
+        self._names = {id(state.tensor): state.name for state in found if state.name not in self.assigned}
+        self._tensors = [s.tensor for s in found if s.name not in self.assigned and _is_plain(s.tensor)]
         # Equal signatures can share programs. A string, since its hash is computed only once.
-        self.signature = repr(
-            (
-                [id(module) for module in self.modules],
-                behaviour_marks(self.modules),
-                [self._describe(state) for state in states],
-                [_optimizer.structure(optimizer, group) for group in optimizer.param_groups],
-            )
-        )
+        described = [
+            (state.name, state.tensor.shape, state.tensor.dtype, state.group) for state in self.states.values()
+        ]
+        self.signature = repr((described, [_optimizer.structure(self.optimizer, group) for group in self._groups]))
+        changing = {id(buffer.table) for buffer in self._assigned}
+        self._tables = [
+            table for module in self.modules for table in module_members(module) if id(table) not in changing
+        ]
+        self._settled = [b for b in self.buffers if id(b.table) in changing and b.name not in self.assigned]
+        self._fingerprint = self._take_fingerprint()
 
-    def _find_states(self) -> list[State]:
+    @property
+    def optimizer(self) -> Optimizer:
+        assert self._optimizer is not None
+        return self._optimizer
+
+    @property
+    def _groups(self) -> list[dict[str, Any]]:
+        return [] if self._optimizer is None else self._optimizer.param_groups
+
+    def _find_tensors(self) -> list[State]:
         names = {id(tensor): name.translate(_ESCAPES) for name, tensor in self.model.named_parameters()}
         found = {id(tensor): State(names[id(tensor)], tensor, True) for tensor in self.model.parameters()}
-        for name, tensor in self.model.named_buffers():
-            found.setdefault(id(tensor), State(name.translate(_ESCAPES), tensor, False))
+        for buffer in self.buffers:
+            if (tensor := buffer.tensor) is not None:
+                found.setdefault(id(tensor), State(buffer.name, tensor, False))
         for state in found.values():
             if nn.parameter.is_lazy(state.tensor):
                 raise error_at_user_line(f"{state.name} is uninitialized. Run the model once to give it a shape")
-        for index, group in enumerate(self.optimizer.param_groups):
+        for index, group in enumerate(self._groups):
             for position, tensor in enumerate(group["params"]):
                 name = names.get(id(tensor), f"{_optimizer.group_name(index)}[{position}]")
                 found[id(tensor)] = State(name, tensor, True, index if tensor.requires_grad else None)
         return list(found.values())
 
-    def _is_bindable(self, tensor: Tensor) -> bool:
-        return tensor.dtype in text.ELEMENTS and tensor.device == self.device and tensor.layout == torch.strided
+    def _is_bindable(self, state: State) -> bool:
+        tensor = state.tensor
+        is_own = state.name not in self.assigned and not (self._gives_gradients and state.name in self.others)
+        fits = tensor.dtype in text.ELEMENTS and tensor.device == self.device and tensor.numel() > 0
+        return is_own and fits and _is_plain(tensor)
 
-    def _describe(self, state: State) -> tuple[Any, ...]:
-        # A program holds on to a tensor that it cannot bind, and converts it for each step.
-        held = None if state.name in self.states else id(state.tensor)
-        return state.name, state.tensor.shape, state.tensor.dtype, state.group, held
+    def _choose_states(self, found: list[State]) -> dict[str, State]:
+        states = {state.name: state for state in found if self._is_bindable(state)}
+        for names in list(overlapping_pairs({name: state.tensor for name, state in states.items()})):
+            if all(name in self.trained for name in names):
+                self.is_aliased, self.refusal = (
+                    True,
+                    f"the trained parameters {' and '.join(sorted(names))} share memory",
+                )
+            for name in names:
+                if name not in self.trained:
+                    states.pop(name, None)
+        return states
 
-    def state_of(self, tensor: Tensor) -> State | None:
-        return self._by_identity.get(id(tensor))
+    def names(self) -> dict[int, str]:
+        """Those of the tensors as they are now, by identity."""
+        if not self._assigned:
+            return self._names
+        return self._names | {id(buffer.tensor): buffer.name for buffer in self._assigned}
 
-    def state_names(self, tensors: list[Tensor]) -> list[str | None]:
-        return [state.name if state else None for state in map(self._by_identity.get, map(id, tensors))]
+    def holds_a_trained_parameter(self) -> bool:
+        return not {*map(id, self.model.parameters())}.isdisjoint(map(id, self.trained.values()))
 
-    def model_marks(self) -> list[Any]:
-        """The part of the fingerprint that a scheduler has no way to change."""
-        marks = module_marks(self.modules)
-        for tensor in self._tensors:
-            shape, dtype, hooks, late_hooks = _tensor_marks(tensor)
-            marks += tensor.data_ptr(), tensor.stride(), shape, dtype, not (hooks or late_hooks)
-        return marks
-
-    def fingerprint(self, model_marks: list[Any] | None = None) -> list[Any]:
-        """Changes when a module, mode, hook, tensor or update rule does. It runs in every step, so it is terse."""
-        marks: list[Any] = [model_marks or self.model_marks(), _optimizer.has_hooks(self.optimizer)]
-        for group in self.optimizer.param_groups:
+    def _take_fingerprint(self) -> list[Any]:
+        """It runs in every call, so it is terse."""
+        marks: list[Any] = [id(member) for table in self._tables for member in table.values()]
+        marks += [id(buffer.tensor) for buffer in self._settled]
+        marks += [(tensor.data_ptr(), tensor.stride(), _tensor_marks(tensor)) for tensor in self._tensors]
+        marks += [any(gradient_hooks(tensor)) for tensor in self.trained.values()]
+        for group in self._groups:
             marks += _optimizer.structure(self.optimizer, group)
-            marks += [id(tensor) if tensor.requires_grad else None for tensor in group["params"]]
-        for moments in self.optimizer.state.values():
-            marks += [value.data_ptr() if isinstance(value, Tensor) else value for value in moments.values()]
+            marks += map(id, group["params"])
         return marks
+
+    def is_current(self) -> bool:
+        """Whether no module, tensor or update rule has changed."""
+        return self._take_fingerprint() == self._fingerprint

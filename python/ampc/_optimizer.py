@@ -1,6 +1,7 @@
 """Reads the update rules, numbers and moments of a `torch.optim` optimizer."""
 
 import ctypes
+import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -78,18 +79,11 @@ def _is_stock_step(step: Any, optimizer: Optimizer, rule: _Rule) -> bool:
             return bool(module == rule.owner.__module__)
 
 
-def has_hooks(optimizer: Optimizer) -> bool:
-    # A session's own hook only hears of eager steps.
-    hooks = _torch_private.step_hooks(optimizer)
-    hooks = [hook for hook in hooks if getattr(hook, "__module__", None) != "ampc._session"]
-    return bool(hooks)
-
-
 def refusal(optimizer: Optimizer) -> str | None:
     """Why a compiled update cannot stand in for `optimizer.step()`, if it cannot. Every step asks."""
     kind, rule = type(optimizer), _find_rule(optimizer)
     if rule is None:
-        return f"ampc does not support the optimizer {kind.__name__}"
+        return f"ampc has no compiled update for the optimizer {kind.__name__}"
     if not _is_stock_step(optimizer.step, optimizer, rule):
         if _is_stock_step(kind.step, optimizer, rule):
             return f"the step of this {kind.__name__} has been patched"
@@ -98,7 +92,7 @@ def refusal(optimizer: Optimizer) -> str | None:
         return f"{rule.owner.__name__}.step has been patched"
     if _torch_private.overrides_state_setup(optimizer):
         return f"{kind.__name__} overrides a part of {rule.owner.__name__}.step"
-    if has_hooks(optimizer):
+    if _torch_private.step_hooks(optimizer):
         return "the optimizer has a step hook"
     if _torch_private.is_within_grad_scaler_step(optimizer):
         return "the optimizer is left to unscale a GradScaler's gradients"
@@ -108,9 +102,15 @@ def refusal(optimizer: Optimizer) -> str | None:
     return None
 
 
-def check_optimizer(optimizer: Optimizer) -> None:
-    if reason := refusal(optimizer):
-        raise error_at_user_line(f"{reason}. In a loop of your own, ampc.amp takes any optimizer")
+def needs_closure(optimizer: Optimizer) -> bool:
+    """Whether its step evaluates the loss itself, as that of LBFGS does."""
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty
+
+
+def takes_sparse_gradients(optimizer: Optimizer) -> bool:
+    """The compiled rules give the same update from a dense gradient, if they take a sparse one at all."""
+    return _find_rule(optimizer) is None
 
 
 def check_scheduler(scheduler: LRScheduler, optimizer: Optimizer) -> None:
@@ -120,19 +120,15 @@ def check_scheduler(scheduler: LRScheduler, optimizer: Optimizer) -> None:
         raise error_at_user_line("the scheduler must be a learning rate scheduler of this step's optimizer")
 
 
-def advance(scheduler: LRScheduler) -> None:
-    # The scheduler warns unless it believes that optimizer.step() has run, which in effect it has.
-    _torch_private.note_optimizer_stepped(scheduler.optimizer)
-    scheduler.step()
-
-
 def group_name(index: int) -> str:
     return f"param_groups[{index}]"
 
 
 def hyperparameters(optimizer: Optimizer, group: Group) -> dict[str, float]:
     """The numbers that the optimizer's rule uses. A zero that lets the rule do less is left out."""
-    rule = _rule_of(optimizer)
+    rule = _find_rule(optimizer)
+    if rule is None:
+        return {key: float(value) for key, value in group.items() if isinstance(value, int | float)}
     found = {key: float(group[key]) for key in rule.numbers}
     if group["weight_decay"]:
         found["weight_decay"] = float(group["weight_decay"])
@@ -147,7 +143,8 @@ def hyperparameters(optimizer: Optimizer, group: Group) -> dict[str, float]:
 
 def structure(optimizer: Optimizer, group: Group) -> tuple[bool, ...]:
     """All that takes another program when it changes."""
-    return tuple([bool(group[key]) for key in _rule_of(optimizer).structure])
+    rule = _find_rule(optimizer)
+    return () if rule is None else tuple([bool(group[key]) for key in rule.structure])
 
 
 def check_hyperparameters(index: int, numbers: dict[str, float]) -> None:
@@ -160,6 +157,11 @@ def check_hyperparameters(index: int, numbers: dict[str, float]) -> None:
             )
 
 
+def check_groups(optimizer: Optimizer) -> None:
+    for index, group in enumerate(optimizer.param_groups) if _find_rule(optimizer) else ():
+        check_hyperparameters(index, hyperparameters(optimizer, group))
+
+
 def declaration(optimizer: Optimizer, index: int, group: Group) -> str:
     rule, numbers = _rule_of(optimizer), hyperparameters(optimizer, group)
     check_hyperparameters(index, numbers)
@@ -170,18 +172,22 @@ def declaration(optimizer: Optimizer, index: int, group: Group) -> str:
     return f"amp.optimizer {text.symbol(group_name(index))} {algorithm}{text.attributes(numbers | flags)}"
 
 
-def drop_unused_momentum(optimizer: Optimizer) -> None:
-    """SGD does not dampen its first step, which it tells by the lack of a momentum buffer, and not by a count."""
+def is_private_moment(optimizer: Optimizer, key: str) -> bool:
+    """PyTorch's SGD has no step count, and tells its first step by the lack of a momentum buffer."""
+    return key == "step" and isinstance(optimizer, SGD)
+
+
+def drop_step_counts(optimizer: Optimizer) -> None:
+    """Migrates the saved state of a dampened SGD, where a count of zero marked a buffer that was yet to be used."""
     for state in optimizer.state.values() if isinstance(optimizer, SGD) else ():
-        if "momentum_buffer" in state and "step" in state and not state["step"]:
-            del state["momentum_buffer"], state["step"]
+        if "momentum_buffer" in state and not state.pop("step", 1):
+            del state["momentum_buffer"]
 
 
 def moment(state: dict[str, Any], key: str, slot: Slot, device: torch.device) -> Tensor:
     """The tensor that belongs at `state[key]`: the one there, a copy that kernels can use, or its first value."""
     found = state.get(key)
     if found is None:
-        # PyTorch's SGD has no step count, and tells its first step by the lack of a momentum buffer.
         return slot.zeros(device).fill_(key == "step" and state.get("momentum_buffer") is not None)
     found = torch.as_tensor(found)
     if found.shape != slot.shape:

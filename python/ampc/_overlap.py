@@ -32,6 +32,18 @@ def _share_a_byte(first: Tensor, second: Tensor) -> bool:
     return bool(bytes_of(second).any())
 
 
+def storage_of(tensor: Tensor) -> int:
+    """An address that a dense tensor has in common with its views."""
+    return tensor.untyped_storage().data_ptr()
+
+
+def share_memory(first: Tensor, second: Tensor) -> bool:
+    if not first.numel() or not second.numel():
+        return False
+    (start, end), (other_start, other_end) = _span(first), _span(second)
+    return start < other_end and other_start < end and _share_a_byte(first, second)
+
+
 def overlapping_pairs(tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, str]]:
     open_spans: list[tuple[int, str]] = []
     spans = [(_span(tensor), name) for name, tensor in tensors.items() if tensor.numel() and not tensor.is_meta]

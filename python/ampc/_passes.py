@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ampc._controls import COUNTER, SEED
 from ampc._library import BackwardPlan, CTensor, Role, Symptom, library
 from ampc._runtime import Batch, Finding, Program, Slot, Trainer, describe, usable
-from ampc._session import COUNTER, SEED
 
 
 class _Shared:

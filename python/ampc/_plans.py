@@ -7,7 +7,7 @@ open, and a new value then only reruns the compiler's graph passes.
 import contextlib
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -17,6 +17,7 @@ from ampc._capture.symbols import Conditions, Dim, Symbols
 from ampc._errors import user_line
 from ampc._ir.text import Shape
 from ampc._runtime import Program
+from ampc._torch_private import marked_dynamic
 
 MAX_TRACES, MAX_PLANS = 32, 64
 _T = TypeVar("_T")
@@ -48,24 +49,9 @@ def shapes_of(tensors: Sequence[Tensor]) -> tuple[Shape, ...]:
     return tuple(tensor.shape for tensor in tensors)
 
 
-def _marked(tensors: Sequence[Tensor]) -> set[Dim]:
-    """By `torch._dynamo.mark_dynamic` or `maybe_mark_dynamic`."""
-    return {
-        (position, dim % tensor.dim())
-        for position, tensor in enumerate(tensors)
-        for mark in ("_dynamo_dynamic_indices", "_dynamo_weak_dynamic_indices")
-        for dim in getattr(tensor, mark, ())
-    }
-
-
 class Plans(Generic[_T]):
-    def __init__(
-        self,
-        options: str,
-        is_current: Callable[[_T], bool] = lambda _: True,
-        on_drop: Callable[[Program], None] = lambda _: None,
-    ) -> None:
-        self._options, self._is_current, self._on_drop = options, is_current, on_drop
+    def __init__(self, options: str, on_drop: Callable[[Program], None] = lambda _: None) -> None:
+        self._options, self._on_drop = options, on_drop
         # The most recently used trace comes first, and the most recently used plan last.
         self.traces: list[Trace[_T]] = []
         self.plans: OrderedDict[tuple[Trace[_T], tuple[Shape, ...]], Plan[_T]] = OrderedDict()
@@ -78,17 +64,23 @@ class Plans(Generic[_T]):
                 self._on_drop(self.plans.popitem()[1].program)
 
     def _family(self, key: object) -> list[Trace[_T]]:
-        return [trace for trace in self.traces if trace.key == key and self._is_current(trace.captured)]
+        return [trace for trace in self.traces if trace.key == key]
 
     def find(self, key: object, shapes: tuple[Shape, ...]) -> Trace[_T] | None:
         family = self._family(key)
         planned = (trace for trace in family if (trace, shapes) in self.plans)
         return next(planned, None) or next((trace for trace in family if trace.conditions.admit(shapes)), None)
 
-    def _new_trace(self, key: object, tensors: Sequence[Tensor], capture: Capture[_T]) -> Trace[_T]:
+    def has_plan(self, shapes: tuple[Shape, ...]) -> bool:
+        return any((trace, shapes) in self.plans for trace in self.traces)
+
+    def _new_trace(
+        self, key: object, tensors: Sequence[Tensor], capture: Capture[_T], open_dims: Collection[Dim]
+    ) -> Trace[_T]:
         shapes, family = shapes_of(tensors), self._family(key)
         changed = (trace.varying | trace.conditions.differences(shapes) for trace in family)
-        varying = frozenset(_marked(tensors)).union(*changed)
+        marked = ((position, dim) for position, tensor in enumerate(tensors) for dim in marked_dynamic(tensor))
+        varying = frozenset(open_dims).union(marked, *changed)
         rigid = frozenset[Dim]().union(*(trace.rigid for trace in family))
 
         def attempt(dims: frozenset[Dim]) -> Trace[_T]:
@@ -109,9 +101,9 @@ class Plans(Generic[_T]):
             oldest = self.traces.pop()
             stale = [key for key in self.plans if key[0] is oldest]
             warnings.warn_explicit(
-                f"ampc has traced this more than {MAX_TRACES} times, and now drops the least used trace. Each new "
-                "number or string in the batch takes one, and so does each size that Python loops over or turns into "
-                "an int: pass numbers as tensors, and pad such sizes to a few values",
+                f"ampc has traced this more than {MAX_TRACES} times, and now drops the least used trace. Each path "
+                "through the code takes one, and so does each size that Python loops over: pad such sizes to a few "
+                "values",
                 UserWarning,
                 *user_line(),
             )
@@ -126,10 +118,13 @@ class Plans(Generic[_T]):
             self.plans[trace, shapes] = Plan(trace, sizes, Program(trace.source, self._options + sizes))
         return self.plans[trace, shapes]
 
-    def plan_for(self, key: object, tensors: Sequence[Tensor], capture: Capture[_T]) -> Plan[_T]:
+    def plan_for(
+        self, key: object, tensors: Sequence[Tensor], capture: Capture[_T], open_dims: Collection[Dim] = ()
+    ) -> Plan[_T]:
+        """A new trace leaves `open_dims` open, beside the sizes that have changed under this key."""
         shapes = shapes_of(tensors)
         known = self.find(key, shapes)
-        trace = known or self._new_trace(key, tensors, capture)
+        trace = known or self._new_trace(key, tensors, capture, open_dims)
         plan = self.plan_of(trace, shapes)
         if known:
             self.traces.remove(known)

@@ -70,6 +70,11 @@ class Ranks:
         with self._reaching_others():
             work.wait()
 
+    def add_up(self, own: Tensor) -> Tensor:
+        """Overwrites `own`, which is contiguous."""
+        self.finish(self.start_sum(own))
+        return own
+
     def copy_from_first(self, tensors: Sequence[Tensor]) -> None:
         """In one message. It leaves the tensors' versions alone."""
         if not tensors:
@@ -95,20 +100,29 @@ class Ranks:
 class Comparison:
     """As `require_same`, but cheap enough for every step. The device goes on with its work until `finish`.
 
-    `costly_facts` are compared too if any rank has `doubts`.
+    `costly_facts` are compared too if any rank has `doubts`. Ranks may differ in their `path`.
     """
 
     def __init__(
-        self, ranks: Ranks, device: torch.device, facts: Facts, costly_facts: Callable[[], Facts], doubts: bool
+        self,
+        ranks: Ranks,
+        device: torch.device,
+        facts: Facts,
+        costly_facts: Callable[[], Facts] = dict,
+        doubts: bool = False,
+        path: object = None,
     ) -> None:
         self._ranks, self._device, self._facts, self._costly_facts = ranks, device, facts, costly_facts
-        mark = int.from_bytes(hashlib.blake2b(repr(facts).encode(), digest_size=7).digest())
-        marks = dense_copy(torch.tensor([mark, -mark, doubts], device="cpu"), torch.int64, device)
+        mark, way = (int.from_bytes(hashlib.blake2b(repr(x).encode(), digest_size=7).digest()) for x in (facts, path))
+        marks = dense_copy(torch.tensor([mark, -mark, doubts, way, -way], device="cpu"), torch.int64, device)
         self._extremes = ranks.maximum(marks).to("cpu", non_blocking=True)
         self._copied = torch.cuda.current_stream(device).record_event() if marks.is_cuda else None
 
-    def finish(self) -> None:
+    def finish(self) -> bool:
+        """Returns whether all ranks take the same path."""
         if self._copied is not None:
             self._copied.synchronize()
-        if self._extremes.sum():
+        extremes = self._extremes.tolist()
+        if sum(extremes[:3]):
             self._ranks.require_same({**self._facts, **self._costly_facts()}, self._device)
+        return not sum(extremes[3:])

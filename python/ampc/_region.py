@@ -1,20 +1,18 @@
 """A function of tensors, compiled as one node of PyTorch's autograd graph."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
-from torch._compile import _disable_dynamo
 
-from ampc import _tree
+from ampc import _torch_private, _tree
 from ampc._capture.region import Captured, capture_region, wants_gradient
 from ampc._capture.symbols import Symbols
 from ampc._errors import Error, error_at_user_line
 from ampc._ir.text import Shape
-from ampc._marks import ModuleWatch
 from ampc._passes import Passes
 from ampc._plans import Plan, Plans, Trace, shapes_of
 from ampc._region_watch import PROCESS, Call, RegionWatch
@@ -22,8 +20,6 @@ from ampc._runtime import target_of
 from ampc._settings import Settings
 from ampc._source import bare_module_text
 
-_NO_MODEL = nn.Module()
-_Marked = tuple[Captured, ModuleWatch]
 # Runs a forward pass. Gives its outputs, what its backward pass reads, and the call.
 _Run = Callable[[Sequence[Tensor]], tuple[list[Tensor], list[Tensor | None], Call]]
 
@@ -49,7 +45,7 @@ class _Node(torch.autograd.Function):
         return tuple(outputs)
 
     @staticmethod
-    @_disable_dynamo
+    @_torch_private.hidden_from_dynamo
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise error_at_user_line(
@@ -65,7 +61,7 @@ class _Node(torch.autograd.Function):
         return None, None, None, *(None if gradient is None else gradient.to(device) for gradient, device in placed)
 
 
-def _write_back(targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+def write_back(targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:
     unseen = []
     for target, value in zip(targets, values, strict=True):
         if value.requires_grad and not (target.is_leaf and target.requires_grad):
@@ -74,23 +70,23 @@ def _write_back(targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:
             unseen.append((target, value))
     if unseen:
         with torch.no_grad():
-            torch._foreach_copy_([target for target, _ in unseen], [value for _, value in unseen])
+            _torch_private.copy_each([target for target, _ in unseen], [value for _, value in unseen])
 
 
 def _before_writes(inputs: Sequence[Tensor], written: Sequence[int]) -> list[Tensor]:
     """The inputs, with copies of those that the call is about to overwrite."""
     copies = {index: torch.empty_like(inputs[index]) for index in written}
     if copies:
-        torch._foreach_copy_(list(copies.values()), [inputs[index] for index in copies])
+        _torch_private.copy_each(list(copies.values()), [inputs[index] for index in copies])
     return [copies.get(index, tensor) for index, tensor in enumerate(inputs)]
 
 
 def is_recomputing() -> bool:
     """Whether a backward pass is running, within which only activation checkpointing runs forward passes."""
-    return torch._C._current_graph_task_id() != -1
+    return _torch_private.is_in_backward_pass()
 
 
-def _device_of(tensors: Iterable[Tensor]) -> torch.device:
+def device_of(tensors: Iterable[Tensor]) -> torch.device:
     return next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
 
 
@@ -102,63 +98,53 @@ class Region:
         function: Callable[..., Any],
         opt_level: str,
         dtype: torch.dtype = torch.bfloat16,
-        precision: Mapping[str, torch.dtype] | None = None,
-        model: nn.Module = _NO_MODEL,
         *,
         repair: bool = True,
         key: str = "",
     ) -> None:
-        """`model` is the module that the function calls, if any. Its changes are the caller's to follow.
-
-        `key` names the region's repairs in a checkpoint.
-        """
-        self._function, self._model = function, model
-        self._settings = Settings(opt_level, dtype, None, None, 1, precision or {}, repair)
+        """`key` names the region's repairs in a checkpoint."""
+        self._function, self._settings = function, Settings(opt_level, dtype, None, None, 1, {}, repair)
         self._watch = RegionWatch(key, repair)
-        # Only f16 can fail where f32 would not, so no other type pays for the checks.
-        self._is_watched = dtype == torch.float16 and opt_level != "O0"
+        self._is_watched = self._settings.can_overflow
         self._latest_passes: WeakValueDictionary[tuple[Any, ...], Passes] = WeakValueDictionary()
-        self.plans: dict[torch.device, Plans[_Marked]] = {}
-        self._passes: WeakKeyDictionary[Plan[_Marked], Passes] = WeakKeyDictionary()
+        self.plans: dict[torch.device, Plans[Captured]] = {}
+        self._passes: WeakKeyDictionary[Plan[Captured], Passes] = WeakKeyDictionary()
 
-    def _plans_on(self, device: torch.device) -> Plans[_Marked]:
+    def _plans_on(self, device: torch.device) -> Plans[Captured]:
         options = self._settings.pipeline_options(target_of(device)) + self._watch.triage.repairs.options()
         if device not in self.plans:
-            self.plans[device] = Plans(options, lambda marked: marked[1].is_current())
+            self.plans[device] = Plans(options)
         self.plans[device].set_options(options)
         return self.plans[device]
 
-    def _trace(
-        self, structure: _tree.Structure, tensors: list[Tensor], device: torch.device, state: object
-    ) -> Trace[_Marked]:
-        def capture(symbols: Symbols) -> tuple[_Marked, str]:
-            pinned = self._settings.precision
-            captured = capture_region(self._function, self._model, device, pinned, structure, tensors, symbols)
-            return (captured, ModuleWatch(captured.outside_modules)), bare_module_text(captured.lines)
+    def _trace(self, structure: _tree.Structure, tensors: list[Tensor], device: torch.device) -> Trace[Captured]:
+        def capture(symbols: Symbols) -> tuple[Captured, str]:
+            captured = capture_region(self._function, device, structure, tensors, symbols)
+            return captured, bare_module_text(captured.lines)
 
         types = [
             (x.shape if isinstance(x, nn.Parameter) else x.dim(), x.dtype, x.device, x.layout, wants_gradient(x))
             for x in tensors
         ]
-        key = types, structure, torch.is_grad_enabled(), state
+        key = types, structure, torch.is_grad_enabled()
         try:
             return self._plans_on(device).plan_for(key, tensors, capture).trace
         except Error as error:
             raise CaptureError(str(error)) from None
 
-    def _passes_of(self, trace: Trace[_Marked], shapes: tuple[Shape, ...], device: torch.device) -> Passes:
+    def _passes_of(self, trace: Trace[Captured], shapes: tuple[Shape, ...], device: torch.device) -> Passes:
         plan = self._plans_on(device).plan_of(trace, shapes)
         if plan not in self._passes:
             self._passes[plan] = Passes(plan.program, device)
         return self._passes[plan]
 
     def _run(
-        self, trace: Trace[_Marked], shapes: tuple[Shape, ...], device: torch.device, inputs: Sequence[Tensor]
+        self, trace: Trace[Captured], shapes: tuple[Shape, ...], device: torch.device, inputs: Sequence[Tensor]
     ) -> tuple[list[Tensor], list[Tensor | None], Call]:
         """Runs the forward pass, and after each repair runs it again."""
-        captured = trace.captured[0]
+        captured = trace.captured
         # From PyTorch's generator, so that `manual_seed` and activation checkpointing repeat the numbers.
-        seed = torch.randint(2**63 - 1, (), device="cpu") if captured.is_random else None
+        seed = torch.randint(2**63 - 1, (), device="cpu") if captured.streams else None
         if not self._is_watched:
             call = Call(0, self._passes_of(trace, shapes, device), inputs, seed)
             return *call.passes.forward(inputs, seed)[:2], call
@@ -182,21 +168,20 @@ class Region:
             return outputs, kept, call
         return outputs, kept, Call(number, call.passes, _before_writes(inputs, captured.written), seed, is_healthy)
 
-    def __call__(self, *arguments: Any, state: object = None) -> Any:
-        """`state` stands for all else that the function depends on."""
+    def __call__(self, *arguments: Any) -> Any:
         tensors: list[Tensor] = []
         structure = _tree.flatten(arguments, tensors)
-        device = _device_of([*tensors, *self._model.parameters()])
-        trace = self._trace(structure, tensors, device, state)
-        captured, run = trace.captured[0], functools.partial(self._run, trace, shapes_of(tensors), device)
+        device = device_of(tensors)
+        trace = self._trace(structure, tensors, device)
+        captured, run = trace.captured, functools.partial(self._run, trace, shapes_of(tensors), device)
         inputs = captured.inputs(tensors)
         if any(captured.differentiable_outputs):
             watch = self._watch if self._is_watched else None
-            outputs = _Node.apply(run, watch, captured, *inputs)  # type: ignore[no-untyped-call]
+            outputs = _Node.apply(run, watch, captured, *inputs)
         else:
             outputs, _, call = run(inputs)
             PROCESS.observe(call)
-        _write_back([inputs[index] for index in captured.written], outputs[len(outputs) - len(captured.written) :])
+        write_back([inputs[index] for index in captured.written], outputs[len(outputs) - len(captured.written) :])
         return captured.results.rebuild(outputs)
 
 
@@ -207,7 +192,7 @@ def refusal(function: Callable[..., Any], *arguments: Any) -> str | None:
         structure = _tree.flatten(arguments, tensors)
         # An empty tensor is a constant of the capture, and so must be real.
         tensors = [x if x.numel() else torch.empty(x.shape, dtype=x.dtype, device=x.device) for x in tensors]
-        capture_region(function, _NO_MODEL, _device_of(tensors), (), structure, tensors, Symbols(shapes_of(tensors)))
+        capture_region(function, device_of(tensors), structure, tensors, Symbols(shapes_of(tensors)))
     except Exception as error:  # Whatever it is, PyTorch can run the op instead.
         return str(error) or type(error).__name__
     return None

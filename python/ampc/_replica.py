@@ -10,10 +10,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ampc import _optimizer, _torch_private
 from ampc._capture.parallel import replacing_forward
+from ampc._controls import SEED
 from ampc._errors import error_at_user_line
 from ampc._inventory import Inventory
 from ampc._ranks import Comparison, Ranks
-from ampc._session import SEED
 from ampc._settings import Settings, require
 
 LossFunction = Callable[..., Any]
@@ -47,10 +47,8 @@ class Replica:
         seed = self.ranks.gather(int(controls[SEED]), inventory.device)[0]
         return {**controls, SEED: controls[SEED].new_tensor(seed)}
 
-    def compare(self, sum_signature: int, progress: object, inventory: Inventory, is_touched: bool) -> Comparison:
+    def compare(self, path: object, progress: object, inventory: Inventory, is_touched: bool) -> Comparison:
         facts = {
-            "train different parameters or buffers in this call, or reach different SyncBatchNorms. "
-            "Every rank's loss function must take the same path through the model": sum_signature,
             "are at different points of training. Load the same checkpoint on every rank": progress,
             "have different learning rates, or other settings of the optimizer. Give a scheduler the same "
             "metric on every rank": [
@@ -62,21 +60,42 @@ class Replica:
             ],
         }
         meaning = "hold different weights or optimizer state. Load or change them alike on every rank"
-        return Comparison(self.ranks, inventory.device, facts, lambda: {meaning: _checksum(inventory)}, is_touched)
+        return Comparison(
+            self.ranks, inventory.device, facts, lambda: {meaning: _checksum(inventory)}, is_touched, path
+        )
+
+    def average(self, tensors: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The mean gradient of each of those tensors that has one on any rank. It overwrites this rank's `own`."""
+        if not tensors:
+            return {}
+        kinds = [0 if name not in own else 1 if own[name].is_sparse else 2 for name in tensors]
+        device, sums = next(iter(tensors.values())).device, {}
+        for name, kind in zip(tensors, self.ranks.maximum(torch.tensor(kinds, device=device)).tolist(), strict=True):
+            if kind:
+                gradient = own[name].to_dense() if name in own else torch.zeros_like(tensors[name])
+                sums[name] = gradient.contiguous(), kind
+        for work in [self.ranks.start_sum(gradient) for gradient, _ in sums.values()]:
+            self.ranks.finish(work)
+        means = ((name, total.div_(self.ranks.size), kind) for name, (total, kind) in sums.items())
+        return {name: mean.to_sparse(1) if kind == 1 else mean for name, mean, kind in means}
 
 
 def _checksum(inventory: Inventory) -> int:
-    trained = [state.tensor for state in inventory.states.values() if state.group is not None]
+    trained = list(inventory.trained.values())
     moments = [moment for tensor in trained for moment in inventory.optimizer.state.get(tensor, {}).values()]
     floats = [x for x in (*trained, *moments) if isinstance(x, Tensor) and x.dtype == torch.float32]
     return sum(int(x.detach().view(torch.int32).sum()) for x in floats)
 
 
+def _call_module(wrapper: DistributedDataParallel, *args: Any, **options: Any) -> Any:
+    return wrapper.module(*args, **options)
+
+
 def _through(wrapper: DistributedDataParallel, loss_fn: LossFunction) -> LossFunction:
     """The loss function still gets the wrapper, but its calls go straight to the module."""
 
-    def call(module: nn.Module, *batch: Any) -> Any:
-        with replacing_forward([wrapper], DistributedDataParallel, lambda _, *args, **kwargs: module(*args, **kwargs)):
+    def call(_: nn.Module, *batch: Any) -> Any:
+        with replacing_forward([wrapper], DistributedDataParallel, _call_module):
             return loss_fn(wrapper, *batch)
 
     return call

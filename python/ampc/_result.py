@@ -5,19 +5,19 @@ from typing import Any
 
 from torch import Tensor
 
-from ampc._errors import Error
-from ampc._library import Verdict
+from ampc._errors import Error, as_assertion
+from ampc._library import Symptom, Verdict
 from ampc._runtime import Trainer
 
 
 class Outcome:
     """One step's verdict. It must be read before the trainer's next step."""
 
-    def __init__(self, trainer: Trainer, origins: Mapping[str, set[str]]) -> None:
+    def __init__(self, source: Trainer | Verdict, origins: Mapping[str, set[str]]) -> None:
         """`origins` has the lines of the user's own that led to each line of an installed package."""
         self._origins = origins
-        self._trainer: Trainer | None = trainer
-        self._verdict = Verdict()
+        self._trainer = source if isinstance(source, Trainer) else None
+        self._verdict = source if isinstance(source, Verdict) else Verdict()
         self.fault: Error | None = None
 
     @property
@@ -31,9 +31,13 @@ class Outcome:
                 self._trainer.wait(self._verdict)
             except Error as fault:
                 own = [line for place, lines in self._origins.items() if f"{place}:" in str(fault) for line in lines]
-                self.fault = Error(f"{fault} (reached from {' or '.join(sorted(own))})") if own else fault
+                self.fault = as_assertion(Error(f"{fault} (reached from {' or '.join(sorted(own))})") if own else fault)
             self._trainer = None
         return self._verdict
+
+    def is_healthy(self, trainer: Trainer) -> bool:
+        """Whether the call gave no cause to skip, and was not skipped. It must be the trainer's latest."""
+        return not self.verdict().skipped and self.fault is None and trainer.symptom() is Symptom.HEALTHY
 
 
 class StepResult:
@@ -49,7 +53,7 @@ class StepResult:
 
     @property
     def skipped(self) -> bool:
-        """Whether an update was due, and was dropped because the loss or a gradient was not finite."""
+        """Whether an update was due, and was dropped because what it would write was not finite."""
         return bool(self._outcome.verdict().skipped)
 
     @property

@@ -207,12 +207,12 @@ class Trainer:
         self._pool = None if backend.allocate is None else Pool(backend.allocate)
         self.handle = ctypes.c_void_p()
         library().ampc_trainer_create(backend.name.encode(), self.handle)
-        self._programs: set[Program] = set()
+        self.programs: set[Program] = set()
         # The latest step's inputs, which the device or a diagnosis may still read.
         self.batch: list[Tensor] = []
         # Not at exit, when the driver may be gone and the pool could no longer be called.
         destroy = library().ampc_trainer_destroy
-        weakref.finalize(self, self._destroy, destroy, self.handle, self._programs, self._pool).atexit = False
+        weakref.finalize(self, self._destroy, destroy, self.handle, self.programs, self._pool).atexit = False
         if self._pool is not None:
             library().ampc_trainer_set_allocator(self.handle, self._pool.allocator)
 
@@ -247,11 +247,11 @@ class Trainer:
             if self._pool is not None:
                 self._pool.explain(error)
             raise
-        self._programs.add(program)
+        self.programs.add(program)
 
     def unload(self, program: Program) -> None:
         library().ampc_trainer_unload(self.handle, program.handle)
-        self._programs.discard(program)
+        self.programs.discard(program)
 
     def bind(self, name: str, tensor: Tensor) -> None:
         library().ampc_trainer_bind(self.handle, name.encode(), describe(tensor.dtype, tensor.shape, tensor.data_ptr()))

@@ -82,6 +82,7 @@ class Settings:
     accumulate: int
     precision: Mapping[str, torch.dtype]
     repair: bool = True
+    fullgraph: bool = False
 
     def __post_init__(self) -> None:
         require_level(self.opt_level)
@@ -98,6 +99,7 @@ class Settings:
             require(isinstance(glob, str), "a key of precision", "a glob of module names", glob)
             require(dtype == torch.float32, f"precision[{glob!r}]", "torch.float32", dtype)
         require(isinstance(self.repair, bool), "repair", "True or False", self.repair)
+        require(isinstance(self.fullgraph, bool), "fullgraph", "True or False", self.fullgraph)
         object.__setattr__(self, "precision", dict(self.precision))
 
     @property
@@ -106,16 +108,26 @@ class Settings:
         return self.loss_scale if isinstance(self.loss_scale, LossScale) else LossScale()
 
     @property
+    def has_dynamic_scale(self) -> bool:
+        is_asked_for = isinstance(self.loss_scale, LossScale | str)
+        return is_asked_for or (self.loss_scale is None and self.dtype == torch.float16)
+
+    @property
     def initial_scale(self) -> float:
-        assert self.scaler.init is not None
-        return float(self.scaler.init)
+        return float((self.scaler.init if self.has_dynamic_scale else self.loss_scale) or 1)  # type: ignore[arg-type]
+
+    @property
+    def can_overflow(self) -> bool:
+        """Only f16 can fail where f32 would not."""
+        return self.dtype == torch.float16 and self.opt_level != "O0"
+
+    @property
+    def keeps_f16_weights(self) -> bool:
+        return self.dtype == torch.float16 and self.opt_level == "O3"
 
     def is_at_floor(self, scale: float) -> bool:
         """Whether an overflow at that scale would leave it as it is."""
-        is_dynamic = isinstance(self.loss_scale, LossScale | str) or (
-            self.loss_scale is None and self.dtype == torch.float16
-        )
-        return not is_dynamic or self.scaler.is_at_floor(scale)
+        return not self.has_dynamic_scale or self.scaler.is_at_floor(scale)
 
     def pipeline_options(self, target: str) -> str:
         return f"target={target} opt-level={self.opt_level} dtype={text.ELEMENTS[self.dtype]}"

@@ -14,6 +14,10 @@ if TYPE_CHECKING:
     from torch.distributed import Work
 
 
+class PathsDifferError(Exception):
+    """The ranks have not recorded the same step, so their sums would not line up. The step has changed nothing."""
+
+
 class Sums:
     """Must live for as long as its trainer takes steps."""
 
@@ -41,8 +45,8 @@ class Sums:
     def _start(self, address: int, count: int) -> None:
         # Sums that do not line up would mix unrelated numbers, or hang.
         comparison, self._comparison = self._comparison, None
-        if comparison is not None:
-            comparison.finish()
+        if comparison is not None and not comparison.finish():
+            raise PathsDifferError
         self._pending[address] = self._ranks.start_sum(self._trainer.floats_at(address, count))
 
     def _finish(self, address: int, _count: int) -> None:

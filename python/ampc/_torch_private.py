@@ -8,16 +8,20 @@ import contextvars
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from importlib import import_module
 from operator import attrgetter
 from types import ModuleType
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 from torch import Tensor, nn
+from torch._compile import _disable_dynamo
 from torch._guards import Source
 from torch._subclasses import FakeTensor as FakeTensor
 from torch._subclasses import FakeTensorMode as FakeTensorMode
-from torch.nn.modules import module as every_module
+from torch._subclasses.fake_tensor import DataDependentOutputException as DataDependentOutputException
+from torch._subclasses.fake_tensor import DynamicOutputShapeException as DynamicOutputShapeException
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
@@ -33,8 +37,12 @@ from ampc._switches import CountedSwitch
 
 
 def version_of(tensor: Tensor) -> int:
-    """Counts the writes that autograd has seen."""
-    return tensor._version
+    """Counts the writes that autograd has seen. It sees none to an inference tensor."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def versions_of(parameters: Sequence[Tensor]) -> list[int]:
+    return [tensor._version for tensor in parameters]
 
 
 def sparse_values(tensor: Tensor) -> Tensor:
@@ -52,6 +60,10 @@ def is_functorch_wrapper(tensor: Tensor) -> bool:
 
 def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
     torch._foreach_copy_(targets, sources)
+
+
+def multiply_each(tensors: list[Tensor], factor: float) -> None:
+    torch._foreach_mul_(tensors, factor)
 
 
 def multiply_and_check(tensors: list[Tensor], factor: Tensor, found: Tensor) -> None:
@@ -127,12 +139,7 @@ class NamedSource(Source):
 BatchNorm = _BatchNorm
 # The attribute that holds a module's submodules, as it stands in the paths that Dynamo spells.
 SUBMODULE_TABLE = "_modules"
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-# Each of these gives a tuple of dicts: the hooks by their keys, and the submodules, parameters and buffers by name.
-module_hooks: Callable[[nn.Module], tuple[dict[int, Any], ...]] = attrgetter(*_HOOKS)
-global_module_hooks: Callable[[], tuple[dict[int, Any], ...]] = functools.partial(
-    attrgetter(*(f"_global{name}" for name in _HOOKS)), every_module
-)
+# A module's own submodules, parameters and buffers, as three tables by name.
 module_members: Callable[[nn.Module], tuple[dict[str, Any], ...]] = attrgetter("_modules", "_parameters", "_buffers")
 
 
@@ -258,6 +265,10 @@ def evaluate_size(expression: Any, values: Mapping[Any, Any]) -> Any:
 # Dynamo
 
 
+# Unlike `torch.compiler.disable`, this decorator does not import Dynamo.
+hidden_from_dynamo: Callable[[Any], Any] = _disable_dynamo
+
+
 def graph_breaks() -> Sequence[Any]:
     """Dynamo's log of why it ended each graph early, which grows as it compiles."""
     from torch._dynamo.utils import graph_break_reasons
@@ -316,3 +327,72 @@ def surround_compiled_calls(backend: object, context: _CallContext) -> None:
     from torch._dynamo.repro.after_dynamo import WrapBackendDebug
 
     WrapBackendDebug.backend_ctx_ctor = _ContextOfOneBackend(backend, context)  # type: ignore[attr-defined]
+
+
+# Tensors without data
+
+make_wrapper: Callable[..., Any] = Tensor._make_wrapper_subclass
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+# Exchanges all that two tensors hold in C++. Each must be `is_sole_owner`.
+swap_contents: Callable[[Tensor, Tensor], None] = torch._C._swap_tensor_impl
+is_all_true: Callable[[Tensor], Tensor] = torch._is_all_true
+make_dual: Callable[..., Tensor] = torch._make_dual
+
+
+def is_sole_owner(tensor: Tensor) -> bool:
+    """Whether nothing in C++ refers to the tensor, as a view or autograd's graph would."""
+    return bool(tensor._use_count() == 1)
+
+
+# Gives a tensor's two tables of hooks, each of which may be None.
+gradient_hooks: Callable[[Tensor], tuple[Any, Any]] = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
+
+
+def marked_dynamic(tensor: Tensor) -> list[int]:
+    """The dimensions given to `torch._dynamo.mark_dynamic` or `maybe_mark_dynamic`."""
+    marks = "_dynamo_dynamic_indices", "_dynamo_weak_dynamic_indices"
+    return [dim % tensor.dim() for mark in marks for dim in getattr(tensor, mark, ())]
+
+
+def below_autograd() -> contextlib.AbstractContextManager[None]:
+    guard: contextlib.AbstractContextManager[None] = torch._C._AutoDispatchBelowADInplaceOrView()
+    return guard
+
+
+def is_in_backward_pass() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+# What no function mode sees. Each is an object and the name of one of its attributes.
+
+Hook = tuple[Any, str]
+# `Function.apply` looks up `setup_context` before it reads its arguments, and then `forward`.
+FUNCTION_LOOKUP: Hook = type(torch.autograd.Function), "__getattribute__"
+SCRIPT_CALLS: list[Hook] = [(torch._C.ScriptFunction, "__call__"), (torch._C.ScriptMethod, "__call__")]
+VARIABLE_CALL: Hook = type(torch.autograd.Variable), "__call__"
+CPU_GENERATOR: Hook = torch.random, "default_generator"
+CUDA_GENERATOR_ACCESSES: list[Hook] = [(torch.cuda.random, "_lazy_call"), (torch.cuda.random, "_lazy_init")]
+# The context within which a checkpoint drops what autograd saves.
+CHECKPOINT_CONTEXT: Hook = torch.utils.checkpoint, "_checkpoint_hook"
+
+
+def is_checkpoint_plumbing(function: type) -> bool:
+    """PyTorch 2.11 saves a checkpoint's inputs with a custom Function."""
+    return bool(type.__getattribute__(function, "__name__") == "_NoopSaveInputs")
+
+
+def transform_contexts() -> list[Hook]:
+    """Those within which `torch.func` runs a function."""
+    vmap, transforms = (import_module(f"torch._functorch.{name}") for name in ("vmap", "eager_transforms"))
+    return [
+        (vmap, "vmap_increment_nesting"),
+        (transforms, "grad_increment_nesting"),
+        (transforms, "jvp_increment_nesting"),
+    ]
+
+
+def eager_stance() -> tuple[Hook, object]:
+    """The setting under which `torch.compile` leaves functions as they are, and its value."""
+    from torch._dynamo import eval_frame
+
+    return (eval_frame, "_stance"), eval_frame.DynamoStance("force_eager")

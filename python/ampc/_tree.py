@@ -1,36 +1,28 @@
 """Takes the tensors out of nested batches and extras, and puts them back."""
 
 import dataclasses
-import enum
-import numbers
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from ampc._errors import error_at_user_line
-
-# Everything about a nested value but its tensors: (kind, type, ...). It is hashable, so it can key a cache.
+# Everything about a nested value but its tensors: (kind, type, ...). It keys a cache if its leaves are hashable.
 Structure = tuple[Any, ...]
 
-_PLAIN = (type(None), numbers.Real, str, bytes, enum.Enum, torch.dtype, torch.device, range)
 _TENSOR: Structure = ("tensor", Tensor)
 
 
 def flatten(value: Any, tensors: list[Tensor]) -> Structure:
-    """Appends the value's tensors to `tensors`, and returns the rest."""
+    """Appends the value's tensors to `tensors`, and returns the rest. Objects of other kinds stay whole."""
     if isinstance(value, Tensor):
         tensors.append(value)
         return _TENSOR
     kind = type(value)
+    # Its constructor reads its tensors.
     if kind is PackedSequence:
-        raise error_at_user_line(
-            "a PackedSequence cannot enter or leave compiled code, as its size depends on the data. "
-            "Pass the padded tensor and the lengths, and pack and pad them within"
-        )
+        return ("plain", kind, value)
     if isinstance(value, tuple | list):
         return ("sequence", kind, *[flatten(item, tensors) for item in value])
     if isinstance(value, float):
@@ -41,12 +33,7 @@ def flatten(value: Any, tensors: list[Tensor]) -> Structure:
         return ("dataclass", kind, *[(name, flatten(getattr(value, name), tensors)) for name in names])
     if isinstance(value, Mapping):
         return ("mapping", kind, *[(key, flatten(item, tensors)) for key, item in value.items()])
-    if isinstance(value, _PLAIN) or callable(value):
-        return ("plain", kind, value)
-    raise error_at_user_line(
-        f"a batch or its extras cannot hold a {kind.__module__}.{kind.__qualname__}; "
-        "use tensors, numbers and strings, in tuples, lists, mappings or dataclasses"
-    )
+    return ("plain", kind, value)
 
 
 def tensor_paths(structure: Structure, root: str) -> list[str]:

@@ -86,9 +86,9 @@ def new_log() -> deque[Overflow]:
 
 
 class Triage:
-    def __init__(self, log: deque[Overflow], remedies: Remedies, may_repair: bool) -> None:
+    def __init__(self, log: deque[Overflow], remedies: Remedies, may_repair: bool, is_quiet: bool = False) -> None:
         self.log, self.repairs = log, Repairs()
-        self._remedies, self._may_repair = remedies, may_repair
+        self.remedies, self._may_repair, self._is_quiet = remedies, may_repair, is_quiet
         self._allowances: dict[tuple[bool | None, ...], _Allowance] = {}
         self._logged: set[tuple[object, ...]] = set()
 
@@ -142,12 +142,14 @@ class Triage:
     def _remedy(self, case: Case, finding: Finding) -> str:
         if _needs_repair(case, finding):
             obstacle = "widening did not help" if self._may_repair else "repair=False keeps it from being widened"
-            return f"{self._remedies.otherwise}; {obstacle}"
+            return f"{self.remedies.otherwise}; {obstacle}"
         blames_scale = case.in_gradient and finding.cause is not Cause.FP32 and not case.is_at_floor
-        return self._remedies.overflowed_gradient if blames_scale else self._remedies.otherwise
+        return self.remedies.overflowed_gradient if blames_scale else self.remedies.otherwise
 
     def report(self, ruling: Ruling) -> None:
         """Warns of each repair, and logs each other place once. A lower scale is routine, and is not mentioned."""
+        if self._is_quiet:
+            return
         first, *others = ruling.events
         key = first.cause, first.op, first.name, first.source
         if ruling.is_repaired:
@@ -157,7 +159,7 @@ class Triage:
             warnings.warn_explicit(f"{first}{also}", OverflowWarning, *user_line())
         elif key not in self._logged and (first.cause, first.remedy) != (
             Cause.GRADIENT,
-            self._remedies.overflowed_gradient,
+            self.remedies.overflowed_gradient,
         ):
             self._logged.add(key)
             # Not a warning, which a run that turns those into errors would die of at its first bad batch.

@@ -34,7 +34,7 @@ def pytorch_step(
     """With `inductor` options or another `backend`, the model and its loss go through torch.compile."""
     model, batch, loss_fn = workload.model, workload.batch, workload.loss_fn
     if backend is None and any(isinstance(module, nn.Conv2d) for module in model.modules()):
-        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        model.to(memory_format=torch.channels_last)
         batch = tuple(x.contiguous(memory_format=torch.channels_last) if x.dim() == 4 else x for x in batch)
     parameters = list(model.parameters())
     # Inductor fuses the clip into the update only if it can see the optimizer's arithmetic.

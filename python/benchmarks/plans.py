@@ -3,12 +3,9 @@
 It needs no GPU, and times nothing.
 """
 
-import torch
-
 import ampc
-from ampc import _runtime, _tree
-from ampc._capture.symbols import Symbols
-from ampc._plans import shapes_of
+from ampc import _runtime
+from ampc._standalone import exported_module
 from benchmarks.others import build
 from benchmarks.results import markdown
 from benchmarks.workloads import WORKLOADS
@@ -18,16 +15,16 @@ def source_of(name: str, size: str) -> str:
     workload = build(name, size, 0.1, "cpu")
     optimizer = workload.make_optimizer(workload.model.parameters())
     step = ampc.compile_step(workload.loss_fn, workload.model, optimizer, max_grad_norm=workload.max_grad_norm)
-    tensors: list[torch.Tensor] = []
-    structure = _tree.flatten(workload.batch, tensors)
-    return step._capture(structure, tensors, Symbols(shapes_of(tensors)))[1]
+    return exported_module(step._loop, tuple(workload.batch))[0]
 
 
 def main() -> None:
     rows: list[tuple[str, ...]] = [("", "commands", "unfused", "GB moved", "unfused", "arena, GB", "unfused")]
     for name in WORKLOADS:
         source = source_of(name, "gpu")
-        plans = [_runtime.explain(source, f"target=sm_90 fusion={fuses}") for fuses in ("true", "false")]
+        plans = [
+            _runtime.explain(source, f"target=sm_90 weight-copies=false fusion={fuses}") for fuses in ("true", "false")
+        ]
         counts = [str(len(plan["commands"])) for plan in plans]
         moved = [sum(command["bytes"] for command in plan["commands"]) for plan in plans]
         arena = [

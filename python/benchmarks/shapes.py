@@ -51,14 +51,14 @@ def main() -> None:
             float(step(*batch).loss)
             marks.append(time.perf_counter())
         costs.append((marks[1] - marks[0]) - (marks[2] - marks[1]))
-        built.append(next(reversed(step._plans.plans.values())).program.kernel_counts.built)
+        built.append(next(reversed(step._loop.whole.plans.plans.values())).program.kernel_counts.built)
         memory.append(resident_mib())
 
     later = sorted(costs[2:])
     print(f"first shape {costs[0]:.2f} s, {built[0]} kernels built; second {costs[1]:.2f} s, {built[1]} built")
     print(f"{len(later)} later shapes: median {statistics.median(later):.2f} s, most {later[-1]:.2f} s")
     print(f"  {sum(cost > 0.5 for cost in later)} took over 0.5 s; {sum(map(bool, built[2:]))} built a kernel")
-    print(f"traces: {len(step._plans.traces)}")
+    print(f"traces: {len(step._loop.whole.plans.traces)}")
     print("resident MiB after each quarter:", *(f"{memory[len(memory) * n // 4 - 1]:.0f}" for n in (1, 2, 3, 4)))
 
 

@@ -4,7 +4,8 @@ import copy
 
 import pytest
 import torch
-from support import Weights, assert_identical, assert_same_weights, eager_step, sgd_step
+from eager_loop import assert_loops_agree
+from support import Weights, assert_identical, assert_same_weights, eager_step, mlp, sgd_step
 from torch import nn
 
 import ampc
@@ -56,21 +57,20 @@ def test_a_written_buffer_in_the_batch(device):
     assert_same_weights(model, twin)
 
 
-def test_views_of_a_written_buffer_are_refused(device):
-    model, x = two_layers(device), torch.randn(6, 8, device=device)
-    model.register_buffer("queue", torch.randn(64, 8, device=device))
-    view = model.queue[:]
-    by_argument = sgd_step(enqueue, model)
-    by_argument(x, view.clone())
-    before = copy.deepcopy(model.state_dict())
-    by_closure = sgd_step(lambda model, x, _: enqueue(model, x, view), model)
-    for step in (by_argument, by_closure):
-        with pytest.raises(ampc.Error, match="shares memory with the buffer queue"):
-            step(x, view)
-    model.register_buffer("alias", view, persistent=False)
-    with pytest.raises(ampc.Error, match=r"assigns to queue.*memory of its own"):
-        by_argument(x, view.clone())
-    assert_identical(model.state_dict(), before)
+@pytest.mark.filterwarnings("ignore::ampc.FallbackWarning")
+@pytest.mark.parametrize("is_registered", [False, True])
+@pytest.mark.parametrize("write", [enqueue, lambda m, x, view: (m.queue.add_(m(x).detach().mean()), m(view).mean())[1]])
+def test_views_of_a_written_buffer(write, is_registered, device):
+    def make_loop(make_step):
+        model, x = two_layers(device), torch.randn(6, 8).to(device)
+        model.register_buffer("queue", torch.randn(64, 8).to(device))
+        view = model.queue[:]
+        if is_registered:
+            model.register_buffer("alias", view)
+        step = make_step(write, model)
+        return [step(x, view).loss for _ in range(3)], view, model.state_dict()
+
+    assert_loops_agree(make_loop)
 
 
 @pytest.mark.parametrize("view", [torch.Tensor.detach, torch.t])
@@ -84,30 +84,88 @@ def test_a_frozen_alias_follows_its_weight(view, device):
     assert_identical(model[2].weight, view(model[0].weight))
 
 
-def test_trained_parameters_may_interleave_but_not_overlap():
-    model, memory = two_layers("cpu"), torch.randn(8, 16)
-    for first, second in [(memory[:4].view(8, 8), memory[1:5].view(8, 8)), (memory[:, :8], memory[:, 7:15])]:
-        model[0].weight.data, model[2].weight.data = first, second
-        with pytest.raises(ampc.Error, match=r"0\.weight and 2\.weight share memory"):
-            sgd_step(energy, model)
-    model[2].weight.data = memory[:, 8:]
-    assert sgd_step(energy, model, opt_level="O0").check(torch.randn(6, 8))
+@pytest.mark.parametrize("start", [0, 4, 8])
+def test_trained_parameters_may_interleave_and_overlap(start, recwarn):
+    def make_loop(make_step):
+        model, memory = two_layers("cpu"), torch.randn(8, 16)
+        model[0].weight.data, model[2].weight.data = memory[:, :8], memory[:, start : start + 8]
+        step = make_step(energy, model)
+        return [step(torch.randn(6, 8)).loss for _ in range(3)], memory
+
+    assert_loops_agree(make_loop)
+    warned = [str(each.message) for each in recwarn if each.category is ampc.FallbackWarning]
+    assert ["0.weight and 2.weight share memory" in text for text in warned] == [True] * (start < 8)
 
 
-def test_a_buffer_with_two_names(device):
-    def assigns(model, x):
-        model[0].count = model[0].count + 1
-        return energy(model, x + model[2].count)
+def test_weights_keep_their_layout(device):
+    def make_loop(make_step):
+        model = nn.Conv2d(3, 4, 3).to(device, memory_format=torch.channels_last)
+        view, step = model.weight.detach()[1], make_step(energy, model)
+        return [step(torch.randn(2, 3, 5, 5).to(device)).loss for _ in range(3)], view, model.weight.stride()
 
-    def writes(model, x):
-        model[0].count += 1
-        return energy(model, x + model[2].count)
+    assert_loops_agree(make_loop)
 
-    model, x, count = two_layers(device), torch.randn(6, 8, device=device), torch.zeros((), device=device)
-    for layer in model[::2]:
-        layer.register_buffer("count", count)
-    with pytest.raises(ampc.Error, match=r"assigns to 0\.count, whose tensor is also 2\.count"):
-        sgd_step(assigns, model)(x)
-    expected = energy(model, x + 1)
-    torch.testing.assert_close(sgd_step(writes, model, opt_level="O0")(x).loss, expected)
-    assert count == 1
+
+def assigns(model, x):
+    model[0].count = model[0].count + 1
+    return energy(model, x + model[2].count)
+
+
+def writes(model, x):
+    model[0].count += 1
+    return energy(model, x + model[2].count)
+
+
+@pytest.mark.parametrize("loss_fn", [assigns, writes])
+def test_a_buffer_with_two_names(loss_fn, device):
+    def make_loop(make_step):
+        model, x, count = two_layers(device), torch.randn(6, 8).to(device), torch.zeros((), device=device)
+        for layer in model[::2]:
+            layer.register_buffer("count", count)
+        step = make_step(loss_fn, model, fullgraph=True)
+        return [step(x).loss for _ in range(3)], count, model.state_dict()
+
+    assert_loops_agree(make_loop)
+
+
+def scale_in_place(model, x, _):
+    x.mul_(0.5)[:, 0] = 1
+    return model(x).square().mean()
+
+
+def carry_in_the_batch(model, x, other):
+    y = model(x + other)
+    other[:, :5] = y.detach()
+    return y.square().mean()
+
+
+def write_through_an_alias(model, x, other):
+    other.add_(1)
+    return model(x * other).square().mean()
+
+
+def write_a_copy(model, x, _):
+    x.contiguous().mul_(2)
+    x.reshape(-1).add_(1)
+    return model(x).square().mean()
+
+
+@pytest.mark.parametrize("loss_fn", [scale_in_place, carry_in_the_batch, write_through_an_alias, write_a_copy])
+@pytest.mark.parametrize(
+    "take",
+    [
+        lambda memory: (memory[:7], memory[7:]),
+        lambda memory: (memory[:7].t(), memory[7:].t()),
+        lambda memory: (memory[::2], memory[1::2]),
+        lambda memory: (memory[:7], memory[3:10]),
+        lambda memory: (memory[:7],) * 2,
+    ],
+)
+@pytest.mark.filterwarnings("ignore::ampc.FallbackWarning")
+def test_writes_to_the_batch(loss_fn, take, device):
+    def make_loop(make_step):
+        model, memory = mlp(device), torch.randn(14, 7).to(device)
+        step = make_step(loss_fn, model)
+        return [step(*take(memory)).loss for _ in range(3)], memory, model.state_dict()
+
+    assert_loops_agree(make_loop)

@@ -71,8 +71,8 @@ def test_an_exported_step_goes_on_as_it_would_have_in_python(data):
         step(*batch)
     step(*batches[0])
     step.export("exported")
-    state = trained("exported", "x.npy", "labels.npy", "--steps", 7, "--no-shuffle")
-    for index in range(7):
+    state = trained("exported", "x.npy", "labels.npy", "--steps", 8, "--no-shuffle")
+    for index in range(8):
         step(*batches[index % 4])
     assert_identical(weights_in(state, model), dict(model.state_dict()))
 

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from eager_loop import assert_loops_agree
 from support import assert_same_weights, classify, eager_step, make_batch, mlp, relative_error, sgd_step, spoiled
 from torch import nn
 
@@ -26,7 +27,7 @@ def test_modules_outside_the_model(device):
     for change in (head.train, head.eval, head.train, head.eval, lambda: head.append(nn.Tanh())):
         change()
         assert_follows(step, loss_fn, model, batch)
-    assert len(step._plans.traces) == 3
+    assert len(step._loop.whole.plans.traces) == 3
 
 
 def test_forward_hooks(device):
@@ -43,19 +44,24 @@ def test_forward_hooks(device):
         assert_follows(step, classify, model, batch)
 
 
-def test_hooks_that_cannot_be_called():
-    model, batch = mlp("cpu"), make_batch("cpu")
-    optimizer = torch.optim.SGD(model.parameters())
-    step = ampc.compile_step(classify, model, optimizer)
-    for register in (
-        model[0].weight.register_hook,
-        model[0].bias.register_post_accumulate_grad_hook,
-        model[4].register_full_backward_hook,
-        optimizer.register_step_pre_hook,
-    ):
-        assert not step(*batch).skipped
-        with register(print), pytest.raises(ampc.Error, match="hook, which a compiled step cannot call"):
+@pytest.mark.filterwarnings("ignore::ampc.FallbackWarning")
+def test_hooks_that_come_and_go(device):
+    def make_loop(make_step):
+        model, batch = mlp(device), make_batch(device)
+        optimizer = torch.optim.Adam(model.parameters(), 0.01)
+        step, seen = make_step(classify, model, optimizer), []
+        for register, hook in (
+            (model[0].weight.register_hook, lambda gradient: gradient.clamp(min=0)),
+            (model[0].bias.register_post_accumulate_grad_hook, lambda bias: seen.append(bias.grad.clone())),
+            (model[4].register_full_backward_hook, lambda _module, given, _found: (-given[0],)),
+            (optimizer.register_step_pre_hook, lambda *_: seen.append(model[4].bias.grad.clone())),
+        ):
             step(*batch)
+            with register(hook):
+                step(*batch)
+        return seen, model.state_dict()
+
+    assert_loops_agree(make_loop)
 
 
 @pytest.mark.parametrize("view", [torch.t, lambda weight: weight[:5]])
@@ -89,31 +95,46 @@ def test_an_eager_step_after_a_skipped_first_one(device):
 
 
 @pytest.mark.parametrize("opt_level", ["O2", "O3"])
-def test_check_reveals_a_stale_copy(opt_level, device):
+@pytest.mark.parametrize(
+    "double",
+    [
+        lambda weight: weight.data.mul_(2),
+        lambda weight: setattr(weight, "data", weight.data * 2),
+        lambda weight: weight.data.copy_(torch.from_numpy(weight.detach().cpu().numpy() * 2)),
+        lambda weight: weight.untyped_storage().copy_((weight.detach() * 2).untyped_storage()),
+    ],
+)
+def test_a_write_to_a_weight_is_seen_however_it_is_made(double, opt_level, device):
     model, batch = mlp(device), make_batch(device)
+    model[0].requires_grad_(False)
     step = sgd_step(classify, model, opt_level=opt_level)
-    step(*batch)
-    assert step.check(*batch)
-    model[4].weight.data.mul_(2)
-    report = step.check(*batch)
-    assert not report
-    assert "copy of 4.weight is out of date. Call step.refresh()" in str(report)
-    step.refresh()
-    assert step.check(*batch)
-    assert_follows(step, classify, model, batch, tolerance=0.03)
-
-
-def test_check_reveals_a_stale_program(device):
-    for name, value in [("factor", 3.0), ("shift", torch.ones((), device=device))]:
-        model, batch = mlp(device), make_batch(device)
-        model.factor, model.shift = 2.0, torch.zeros((), device=device)
-        step = sgd_step(lambda m, x, labels: classify(m, x + m.shift, labels) * m.factor, model, opt_level="O0")
+    for weight in (model[0].weight, model[4].weight):
         step(*batch)
-        assert step.check(*batch)
-        setattr(model, name, value)
-        report = step.check(*batch)
-        assert not report
-        assert "make a new step" in report.stale[0]
+        double(weight)
+        assert_follows(step, classify, model, batch, tolerance=0.01)
+
+
+def test_weights_that_move_to_shared_memory():
+    def make_loop(make_step):
+        model, batch = mlp("cpu", norm=True), make_batch("cpu")
+        optimizer = torch.optim.Adam(model.parameters(), 0.01)
+        step = make_step(classify, model, optimizer)
+        for share in (model.share_memory, lambda: optimizer.state[model[0].weight]["exp_avg"].share_memory_(), list):
+            step(*batch)
+            step(*batch)
+            share()
+        return model.state_dict()
+
+    assert_loops_agree(make_loop)
+
+
+def test_refresh_captures_afresh():
+    step, batch = sgd_step(classify, mlp("cpu"), lr=0.0), make_batch("cpu")
+    before = step(*batch).loss
+    (first,) = step._loop.whole.plans.traces
+    step.refresh()
+    assert step(*batch).loss == before
+    assert [trace is first for trace in step._loop.whole.plans.traces] == [False]
 
 
 def test_buffers_written_within_a_window(device):
@@ -159,7 +180,7 @@ def test_replaced_parameters_are_named():
     step = sgd_step(classify, model)
     step(*batch)
     model.load_state_dict(mlp("cpu").state_dict(), assign=True)
-    with pytest.raises(ampc.Error, match=r"reads 0\.weight, which the optimizer does not hold.*assign=True"):
+    with pytest.raises(ampc.Error, match=r"the model holds none of them.*assign=True"):
         step(*batch)
 
 

@@ -17,6 +17,7 @@ import ranks
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from eager_loop import EagerStep
 from support import (
     Weights,
     assert_identical,
@@ -190,7 +191,7 @@ def test_both_make_the_repair_that_one_needs(on_both):
 def drops_its_step(_rank, device):
     step = together(classify, mlp(device))
     assert not step(*make_batch(device)).skipped
-    trainer = weakref.ref(step._session.trainer)
+    trainer = weakref.ref(step._loop.model.session.trainer)
     gc.collect()
     gc.disable()
     try:
@@ -336,15 +337,76 @@ def disagreeing(rank, device):
     model = Weights(torch.zeros(3, device=device), torch.zeros(3, device=device))
     with pytest.raises(ampc.Error, match="gave compile_step different options"):
         together(dot, model, accumulate=1 + rank)
-    step = together(lambda model, x, which: (model.w[which] * x).sum(), model)
-    with pytest.raises(ampc.Error, match="must take the same path through the model"):
-        step(torch.ones(3, device=device), rank)
-    step(torch.ones(3, device=device), 1)
+    together(dot, model)(torch.ones(3, device=device))
     return [weight.tolist() for weight in model.w]
 
 
 def test_ranks_that_do_not_line_up_are_told_so_and_lose_nothing(on_both):
-    assert on_both(disagreeing)[0] == [[0, 0, 0], pytest.approx([-0.1] * 3)]
+    assert on_both(disagreeing)[0] == [pytest.approx([-0.1] * 3), [0, 0, 0]]
+
+
+def through_a_head(model, way, x, labels):
+    hidden = model.trunk(x)
+    if way == "reads":
+        hidden = hidden / hidden.abs().max().item()
+    return classify(model.second if way == "second" else model.first, hidden * model.gain, labels)
+
+
+def with_heads(device):
+    torch.manual_seed(0)
+    model = nn.ModuleDict({"trunk": nn.Linear(7, 7), "first": mlp("cpu"), "second": mlp("cpu")})
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, 0.9, weight_decay=0.1)
+    model.gain = nn.Parameter(torch.ones(7))
+    pairs = ["first first", "first second", "reads first", "second second", "second second", "first first"]
+    calls = [[(way, *(x.to(device) for x in make_batch("cpu"))) for way in pair.split()] for pair in pairs]
+    return model.to(device), optimizer, calls
+
+
+def on_their_own_paths(rank, device, accumulate):
+    model, optimizer, calls = with_heads(device)
+    options = {"opt_level": "O0", "accumulate": accumulate, "max_grad_norm": 0.5, "process_group": dist.group.WORLD}
+    step = ampc.compile_step(through_a_head, model, optimizer, **options)
+    with pytest.warns(ampc.FallbackWarning, match="different paths"):
+        assert not any(step(*pair[rank]).skipped for pair in calls)
+    step.flush()
+    return model.state_dict(), model.gain.grad
+
+
+@pytest.mark.parametrize("accumulate", [1, 2, 4])
+def test_ranks_may_take_different_paths(accumulate, on_both):
+    first, second = on_both(on_their_own_paths, accumulate)
+    assert_identical(first, second)
+    model, optimizer, calls = with_heads("cpu")
+    eager = EagerStep(through_a_head, model, optimizer, accumulate=2 * accumulate, max_grad_norm=0.5)
+    for batch in itertools.chain(*calls):
+        eager(*batch)
+    eager.flush()
+    torch.testing.assert_close(first, (model.state_dict(), model.gain.grad), rtol=1e-4, atol=1e-5, check_device=False)
+
+
+def in_pieces(model, x, labels, reads):
+    hidden = model[0](x)
+    return F.cross_entropy(model[1:](hidden if not reads or hidden.sum().item() < 1e9 else None), labels)
+
+
+def normed_in_pieces(rank, device, batches):
+    torch.manual_seed(0)
+    model = nn.SyncBatchNorm.convert_sync_batchnorm(mlp("cpu", norm=True)).to(device)
+    step = together(in_pieces, model, opt_level="O0")
+    batch = [x.to(device) for x in batches[rank]]
+    with pytest.warns(ampc.FallbackWarning):
+        assert not any(step(*batch, reads).skipped for reads in (True, rank == 0, False))
+    return model.state_dict()
+
+
+def test_sync_batch_norm_in_pieces(on_both):
+    model, batches = mlp("cpu", norm=True), [make_batch("cpu") for _ in range(2)]
+    for _ in range(3):
+        eager_step(
+            classify, model, torch.optim.SGD(model.parameters(), 0.1), map(torch.cat, zip(*batches, strict=True))
+        )
+    for found in on_both(normed_in_pieces, batches):
+        torch.testing.assert_close(found, model.state_dict(), rtol=1e-4, atol=1e-5, check_device=False)
 
 
 def drifting(rank, device):

@@ -19,10 +19,9 @@ class Reverse(torch.autograd.Function):
         return -gradient
 
 
-OUTSIDE = torch.zeros(())
 SCRIPT = torch.jit.CompilationUnit("def swish(x):\n  return x * torch.sigmoid(x)\n")
 
-# Each is given the model and its output.
+# What `fullgraph=True` refuses. Each is given the model and its output.
 CAPTURES = [
     (lambda m, y: torch.linalg.svdvals(y).sum(), r"does not support aten.linalg_svdvals"),
     (lambda m, y: y.lgamma().sum(), r"does not support aten.lgamma"),
@@ -30,9 +29,8 @@ CAPTURES = [
     (lambda m, y: (y * 1j).abs().sum(), "complex"),
     (lambda m, y: y.sum() if y.mean() > 0 else y.mean(), "data-dependent branch"),
     (lambda m, y: y.sum() / y.max().item(), "data-dependent branch"),
-    (lambda m, y: y.sum() * y.detach().numpy().sum(), "data-dependent branch"),
+    (lambda m, y: y.sum() * y.detach().numpy().sum(), "numpy needs the values"),
     (lambda m, y: y.sum() * torch.tensor([y[0, 0], 1.0]).sum(), "data-dependent branch"),
-    (lambda m, y: y.sum() if torch.rand(()) < 0.5 else y.mean(), "data-dependent branch"),
     (lambda m, y: y[y > 0].sum(), "data-dependent shape"),
     (lambda m, y: y.masked_select(y > 0).sum(), "data-dependent shape"),
     (lambda m, y: Reverse.apply(y).sum(), "custom autograd function Reverse"),
@@ -40,16 +38,15 @@ CAPTURES = [
     (lambda m, y: SCRIPT.swish(y).sum(), "TorchScript"),
     (lambda m, y: y.register_hook(print), "register_hook"),
     (lambda m, y: torch.autograd.grad(y.sum(), y), "torch.autograd.grad"),
-    (lambda m, y: m[4].bias.data.zero_(), "parameter 4.bias"),
-    (lambda m, y: setattr(m[4].bias, "data", y[0]), "Tensor.data"),
-    (lambda m, y: OUTSIDE.add_(1), "from outside the step"),
+    (lambda m, y: m[4].bias.data.zero_(), "a write to a parameter"),
+    (lambda m, y: y.sum().backward(), "a backward pass within"),
 ]
 
 
 def assert_refused(loss_fn, message, device, batch=None, error=ampc.Error):
     model, batch = mlp(device, dropout=0.5, norm=True), batch or make_batch(device)
     optimizer = torch.optim.Adam(model.parameters())
-    step = ampc.compile_step(loss_fn, model, optimizer)
+    step = ampc.compile_step(loss_fn, model, optimizer, fullgraph=True)
     before = training_state(model, optimizer), torch.get_rng_state()
     with pytest.raises(error, match=message):
         step(*batch)
@@ -70,7 +67,6 @@ def test_capture(function, message, device):
         (lambda m, x, labels: m(x), r"one float.*\(9, 5\)"),
         (lambda m, x, labels: {"loss": m(x).sum()}, "gave a dict"),
         (lambda m, x, labels: m(x).sum().detach(), "does not depend on any parameter"),
-        (lambda m, x, labels: (m(x).sum(), object()), "cannot hold a builtins.object"),
     ],
 )
 def test_results(loss_fn, message, device):
@@ -79,9 +75,8 @@ def test_results(loss_fn, message, device):
 
 def test_batches(device):
     x, labels = make_batch(device)
-    assert_refused(classify, "cannot hold a builtins.set", device, (x, {1}))
-    assert_refused(classify, "batch is on meta", device, (x.to("meta"), labels))
     assert_refused(classify, "grad_fn", device, (x.clone().requires_grad_() * 2, labels))
+    assert_refused(classify, "meta", device, (x.to("meta"), labels), error=RuntimeError)
     assert_refused(classify, "dense", device, (x.to_sparse(), labels))
     assert_refused(classify, "9.*6|6.*7", device, (x[:, :6], labels), error=RuntimeError)
 
@@ -122,13 +117,15 @@ def test_optimizers_and_schedulers():
     assert not ampc.compile_step(classify, model, optimizer)(*make_batch("cpu")).skipped
     for refused, scheduler, message in [
         (torch.optim.Adagrad(model.parameters()), None, r"test_errors.py:\d+: .*optimizer Adagrad"),
-        (Overrides(model.parameters()), None, "Overrides, because it overrides SGD.step"),
+        (Overrides(model.parameters()), None, "Overrides overrides SGD.step"),
         (hooked, None, "hook"),
         (optimizer, torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer), "needs a metric"),
         (optimizer, torch.optim.lr_scheduler.StepLR(hooked, 1), "this step's optimizer"),
     ]:
         with pytest.raises(ampc.Error, match=message):
-            ampc.compile_step(classify, model, refused, scheduler=scheduler)
+            ampc.compile_step(classify, model, refused, scheduler=scheduler, fullgraph=True)
+    with pytest.raises(ampc.Error, match=r"LBFGS .* cannot accumulate"):
+        ampc.compile_step(classify, model, torch.optim.LBFGS(model.parameters()), accumulate=2)
 
 
 @pytest.mark.parametrize(
@@ -140,6 +137,7 @@ def test_optimizers_and_schedulers():
         {"loss_scale": 0},
         {"loss_scale": float("inf")},
         {"max_grad_norm": float("nan")},
+        {"fullgraph": "yes"},
         {"accumulate": 0},
         {"accumulate": 2.5},
         {"precision": {"head": torch.float32}},
@@ -158,7 +156,7 @@ def test_loss_scale_arguments(options):
 
 
 def test_models():
-    hooked, overlapping = mlp("cpu"), nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
+    hooked, overlapping = mlp("cpu"), nn.Sequential(nn.Linear(7, 7), nn.Linear(7, 7))
     hooked[0].bias.register_hook(print)
     overlapping[1].weight.data = overlapping[0].weight.data
     for model, message in [
@@ -170,30 +168,30 @@ def test_models():
         (overlapping, "share memory"),
     ]:
         with pytest.raises(ampc.Error, match=message):
-            sgd_step(classify, model)
+            sgd_step(classify, model, fullgraph=True)(*make_batch("cpu"))
 
 
-def test_state_in_a_plain_attribute(device):
+@pytest.mark.parametrize(
+    ("use", "message"),
+    [
+        (lambda model, y: setattr(model, "carry", model.carry + y.detach()), "assigns to carry"),
+        (lambda model, y: model.carry.add_(y.detach()), "writes to a tensor from outside the batch"),
+        (lambda model, y: model.carry if y.sum() > 0 else None, "data-dependent branch"),
+    ],
+)
+def test_an_export_needs_no_python(use, message, tmp_path):
     def loss_fn(model, x):
-        model.carry = model(x).mean(0) + model.carry
-        return model.carry.sum()
+        y = model(x).mean(0)
+        use(model, y)
+        return y.sum()
 
-    model = mlp(device)
-    model.carry = carry = torch.zeros(5, device=device)
-    with pytest.raises(ampc.Error, match=rf"test_errors.py:{loss_fn.__code__.co_firstlineno + 1}: .*to carry.*buffer"):
-        sgd_step(loss_fn, model)(make_batch(device)[0])
+    model = mlp("cpu")
+    model.carry = carry = torch.zeros(5)
+    with pytest.raises(ampc.Error, match=rf"test_errors.py:\d+: .*{message}.*must be one program"):
+        sgd_step(loss_fn, model).export(tmp_path, make_batch("cpu")[0])
     assert model.carry is carry
-
-
-def test_freezing_within_an_accumulation_window(device):
-    model, batch = mlp(device), make_batch(device)
-    step = sgd_step(classify, model, accumulate=2)
-    step(*batch)
-    model[0].requires_grad_(False)
-    with pytest.raises(ampc.Error, match="accumulation window"):
-        step(*batch)
-    model[0].requires_grad_(True)
-    assert step(*batch).grad_norm > 0
+    assert not carry.any()
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_fault_in_a_package_names_the_users_line_too(device):

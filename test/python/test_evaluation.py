@@ -57,8 +57,21 @@ def test_replaced_weights_and_pinned_modules(device):
 def test_errors_name_the_line():
     with pytest.raises(ampc.Error, match=r"test_evaluation.py:\d+: .*torch.nn.Module"):
         ampc.compile_forward(classify, mlp("cpu"))
-    with pytest.raises(ampc.Error, match=r"test_evaluation.py:\d+: a data-dependent"):
-        ampc.compile_forward(mlp("cpu"), lambda model, x: model(x).sum().item())(torch.randn(2, 7))
+
+
+def test_python_runs_in_every_call_and_may_read_values(device, recwarn):
+    def predict(model, x):
+        y = model(x) * model.gain
+        return {"best": y[y > y.mean()], "mean": y.mean().item()}
+
+    model, x = mlp(device), make_batch(device)[0]
+    compiled = ampc.compile_forward(model, predict, opt_level="O0")
+    for model.gain in (1.0, -2.0, 3.0):
+        model[0].weight.data.mul_(1.1)
+        with torch.no_grad():
+            torch.testing.assert_close(compiled(x), predict(model, x), rtol=1e-4, atol=1e-5)
+    (warning,) = recwarn
+    assert f"test_evaluation.py:{predict.__code__.co_firstlineno + 2}: a data-dependent shape" in str(warning.message)
 
 
 @pytest.mark.filterwarnings("error::ampc.FallbackWarning")

@@ -44,7 +44,7 @@ def test_the_text_has_types_kernels_and_memory(device, capsys):
     ]
     weights = 4 * (7 * 13 + 13 + 13 * 5 + 5)
     sizes = {part.part: (part.bytes, part.fp32_bytes) for part in report.memory}
-    assert (sizes["weights"], sizes["16-bit weights"]) == ((weights, weights), (2 * 7 * 13, 0))
+    assert (sizes["weights"], sizes["16-bit weights"]) == ((weights, weights), (0, 0))
 
 
 def test_activations_take_less_memory_than_in_fp32():
@@ -94,3 +94,18 @@ def test_before_the_first_call():
         step.explain()
     step.check(*make_batch("cpu"))
     assert "No batch was profiled" in step.explain(quiet=True)._repr_html_()
+
+
+@pytest.mark.filterwarnings("ignore::ampc.FallbackWarning")
+@pytest.mark.parametrize("way", ["compile_forward", "torch.compile"])
+def test_the_compiled_share_of_other_ways_in(way):
+    def predict(model, x):
+        return model(x).double() @ table
+
+    model, table = torch.nn.Linear(4, 6), torch.randn(6, 12, dtype=torch.float64)
+    if way == "compile_forward":
+        compiled, arguments = ampc.compile_forward(model, predict), []
+    else:
+        compiled, arguments = torch.compile(predict, backend="ampc", options={"opt_level": "O2"}), [model]
+    for _ in range(2):
+        assert ampc.explain(compiled, *arguments, torch.randn(5, 4), quiet=True).compiled_share == 0.25

@@ -24,7 +24,7 @@ class Twin:
 
     def __init__(self, model):
         self._model, self.model = model, copy.deepcopy(model)
-        self._start = self._latest = self._floats(model)
+        self._start, self._latest = self._floats(model), copy.deepcopy(list(model.parameters()))
         self._updates = 0
 
     @staticmethod
@@ -32,8 +32,8 @@ class Twin:
         return {name: x.clone() for name, x in model.state_dict().items() if x.is_floating_point()}
 
     def is_behind(self):
-        before, self._latest = self._latest, self._floats(self._model)
-        has_moved = any(not torch.equal(self._latest[name], before[name]) for name in before)
+        before, self._latest = self._latest, copy.deepcopy(list(self._model.parameters()))
+        has_moved = not all(map(torch.equal, self._latest, before))
         self._updates += has_moved
         return has_moved
 

@@ -204,7 +204,7 @@ def hidden_branch(model, x, sizes):
 
 
 def blind_row(model, x, sizes):
-    scores = model(x).masked_fill(sizes == 0, -torch.inf)
+    scores = model(x) + torch.zeros_like(sizes).masked_fill(sizes == 0, -torch.inf)
     return (scores.softmax(-1) * x[:, :5]).mean()
 
 
@@ -322,7 +322,7 @@ def test_a_frozen_packed_layer_is_checked_but_not_its_padding(device):
 def test_the_replay_has_the_same_random_numbers(device):
     def loss_fn(model, x):
         kept = F.dropout(torch.ones_like(x), 0.5)
-        return model(x).mean() + (kept.sum() - 2).abs().log()
+        return model(x).mean() * (kept.sum() - 2).abs().log()
 
     step = sgd_step(loss_fn, nn.Linear(2, 2).to(device))
     skipped = [index for index in range(12) if step(torch.ones(1, 2, device=device)).skipped]

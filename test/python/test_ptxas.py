@@ -10,9 +10,7 @@ import pytest
 import torch
 
 import ampc
-from ampc import _tree
-from ampc._capture.symbols import Symbols
-from ampc._plans import shapes_of
+from ampc._standalone import exported_module
 from benchmarks.workloads import WORKLOADS, gpt
 
 TOOLS = Path(__file__).parents[2] / "build" / "bin"
@@ -26,12 +24,12 @@ def run(*command, text=""):
 
 @functools.cache
 def source_of(size, dtype):
-    workload, tensors = gpt(size, dropout=0.1), []
+    workload = gpt(size, dropout=0.1)
     optimizer = workload.make_optimizer(workload.model.parameters())
     step = ampc.compile_step(
         workload.loss_fn, workload.model, optimizer, dtype=dtype, max_grad_norm=workload.max_grad_norm
     )
-    return step._capture(_tree.flatten(workload.batch, tensors), tensors, Symbols(shapes_of(workload.batch)))[1]
+    return exported_module(step._loop, workload.batch)[0]
 
 
 def compile_gpt(size, dtype, options):
@@ -50,13 +48,15 @@ def test_no_kernel_spills(size, target, dtype, tmp_path):
 @pytest.mark.skipif(not shutil.which("ptxas"), reason="needs ptxas")
 @pytest.mark.parametrize("name", ["text", "acoustic", "detector", "parser"])
 def test_the_other_workloads_with_sizes_that_vary(name, tmp_path):
-    workload, tensors = WORKLOADS[name]("cpu", dropout=0.1), []
+    workload = WORKLOADS[name]("cpu", dropout=0.1)
     step = ampc.compile_step(workload.loss_fn, workload.model, workload.make_optimizer(workload.model.parameters()))
-    structure, shapes = _tree.flatten(workload.batch, tensors), shapes_of(workload.batch)
     open_dims = 1 if name == "detector" else 3 if name == "parser" else 2
-    symbols = Symbols(shapes, [(i, dim) for i, shape in enumerate(shapes) for dim in range(len(shape))[:open_dims]])
-    source = step._capture(structure, tensors, symbols)[1]
-    options = f"--amp-pipeline=target=sm_90{symbols.conditions().option(shapes)}"
+    for tensor in workload.batch:
+        torch._dynamo.maybe_mark_dynamic(tensor, list(range(tensor.dim()))[:open_dims])
+    step._planned(workload.batch, "")
+    source, sizes = step._loop.whole.latest
+    assert sizes
+    options = f"--amp-pipeline=target=sm_90{sizes}"
     spills = spills_of(run(TOOLS / "amp-opt", options, text=source).stdout, "sm_90", tmp_path)
     # A known limit, which docs/kernels.md states.
     assert len(spills) <= (5 if name == "detector" else 0), spills

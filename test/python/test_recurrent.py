@@ -2,12 +2,11 @@
 
 import pytest
 import torch
-from support import DTYPES, assert_identical, compiled_gradients, eager_gradients, relative_error, sgd_step
+from eager_loop import assert_loops_agree
+from support import DTYPES, compiled_gradients, eager_gradients, relative_error, sgd_step
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 from torch.utils._pytree import tree_leaves
-
-import ampc
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
 LAYERS = {
@@ -103,30 +102,37 @@ def test_the_program_does_not_grow_with_the_length():
 def test_padding_beyond_the_longest_sequence(device):
     model, batch = nn.GRU(5, 4).to(device), [torch.randn(6, 2, 5, device=device), torch.tensor([3, 4])]
     assert_as_eager(lambda *arguments: packed(*arguments, total_length=8), model, batch)
-    before, step = [weight.clone() for weight in model.parameters()], sgd_step(packed, model)
-    with pytest.raises(ampc.Error, match=r"test_recurrent.py:\d+.*Pass it total_length"):
-        step(*batch), step.state_dict()
-    assert_identical(list(model.parameters()), before)
+    assert_as_eager(packed, model, batch)
 
 
+@pytest.mark.filterwarnings("ignore::ampc.FallbackWarning")
 @pytest.mark.parametrize(
-    ("use", "message"),
+    "use",
     [
-        (lambda model, sequence: model(sequence)[0].data.mean(), "mean on the data of a PackedSequence"),
-        (lambda model, sequence: model(sequence)[1].sum() / sequence.data.size(0), "does not count tokens"),
-        (lambda model, sequence: model(sequence)[1].sum() / sequence.data.shape[0], "does not count tokens"),
-        (lambda model, sequence: model(sequence)[1].sum() / len(sequence.data), "does not count tokens"),
-        (lambda model, sequence: model(sequence)[1].sum() / len(sequence.batch_sizes), "batch_sizes has another"),
-        (lambda model, sequence: (model(sequence)[1].sum(), sequence.data), "cannot return packed data"),
+        lambda model, sequence: model(sequence)[0].data.mean(),
+        lambda model, sequence: model(sequence)[1].sum() / sequence.data.size(0),
+        lambda model, sequence: model(sequence)[1].sum() / len(sequence.batch_sizes),
+        lambda model, sequence: (model(sequence)[1].sum(), sequence.data),
+        lambda model, sequence: (model(sequence)[1].sum(), model(sequence)[0]),
     ],
 )
-def test_padding_never_passes_for_data(use, message):
-    step = sgd_step(lambda model, x, lengths: use(model, pack_padded_sequence(x, lengths)), nn.GRU(5, 4))
-    with pytest.raises(ampc.Error, match=rf"test_recurrent.py:\d+:.*{message}"):
-        step(torch.randn(4, 2, 5), torch.tensor([3, 1]))
+def test_padding_never_passes_for_data(use, device):
+    def make_loop(make_step):
+        model = nn.GRU(5, 4).to(device)
+        step = make_step(lambda model, x, lengths: use(model, pack_padded_sequence(x, lengths)), model)
+        results = [step(torch.randn(4, 2, 5).to(device), torch.tensor(n)) for n in ([3, 1], [4, 2], [2, 2])]
+        return [(result.loss, result.extras) for result in results], model.state_dict()
+
+    assert_loops_agree(make_loop)
 
 
-def test_a_sequence_that_is_packed_outside_the_step():
-    step = sgd_step(lambda model, sequence: model(sequence)[1].sum(), nn.GRU(5, 4))
-    with pytest.raises(ampc.Error, match="Pass the padded tensor and the lengths"):
-        step(pack_padded_sequence(torch.randn(3, 2, 5), torch.tensor([3, 1])))
+@pytest.mark.filterwarnings("ignore::ampc.FallbackWarning")
+def test_a_sequence_that_is_packed_outside_the_step(device):
+    def make_loop(make_step):
+        model = nn.GRU(5, 4).to(device)
+        step = make_step(lambda model, sequence: model(sequence)[1].sum(), model)
+        for lengths in ([3, 1], [2, 2]):
+            step(pack_padded_sequence(torch.randn(3, 2, 5).to(device), torch.tensor(lengths)))
+        return model.state_dict()
+
+    assert_loops_agree(make_loop)

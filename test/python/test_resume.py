@@ -27,7 +27,7 @@ class Run:
         )
         if defers:
             # As on a GPU, where a call returns before its verdict is known.
-            self.step._session.trainer.is_asynchronous = True
+            self.step._loop.model.session.trainer.is_asynchronous = True
 
     def train(self, batches):
         results = [self.step(*batch) for batch in batches]
@@ -102,7 +102,7 @@ def test_bad_state_changes_nothing(batches, device):
     for state, message in [
         (run.optimizer.state_dict(), "does not come from"),
         (None, "does not come from"),
-        (good | {"version": 3}, "version 3"),
+        (good | {"version": 4}, "version 4"),
         (good | {"controls": {}}, "incomplete"),
         (good | {"accumulate": 3}, "accumulate=2"),
         (with_control("other.weight:accumulated", torch.zeros(3)), "other.weight"),

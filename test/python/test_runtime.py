@@ -40,7 +40,7 @@ def test_changing_shapes_binds_nothing_again(device, monkeypatch):
     batches = [make_batch(device, rows) for rows in (9, 5)]
     for batch in batches:
         step(*batch)
-    monkeypatch.setattr(step._session, "prepare", None)
+    monkeypatch.setattr(step._loop.model.session, "_load", None)
     assert not any(step(*batch).skipped for batch in batches)
 
 

@@ -19,7 +19,7 @@ from benchmarks.workloads import WORKLOADS
 
 
 def latest_program(step):
-    return next(reversed(step._plans.plans.values())).program
+    return next(reversed(step._loop.whole.plans.plans.values())).program
 
 
 def follow(loss_fn, model, batches, tolerance=1e-4, opt_level="O0"):
@@ -36,7 +36,7 @@ def follow(loss_fn, model, batches, tolerance=1e-4, opt_level="O0"):
 
 def count_traces(*arguments):
     *_, step = follow(*arguments)
-    return len(step._plans.traces)
+    return len(step._loop.whole.plans.traces)
 
 
 @pytest.mark.parametrize(("opt_level", "tolerance"), [("O0", 1e-4), ("O2", 0.05)])
@@ -46,7 +46,7 @@ def test_new_shapes_need_no_trace_and_no_machine_code(name, opt_level, tolerance
     shapes = [(3, 9), (5, 43), (7, 45), (5, 47), (7, 49), (5, 51)]
     batches = [[x.to(device) for x in batch_of(workload, *shape)] for shape in shapes]
     steps = follow(workload.loss_fn, workload.model.to(device), batches, tolerance, opt_level)
-    counts = [(len(step._plans.traces), latest_program(step).kernel_counts.built) for step in steps]
+    counts = [(len(step._loop.whole.plans.traces), latest_program(step).kernel_counts.built) for step in steps]
     assert [traces for traces, _ in counts] == [1, 2, 2, 2, 2, 2]
     assert [built for _, built in counts[2:]].count(0) >= 2
 
@@ -156,9 +156,9 @@ def test_device_memory_is_flat_over_many_lengths(card, monkeypatch):
     held = []
     for length in range(202, 2, -1):
         step(torch.randn(length, 8))
-        held.append(sum(tensor.nbytes for tensor in step._session.trainer._pool._lent.values()))
+        held.append(sum(tensor.nbytes for tensor in step._loop.model.session.trainer._pool._lent.values()))
     assert max(held) == held[1]
-    assert len(step._plans.plans) == 8
+    assert len(step._loop.whole.plans.plans) == 8
 
 
 SCRIPT = """
@@ -167,7 +167,7 @@ torch.manual_seed(0)
 model = torch.nn.Linear(7, 5)
 step = ampc.compile_step(lambda m, x: m(x).tanh().mean(), model, torch.optim.Adam(model.parameters()))
 losses = [float(step(torch.randn(9, 7)).loss) for _ in range(2)]
-(plan,) = step._plans.plans.values()
+(plan,) = step._loop.whole.plans.plans.values()
 print(plan.program.kernel_counts.built, plan.program.kernel_counts.found_on_disk, losses[1])
 """
 

@@ -87,12 +87,12 @@ def test_programs_are_bounded_and_share_one_state(device, monkeypatch):
             eager_step(classify, twin, twin_optimizer, batch)
 
     train(3, 1, 3, 1, 5, 3, 1, 6)
-    assert len(step._plans.plans) == 2
+    assert len(step._loop.whole.plans.plans) == 2
     monkeypatch.setattr(_plans, "MAX_TRACES", 2)
     with pytest.warns(UserWarning, match="traced this more than 2 times"):
         train(1, 7, 3)
     assert_same_weights(model, twin)
-    assert len(step._plans.traces) == 2
+    assert len(step._loop.whole.plans.traces) == 2
 
 
 def test_modes_and_replaced_modules_are_followed(device):
@@ -162,7 +162,7 @@ def test_buffers_written_in_every_way(device):
         step(*batch)
         eager_step(classify, twin, twin_optimizer, batch)
     assert_same_weights(model, twin)
-    assert model.cache is None
+    assert torch.equal(model.cache, twin.cache)
 
 
 def test_autograd_notices_the_update(device):

@@ -60,9 +60,9 @@ def test_gradients_and_buffers(name):
     assert report, report
 
 
-def test_hooks_that_a_model_adds_on_its_first_call_are_undone():
+def test_hooks_that_a_model_adds_on_its_first_call_take_no_second_trace():
     loss_fn, model, batch = segformer()
     step = sgd_step(loss_fn, model)
     step(*batch), step(*batch)
-    assert len(step._plans.traces) == 1
-    assert not any(module._forward_hooks for module in model.modules())
+    assert len(step._loop.whole.plans.traces) == 1
+    assert any(module._forward_hooks for module in model.modules())

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException, FakeTensor
 from torch.overrides import TorchFunctionMode
 
 from ampc._capture.layers import gaussian_nll_loss
@@ -14,7 +13,7 @@ from ampc._capture.nested import map_tensors, tensors_in
 from ampc._capture.sites import data_dependence_error
 from ampc._capture.tracer import Tracer
 from ampc._errors import error_at_user_line
-from ampc._switches import WITHOUT_FAST_ATTENTION
+from ampc._torch_private import DataDependentOutputException, DynamicOutputShapeException, FakeTensor, below_autograd
 
 _DATA: Any = Tensor.data
 _REFUSED = {
@@ -37,10 +36,6 @@ def autocast_flag(device_type: str, enabled: bool) -> Iterator[None]:
         yield
     finally:
         torch.set_autocast_enabled(device_type, before)
-
-
-def without_fast_attention() -> contextlib.AbstractContextManager[None]:
-    return WITHOUT_FAST_ATTENTION
 
 
 class Calls(TorchFunctionMode):
@@ -77,7 +72,7 @@ class Calls(TorchFunctionMode):
             function = _REPLACED.get(function, function)
             # Below autograd, composite ops such as attention and cross-entropy reach the tracer whole. Inference
             # mode would do that too, but its tensors are refused by activation checkpointing, among others.
-            with torch._C._AutoDispatchBelowADInplaceOrView():
+            with below_autograd():
                 self._show_gradients(operands)
                 try:
                     result = function(*args, **options)

@@ -8,10 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from ampc import _tree
-from ampc._capture.calls import Calls, autocast_flag, without_fast_attention
+from ampc._capture.calls import Calls, autocast_flag
 from ampc._capture.memory import Block
-from ampc._capture.norms import cumulative_averages
-from ampc._capture.packing import Packing
 from ampc._capture.sites import Sites
 from ampc._capture.symbols import Symbols
 from ampc._capture.tracer import Tracer
@@ -19,6 +17,7 @@ from ampc._errors import UnsupportedError, error_at_user_line
 from ampc._ir.graph import Graph
 from ampc._ir.text import Shape
 from ampc._ir.value import Value, working_dtype
+from ampc._switches import WITHOUT_FAST_ATTENTION
 
 
 @dataclass(frozen=True)
@@ -36,19 +35,10 @@ class Results:
 
 
 class Recording:
-    def __init__(
-        self,
-        model: nn.Module,
-        device: torch.device,
-        pinned_globs: Iterable[str],
-        symbols: Symbols,
-        adopt: Callable[[Tensor], Block],
-    ) -> None:
-        self.graph = Graph()
-        self.sites = Sites(model, pinned_globs, device.type, self.call.__code__)
-        self.tracer = Tracer(self.graph, self.sites, adopt, symbols.environment)
-        self._model, self._device = model, device
-        self._packing = Packing()
+    def __init__(self, device: torch.device, symbols: Symbols, adopt: Callable[[Tensor], Block]) -> None:
+        self.graph, self._device = Graph(), device
+        sites = Sites(nn.Module(), (), device.type, self.call.__code__)
+        self.tracer = Tracer(self.graph, sites, adopt, symbols.environment)
 
     def argument(self, name: str, tensor: Tensor, shape: Shape, what: str, differentiable: bool = False) -> Value:
         if tensor.layout != torch.strided:
@@ -65,15 +55,8 @@ class Recording:
             raise error_at_user_line(f"the batch is on {tensor.device}, but the model is on {self._device}")
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        kind, averages = self._device.type, cumulative_averages(self._model.modules())
-        with (
-            autocast_flag(kind, True),
-            without_fast_attention(),
-            self.tracer,
-            Calls(self.tracer, kind),
-            self._packing,
-            averages,
-        ):
+        kind = self._device.type
+        with autocast_flag(kind, True), WITHOUT_FAST_ATTENTION, self.tracer, Calls(self.tracer, kind):
             try:
                 return function(*arguments)
             except RuntimeError:
@@ -84,8 +67,6 @@ class Recording:
     def results(self, nested: Any) -> tuple[Results, list[Value]]:
         tensors: list[Tensor] = []
         structure = _tree.flatten(nested, tensors)
-        for tensor in filter(self._packing.holds_padding, tensors):
-            raise self.tracer.error_at_birth(tensor, "ampc cannot return packed data. Call pad_packed_sequence")
         templates = [x.dtype if x.numel() else x for x in tensors]
         return Results(structure, templates), [self.tracer.read(x) for x in tensors if x.numel()]
 

@@ -14,6 +14,15 @@ from ampc._errors import Error, error_at_user_line, frames, own_line, user_line
 from ampc._ir.graph import Site
 
 _GIVEN_MODULE = ContextVar("module", default="")
+_GIVEN_SITE = ContextVar[Site | None]("site", default=None)
+DATA_DEPENDENT_SHAPE = (
+    "a data-dependent shape: the size of this result depends on the values in a tensor, as with a boolean index, "
+    "nonzero or unique. torch.where or a product with the mask would keep it fixed"
+)
+DATA_DEPENDENT_NUMBER = (
+    "a data-dependent branch or number: Python reads the value of a tensor here, as with if, item or tolist. "
+    "torch.where, or returning the tensor as an extra, would not need it"
+)
 
 
 @contextlib.contextmanager
@@ -24,6 +33,16 @@ def within_module(path: str) -> Iterator[None]:
         yield
     finally:
         _GIVEN_MODULE.reset(token)
+
+
+@contextlib.contextmanager
+def given_site(site: Site) -> Iterator[None]:
+    """Places the ops of a call that was recorded earlier, and whose frames are gone."""
+    token = _GIVEN_SITE.set(site)
+    try:
+        yield
+    finally:
+        _GIVEN_SITE.reset(token)
 
 
 def pinned_modules(model: nn.Module, globs: Iterable[str]) -> set[int]:
@@ -56,20 +75,13 @@ class Sites:
         self._pinned = pinned_modules(model, pinned_globs)
         self._device_type = device_type
         self._root = root
-        self._outside: dict[int, nn.Module] = {}
         # The lines of the user's own that led to each line of an installed package.
         self.origins: dict[str, set[str]] = defaultdict(set)
 
-    def outside_modules(self) -> list[nn.Module]:
-        """The modules that have run, or are within one that has, and are not part of the model."""
-        built = [module for module in self._outside.values() if hasattr(module, "_modules")]
-        found = {id(inner): inner for module in built for inner in module.modules()}
-        return [module for identity, module in found.items() if identity not in self._paths]
-
     def current(self) -> Site:
-        running = {id(module): module for module in _running_modules(self._root)}
-        self._outside.update((identity, module) for identity, module in running.items() if identity not in self._paths)
-        module = next((identity for identity in running if identity in self._paths), None)
+        if given := _GIVEN_SITE.get():
+            return given
+        module = next((id(module) for module in _running_modules(self._root) if id(module) in self._paths), None)
         place, own = user_line(), own_line()
         if own != place:
             self.origins[f"{place[0]}:{place[1]}"].add(f"{own[0]}:{own[1]}")
@@ -78,24 +90,5 @@ class Sites:
         return Site(path, *place, pinned, torch.is_grad_enabled())
 
 
-def refuse_custom_function() -> None:
-    """The forward of an autograd.Function runs with gradients off, and must not be taken for a no_grad region."""
-    apply = vars(torch.autograd.Function)["apply"].__func__.__code__
-    for frame in frames():
-        if frame.f_code is apply:
-            raise error_at_user_line(
-                f"ampc does not support the custom autograd function {frame.f_locals['cls'].__name__}, "
-                "because the compiler derives the backward pass itself"
-            )
-
-
 def data_dependence_error(shape: bool) -> Error:
-    if shape:
-        return error_at_user_line(
-            "a data-dependent shape: the size of this result depends on the values in a tensor, as with a boolean "
-            "index, nonzero or unique. Keep the size fixed, with torch.where or by multiplying with the mask"
-        )
-    return error_at_user_line(
-        "a data-dependent branch or number: Python reads the value of a tensor here (if, while, item, float, tolist), "
-        "but a step is captured once and then run for every batch. Use torch.where, or return the tensor as an extra"
-    )
+    return error_at_user_line(DATA_DEPENDENT_SHAPE if shape else DATA_DEPENDENT_NUMBER)

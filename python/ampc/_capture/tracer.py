@@ -6,9 +6,8 @@ tensor, with a `Value` behind it. Any other is a constant, and is computed for r
 
 import contextlib
 import dataclasses
-import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
 import torch
@@ -20,6 +19,7 @@ from ampc._capture.inference import Inference
 from ampc._capture.memory import Alias, Block
 from ampc._capture.nested import map_tensors, tensors_in
 from ampc._capture.sites import Sites, data_dependence_error
+from ampc._capture.strides import dense_strides
 from ampc._capture.trusted import TRUSTED
 from ampc._errors import Error, UnsupportedError, error_at_user_line
 from ampc._ir.graph import Graph, Site
@@ -86,20 +86,13 @@ class Tracer(TorchDispatchMode):
         # By identity. Each entry holds its tensor, so that no identity is used twice.
         self._aliases: dict[int, tuple[Tensor, Alias]] = {}
         self._stand_ins: dict[int, Tensor] = {}
-        self._births: dict[int, Site | None] = {}
         self._site: Site | None = None
         self._ordinals: Counter[str] = Counter()
         self._open_ops: list[Op] = []
 
     def _register(self, tensor: Tensor, alias: Alias) -> Tensor:
         self._aliases[id(tensor)] = tensor, alias
-        self._births.setdefault(id(tensor), self._site)
         return tensor
-
-    def error_at_birth(self, tensor: Tensor, message: str) -> Error:
-        """Blames the line that made a tensor, for a fault that shows only after the forward pass."""
-        site = self._births.get(id(tensor))
-        return Error(f"{site.file}:{site.line}: {message}") if site else error_at_user_line(message)
 
     def alias(self, tensor: Tensor) -> Alias:
         if id(tensor) not in self._aliases:
@@ -115,10 +108,15 @@ class Tracer(TorchDispatchMode):
     def read(self, tensor: Tensor) -> Value:
         return self.alias(tensor).read(self.graph)
 
-    def new_input(self, like: Tensor, value: Value) -> Tensor:
-        strides = [math.prod(value.shape[dim + 1 :]) for dim in range(value.rank)]
-        fake = self._inference.fake(value.shape, strides, like)
+    def new_input(self, like: Tensor, value: Value, strides: Sequence[int] | None = None) -> Tensor:
+        fake = self._inference.fake(value.shape, dense_strides(value.shape) if strides is None else strides, like)
         return self._register(fake, Alias(Block(value), fake))
+
+    def new_empty_input(self, like: Tensor, value: Value) -> Tensor:
+        """A constant, whose results require a gradient if `value` does."""
+        tensor = self._empty_constant(like)
+        self.alias(tensor).origins = (value,) if value.differentiable else ()
+        return tensor
 
     def stand_in(self, tensor: Tensor) -> Tensor:
         """A fake tensor that means the same as this one."""

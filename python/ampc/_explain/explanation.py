@@ -21,11 +21,12 @@ class Explanation:
     Attributes:
         matrix_ops, commands, memory: The rows behind the tables.
         narrow_share: The share of the matrix FLOPs whose operands have 16 bits.
+        compiled_share: The share of the matrix FLOPs that ran in ampc. The other attributes describe those alone.
     """
 
     def __init__(self, facts: Facts, measure: Callable[[], list[Spread]]) -> None:
         self.matrix_ops, self.commands, self.memory = facts.matrix_ops, facts.commands, facts.memory
-        self.narrow_share = facts.narrow_share
+        self.narrow_share, self.compiled_share = facts.narrow_share, facts.compiled_share
         self._facts, self._measure = facts, measure
 
     @functools.cached_property

@@ -83,6 +83,8 @@ class Facts:
     # The scale's history, and how many calls it covers. Empty if the scale is not the compiler's.
     marks: list[Mark] = field(default_factory=list)
     calls: int = 0
+    # Of the forward pass's matrix FLOPs, how many ran in ampc and not in PyTorch.
+    compiled_share: float = 1.0
 
     def add_program(self, source: str, options: str) -> None:
         found = explain(source, options)

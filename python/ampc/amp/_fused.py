@@ -60,7 +60,6 @@ class FusedUpdate:
         self._optimizer = optimizer
         self._inventory: Inventory | None = None
         self._session: Session | None = None
-        self._fingerprint: list[Any] | None = None
         self._programs: dict[tuple[Any, ...], Program] = {}
 
     def knows_the_rule(self) -> bool:
@@ -68,12 +67,11 @@ class FusedUpdate:
 
     def _follow_optimizer(self) -> tuple[Inventory, Session]:
         inventory, session = self._inventory, self._session
-        if inventory is None or session is None or inventory.fingerprint() != self._fingerprint:
-            self._fingerprint = None
+        if inventory is None or session is None or not inventory.is_current():
             inventory = Inventory(_NO_MODEL, self._optimizer)
             if session is None or not session.fits(inventory):
                 session, self._programs = Session(inventory.device, {}), {}
-            session.note_model_change()
+            session.forget_bindings()
             self._inventory, self._session = inventory, session
         return inventory, session
 
@@ -93,15 +91,19 @@ class FusedUpdate:
             inventory, session = self._follow_optimizer()
         except Error:
             return None
-        states = [state for state in map(inventory.state_of, present) if state and state.group is not None]
-        program = self._program_for(inventory, states) if len(states) == len(present) else None
+        states = [
+            state for state in map(inventory.by_identity.get, map(id, present)) if state and state.group is not None
+        ]
+        program = (
+            self._program_for(inventory, states) if len(states) == len(present) and not inventory.is_aliased else None
+        )
         if program is None:
             return None
-        session.trainer.follow_stream()
-        if not session.is_prepared_for(program):
-            session.prepare(program, inventory)
-            self._fingerprint = inventory.fingerprint()
+        bindings = session.prepare(program, inventory)
         flag = torch.zeros((), dtype=torch.bool, device=inventory.device) if skip is None else skip
         gradients = [parameter.grad for parameter in present if parameter.grad is not None]
         session.step(program, inventory, [flag, *gradients])
-        return Outcome(session.trainer, {})
+        outcome = Outcome(session.trainer, {})
+        if bindings.unpublished and outcome.verdict().applied:
+            session.publish_moments(bindings, inventory)
+        return outcome

@@ -1,0 +1,52 @@
+"""Moves an `assert` on a tensor into the compiled code, so that Python need not wait for the value."""
+
+import dis
+import functools
+from types import CodeType, FrameType
+
+from torch import Tensor
+
+from ampc import _torch_private
+from ampc._errors import ASSERTION_MESSAGE, FailedAssertionError
+from ampc._lazy.effects import TRACED_FORMS
+
+_PASSED_OVER = ("TO_BOOL", "EXTENDED_ARG", "NOT_TAKEN", "NOP")
+
+
+def require(condition: Tensor, expected: bool) -> None:
+    if bool(condition) != expected:
+        raise FailedAssertionError(ASSERTION_MESSAGE)
+
+
+def _traced_require(condition: Tensor, expected: bool) -> None:
+    holds = condition.reshape(()).bool()
+    _torch_private.assert_async(holds if expected else ~holds, ASSERTION_MESSAGE)
+
+
+TRACED_FORMS[require] = _traced_require
+
+
+def _raises_assertion(instruction: dis.Instruction) -> bool:
+    is_constant = instruction.opname == "LOAD_COMMON_CONSTANT" and "AssertionError" in instruction.argrepr
+    return is_constant or instruction.opname == "LOAD_ASSERTION_ERROR"
+
+
+@functools.lru_cache(1024)
+def _asserted_at(code: CodeType, offset: int) -> bool | None:
+    instructions = [each for each in dis.get_instructions(code) if each.opname not in _PASSED_OVER]
+
+    def at(start: int) -> dis.Instruction:
+        return next(each for each in instructions if each.offset >= start)
+
+    jump = at(offset)
+    if not jump.opname.startswith("POP_JUMP") or not jump.opname.endswith(("IF_TRUE", "IF_FALSE")):
+        return None
+    jumps_if = jump.opname.endswith("IF_TRUE")
+    if _raises_assertion(at(jump.offset + 1)):
+        return jumps_if
+    return not jumps_if if _raises_assertion(at(jump.argval)) else None
+
+
+def asserted_truth(frame: FrameType) -> bool | None:
+    """If the frame is testing a value, and one outcome fails an `assert` at once, this is the other outcome."""
+    return _asserted_at(frame.f_code, frame.f_lasti)

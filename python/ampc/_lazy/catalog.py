@@ -1,0 +1,21 @@
+"""What a recorder knows about the model before a call begins."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+import torch
+
+from ampc._capture.sites import Sites
+
+
+@dataclass(frozen=True)
+class Catalog:
+    device: torch.device
+    sites: Sites
+    # The names of the model's tensors, by identity. They tell equal layers apart.
+    names: Mapping[int, str]
+    # The identities of those that share no memory with one another, and the addresses of their storages.
+    states: Collection[int] = ()
+    storages: Collection[int] = ()
+    # Whether the optimizer must get sparse gradients where the model asks for them.
+    keeps_sparse: bool = False

@@ -1,0 +1,130 @@
+"""Tells a recorder of what no function mode sees. PyTorch is patched only while some thread is recording."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ampc import _torch_private
+from ampc._errors import frames
+from ampc._switches import CountedSwitch
+
+if TYPE_CHECKING:
+    from ampc._lazy.recorder import Recorder
+
+_ABSENT = object()
+
+
+class _Thread(threading.local):
+    recorder: "Recorder | None" = None
+
+
+THREAD = _Thread()
+
+
+def listening() -> "Recorder | None":
+    """This thread's recorder, unless PyTorch is running something for it."""
+    recorder = THREAD.recorder
+    return None if recorder is None or recorder.is_suspended else recorder
+
+
+def _opaque(function: Callable[..., Any], reason: str) -> Callable[..., Any]:
+    def call(*args: Any, **options: Any) -> Any:
+        recorder = listening()
+        with recorder.opaque(reason) if recorder else contextlib.nullcontext():
+            return function(*args, **options)
+
+    return call
+
+
+def _opaque_context(context: Callable[..., Any]) -> Callable[..., Any]:
+    @contextlib.contextmanager
+    def enter(*args: Any) -> Iterator[Any]:
+        recorder = listening()
+        outer = recorder.opaque("a transform of torch.func") if recorder else contextlib.nullcontext()
+        with outer, context(*args) as level:
+            yield level
+
+    return enter
+
+
+def _look_up(function: type, name: str) -> Any:
+    found = type.__getattribute__(function, name)
+    if name in ("setup_context", "forward") and (recorder := listening()):
+        if _torch_private.is_checkpoint_plumbing(function):
+            return found
+        reason = f"the custom autograd function {type.__getattribute__(function, '__name__')}"
+        if name == "forward":
+            return functools.wraps(found)(_opaque(found, reason))
+        recorder.cut(reason)
+    return found
+
+
+def _new_variable(variable: type, *args: Any, **options: Any) -> Any:
+    if recorder := listening():
+        with recorder.suspended():
+            return recorder.run_in_pytorch(variable, args, options, "torch.autograd.Variable")
+    return type.__call__(variable, *args, **options)
+
+
+def _note_generator_access() -> None:
+    """A checkpoint saves the state only to recompute, which it never does within a recording."""
+    recorder, checkpoint = listening(), _torch_private.CHECKPOINT_CONTEXT[0].__file__
+    if recorder and not any(frame.f_code.co_filename == checkpoint for frame, _ in zip(frames(), range(6))):  # noqa: B905
+        recorder.draws_in_pytorch = True
+
+
+class _WatchedGenerator:
+    def __getattr__(self, name: str) -> Any:
+        if name != "initial_seed":
+            _note_generator_access()
+        return getattr(torch.default_generator, name)
+
+
+def _watched(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **options: Any) -> Any:
+        _note_generator_access()
+        return function(*args, **options)
+
+    return call
+
+
+def _unless_recording(context: Callable[..., Any]) -> Callable[..., Any]:
+    """A recomputation would run with no recorder, and so save other tensors than the first pass did."""
+    return lambda *args: contextlib.nullcontext() if listening() else context(*args)
+
+
+@functools.cache
+def _replacements() -> list[tuple[_torch_private.Hook, object]]:
+    private = _torch_private
+    return [
+        (private.FUNCTION_LOOKUP, _look_up),
+        (private.VARIABLE_CALL, _new_variable),
+        (private.CPU_GENERATOR, _WatchedGenerator()),
+        (private.CHECKPOINT_CONTEXT, _unless_recording(getattr(*private.CHECKPOINT_CONTEXT))),
+        *((hook, _opaque(getattr(*hook), "TorchScript")) for hook in private.SCRIPT_CALLS),
+        *((hook, _opaque_context(getattr(*hook))) for hook in private.transform_contexts()),
+        *((hook, _watched(getattr(*hook))) for hook in private.CUDA_GENERATOR_ACCESSES),
+        private.eager_stance(),
+    ]
+
+
+@contextlib.contextmanager
+def _patched() -> Iterator[None]:
+    before = [(owner, name, vars(owner).get(name, _ABSENT)) for (owner, name), _ in _replacements()]
+    try:
+        for (owner, name), replacement in _replacements():
+            setattr(owner, name, replacement)
+        yield
+    finally:
+        for owner, name, original in before:
+            if original is not _ABSENT:
+                setattr(owner, name, original)
+            elif name in vars(owner):
+                delattr(owner, name)
+
+
+PATCHES = CountedSwitch(_patched)

@@ -1,0 +1,80 @@
+"""The tensors that recorded calls return. One that Python keeps turns into a real tensor, in place."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function
+
+from ampc import _torch_private
+from ampc._capture.nested import map_tensors
+from ampc._errors import error_at_user_line
+from ampc._lazy.meta import Meta
+
+if TYPE_CHECKING:
+    from ampc._lazy.tape import Tape
+
+
+class Placeholder(Tensor):
+    """It has a shape, strides and a type, and stands for the value that a slot of a tape will have."""
+
+    ampc_tape: "Tape | None"
+    ampc_slot: int
+    # Its value, if C++ held on to it when it was to become real.
+    ampc_value: Tensor | None = None
+
+    __torch_function__ = _torch_private.NO_TORCH_FUNCTION
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """Serves the code that no function mode sees, such as another thread or a legacy constructor."""
+        writes = _torch_private.schema_of(op).is_mutable
+
+        def value_of(tensor: Tensor) -> Tensor:
+            if not isinstance(tensor, Placeholder):
+                return tensor
+            if writes or (tensor.requires_grad and torch.is_grad_enabled()):
+                raise error_at_user_line(
+                    f"{op} was called on a tensor of the step from C++ or from another thread, where ampc cannot "
+                    "follow its gradient or its writes. Make the call within a torch.autograd.Function"
+                )
+            return tensor.ampc_value if tensor.ampc_tape is None else tensor.ampc_tape.peek([tensor])[0]  # type: ignore[return-value]
+
+        with _torch_private.without_function_modes():
+            return op(*map_tensors(value_of, tuple(args)), **map_tensors(value_of, kwargs or {}))
+
+    def as_subclass(self, cls: Any) -> Any:
+        """PyTorch's own would tell no mode, and give a second tensor without data."""
+        if has_torch_function((self,)):
+            return handle_torch_function(Tensor.as_subclass, (self,), self, cls)
+        return self.detach().as_subclass(cls)
+
+
+def new_placeholder(meta: Meta, tape: "Tape", slot: int) -> Placeholder:
+    placeholder: Placeholder = _torch_private.make_wrapper(
+        Placeholder, meta.shape, meta.strides, dtype=meta.dtype, device=meta.device, requires_grad=meta.requires_grad
+    )
+    placeholder.ampc_tape, placeholder.ampc_slot = tape, slot
+    return placeholder
+
+
+def make_real(placeholder: Placeholder, value: Tensor) -> Tensor:
+    """Moves `value`, with its place in autograd's graph, into the placeholder. Returns the tensor that now has it."""
+    if not _torch_private.is_sole_owner(placeholder):
+        placeholder.ampc_tape, placeholder.ampc_value = None, value
+        return value
+    if not _torch_private.is_sole_owner(value):
+        value = value[...]
+    _torch_private.swap_contents(placeholder, value)
+    del placeholder.ampc_tape, placeholder.ampc_slot
+    placeholder.__class__ = Tensor  # type: ignore[assignment]
+    return placeholder
+
+
+def exchange(first: Placeholder, second: Placeholder) -> None:
+    _torch_private.swap_contents(first, second)
+    first.ampc_slot, second.ampc_slot = second.ampc_slot, first.ampc_slot
+
+
+def held_value(tensor: Tensor) -> Tensor:
+    return tensor.ampc_value if type(tensor) is Placeholder and tensor.ampc_value is not None else tensor

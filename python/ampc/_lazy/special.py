@@ -1,0 +1,268 @@
+"""The calls that a recorder does not simply record: reads, autograd's own, and those that a small change lets in."""
+
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from ampc import _torch_private
+from ampc._capture.calls import autocast_flag
+from ampc._capture.nested import map_tensors
+from ampc._capture.sites import DATA_DEPENDENT_NUMBER, DATA_DEPENDENT_SHAPE
+from ampc._lazy import functions, packed
+from ampc._lazy.arguments import tensors_within
+from ampc._lazy.assertions import asserted_truth, require
+from ampc._lazy.effects import Refusal
+from ampc._lazy.functions import Function, getter, setter
+from ampc._lazy.placeholder import Placeholder, exchange
+
+if TYPE_CHECKING:
+    from ampc._lazy.recorder import Recorder
+
+Options = dict[str, Any]
+Handler = Callable[["Recorder", Function, Any, Options], Any]
+HANDLERS: dict[Function, Handler] = {}
+
+
+def _handles(*handled: Function) -> Callable[[Handler], Handler]:
+    def register(handler: Handler) -> Handler:
+        HANDLERS.update(dict.fromkeys(handled, handler))
+        return handler
+
+    return register
+
+
+def _can_peek(recorder: "Recorder", operands: list[Tensor]) -> bool:
+    tape = recorder.tape
+    slots = [slot for slot in map(tape.slot_of, operands) if slot is not None]
+    return len(slots) == len(operands) and tape.is_light(slots)
+
+
+def _peek(recorder: "Recorder", operands: list[Tensor]) -> list[Tensor]:
+    recorder.listener.before_read(recorder.tape, operands, DATA_DEPENDENT_NUMBER)
+    with autocast_flag(recorder.catalog.device.type, False):
+        return recorder.tape.peek(operands)
+
+
+@_handles(*functions.READS)
+def _read(recorder: "Recorder", function: Function, args: Any, options: Options) -> Any:
+    operands = tensors_within((args, options))
+    if _can_peek(recorder, operands):
+        values = iter(_peek(recorder, operands))
+        args, options = map_tensors(lambda _: next(values), (tuple(args), options))
+        return function(*args, **options)
+    if function is Tensor.__bool__ and type(args[0]) is Placeholder and args[0].numel() == 1:
+        # The frames are this one, the recorder's, and the one that tests the tensor.
+        expected = asserted_truth(sys._getframe(2))
+        if expected is not None:
+            recorder.record(require, (args[0], expected), {})
+            return expected
+    return recorder.run_in_pytorch(function, args, options, DATA_DEPENDENT_NUMBER)
+
+
+@_handles(_torch_private.is_all_true, *functions.named("_is_all_true", Tensor))
+def _validate(recorder: "Recorder", function: Function, args: Any, options: Options) -> Any:
+    """PyTorch uses this only to check arguments, as those of a distribution, so the check can wait."""
+    if type(args[0]) is not Placeholder:
+        return recorder.run_in_pytorch(function, args, options, DATA_DEPENDENT_NUMBER)
+    recorder.record(function, args, options)
+    return torch.ones((), dtype=torch.bool, device="cpu")
+
+
+@_handles(torch.tensor, torch.as_tensor)
+def _construct(recorder: "Recorder", function: Function, args: Any, options: Options) -> Any:
+    if args and (isinstance(args[0], Tensor) or type(args[0]) in (bool, int, float)):
+        if not options.get("requires_grad"):
+            return recorder.record(function, args, options)
+    elif not tensors_within((args, options)):
+        return function(*args, **options)
+    return recorder.run_in_pytorch(function, args, options, DATA_DEPENDENT_NUMBER)
+
+
+@_handles(Tensor.new_tensor)
+def _construct_like(recorder: "Recorder", function: Function, args: Any, options: Options) -> Any:
+    template, *data = args
+    settings = {"dtype": template.dtype, "device": template.device} | {
+        k: x for k, x in options.items() if x is not None
+    }
+    return _construct(recorder, torch.tensor, data, settings)
+
+
+@_handles(*functions.FACTORIES - {torch.tensor, torch.as_tensor})
+def _make(recorder: "Recorder", function: Function, args: Any, options: Options) -> Any:
+    if options.get("requires_grad") or options.get("pin_memory"):
+        return recorder.run_in_pytorch(function, args, options, "a new leaf of autograd's graph")
+    return recorder.record(function, args, options)
+
+
+@_handles(*functions.RESHAPING_IN_PLACE)
+def _reshape_in_place(recorder: "Recorder", function: Function, args: Any, options: Options) -> Any:
+    tensor = args[0]
+    if type(tensor) is Placeholder and _torch_private.is_sole_owner(tensor):
+        view = recorder.record(functions.RESHAPING_IN_PLACE[function], args, options)
+        if type(view) is Placeholder and type(tensor) is Placeholder:
+            if view is not tensor:
+                exchange(tensor, view)
+            return tensor
+    return recorder.run_in_pytorch(function, args, options, f"{function.__name__} of a tensor from outside")
+
+
+# Autograd
+
+
+@_handles(Tensor.requires_grad_, setter("requires_grad"))
+def _set_requires_grad(recorder: "Recorder", function: Function, args: Any, options: Options) -> Any:
+    tensor, tape = args[0], recorder.tape
+    wanted = args[1] if len(args) > 1 else options.get("requires_grad", True)
+    if tensor.requires_grad == wanted:
+        return tensor if function is Tensor.requires_grad_ else None
+    if type(tensor) is Placeholder or tape.slot_of(tensor) in tape.written:
+        return recorder.run_in_pytorch(function, args, options, "a new leaf of autograd's graph")
+    tape.release(tensor)
+    recorder.has_touched_model = True
+    return function(*args, **options)
+
+
+@_handles(getter("is_leaf"), getter("grad_fn"), getter("grad"))
+def _look_at_graph(recorder: "Recorder", function: Function, args: Any, options: Options) -> Any:
+    tensor, name = args[0], functions.name_of(function)
+    if type(tensor) is not Placeholder or not tensor.requires_grad:
+        return function(tensor)
+    if name == "grad_fn":
+        return recorder.run_in_pytorch(function, args, options, "Python looks at autograd's graph")
+    return False if name == "is_leaf" else None
+
+
+@_handles(Tensor.view_as)
+def _view_as(recorder: "Recorder", function: Function, args: Any, options: Options) -> Any:
+    """Where a custom Function returns an input, autograd makes this call, and gives its result the `grad_fn`."""
+    is_autograds = _torch_private.is_within_custom_function() and type(args[0]) is not Placeholder
+    return function(*args, **options) if is_autograds else recorder.record(function, args, options)
+
+
+@_handles(Tensor.register_hook, Tensor.retain_grad)
+def _watch_gradient(recorder: "Recorder", function: Function, args: Any, options: Options) -> Any:
+    tensor, reason = args[0], f"Tensor.{function.__name__}"
+    recorder.listener.before_read(recorder.tape, [tensor], reason)
+    if type(tensor) is Placeholder or (not tensor.is_leaf and recorder.tape.slot_of(tensor) is not None):
+        recorder.cut(reason)
+    recorder.has_touched_model = True
+    with recorder.suspended():
+        return getattr(recorder.inner_uses, function.__name__)(*args, **options)
+
+
+def _with_graph(recorder: "Recorder", outputs: list[Tensor], inputs: list[Tensor], reason: str) -> None:
+    """Has PyTorch work out the outputs, so that it can differentiate them, and then differentiate that again."""
+    tape = recorder.tape
+    recorder.listener.before_read(tape, outputs, reason)
+    recorder.listener.before_split(recorder.note_cause(reason))
+    slots = [slot for slot in map(tape.slot_of, outputs) if slot is not None]
+    bases = {tape.bases[slot] for slot in slots}
+    nodes = [tape.nodes[position] for position in tape.cone(slots)[0]]
+    # The rest of the tape can stay pending if it may work out again whatever it shares with the outputs.
+    can_repeat = not any(node.outline.is_random or node.outline.sums_ranks for node in nodes)
+    if can_repeat and bases.isdisjoint(tape.written) and not any(type(x) is Placeholder for x in inputs):
+        live = {slot: x for slot, x in tape.live().items() if tape.bases[slot] in bases}
+        with recorder.suspended(), recorder.counting():
+            tape.evaluate(list(live), live, tracks_gradients=True)
+    else:
+        recorder.cut(reason, compiles=False)
+
+
+@_handles(torch.autograd.grad)
+def _grad(recorder: "Recorder", function: Function, args: Any, options: Options) -> Any:
+    outputs, inputs = args
+    ends = tensors_within((outputs, options.get("grad_outputs")))
+    _with_graph(recorder, ends, tensors_within(inputs), "torch.autograd.grad")
+    with recorder.suspended(), recorder.counting():
+        return recorder.inner_uses.grad(outputs, inputs, **options)
+
+
+@_handles(Tensor.backward, torch.autograd.backward)
+def _backward(recorder: "Recorder", function: Function, args: Any, options: Options) -> Any:
+    reason = "a backward pass within the function"
+    recorder.listener.before_split(recorder.note_cause(reason))
+    recorder.listener.before_backward()
+    recorder.cut(reason, compiles=False)
+    with recorder.suspended():
+        return function(*args, **options)
+
+
+@_handles(_torch_private.make_dual)
+def _make_dual(recorder: "Recorder", function: Function, args: Any, options: Options) -> Any:
+    """No placeholder carries a tangent."""
+    with recorder.opaque("forward-mode differentiation"):
+        recorder.has_given_up = True
+        return function(*args, **options)
+
+
+# Packed sequences
+
+
+def _on_packed(recorder: "Recorder", function: Function, args: Any, options: Options, result: Any) -> Any:
+    return recorder.run_in_pytorch(function, args, options, packed.REASON) if result is None else result
+
+
+@_handles(_torch_private.pack_padded)
+def _pack(recorder: "Recorder", function: Function, args: Any, options: Options) -> Any:
+    return _on_packed(recorder, function, args, options, recorder.packings.pack(*args, **options))
+
+
+@_handles(_torch_private.pad_packed)
+def _pad(recorder: "Recorder", function: Function, args: Any, options: Options) -> Any:
+    return _on_packed(recorder, function, args, options, recorder.packings.pad(*args, **options))
+
+
+@_handles(*packed.LAYERS)
+def _recur(recorder: "Recorder", function: Function, args: Any, options: Options) -> Any:
+    if len(args) < 2 or not isinstance(args[1], Tensor) or args[1].is_floating_point():
+        return recorder.record(function, args, options)
+    return _on_packed(recorder, function, args, options, recorder.packings.recur(packed.LAYERS[function], *args))
+
+
+# Calls that a trace refuses
+
+
+def _map_sizes(change: Callable[[Tensor], Any], value: Any) -> Any:
+    if type(value) is slice:
+        return slice(*_map_sizes(change, (value.start, value.stop, value.step)))
+    if isinstance(value, tuple | list):
+        return (list if type(value) is list else tuple)(_map_sizes(change, item) for item in value)
+    is_size = isinstance(value, Tensor) and not value.dim() and value.dtype in (torch.int64, torch.int32)
+    return change(value) if is_size else value
+
+
+def _with_plain_sizes(recorder: "Recorder", function: Function, args: Any) -> Any:
+    """The arguments with integers for tensors of one integer. None if there are none, or they took real work."""
+    first = int(function not in functions.FACTORIES)
+    last = 2 if function in functions.INDEXING else len(args)
+    sizes: list[Tensor] = []
+    _map_sizes(sizes.append, args[first:last])
+    if not sizes or not _can_peek(recorder, [x for x in sizes if type(x) is Placeholder]):
+        return None
+    values = iter(_peek(recorder, sizes))
+    return *args[:first], *_map_sizes(lambda _: int(next(values)), args[first:last]), *args[last:]
+
+
+def _with_positions(recorder: "Recorder", args: Any) -> Any:
+    """The arguments of an indexing with positions for its masks, if those are constants."""
+    tape, parts = recorder.tape, args[1] if type(args[1]) is tuple else (args[1],)
+    masks = [part for part in parts if isinstance(part, Tensor) and part.dtype == torch.bool]
+    if not masks or not all(type(mask) is Placeholder and tape.is_constant(mask.ampc_slot) for mask in masks):
+        return None
+    positions = iter(mask.nonzero().unbind(1) for mask in tape.peek(masks))
+    index = [each for part in parts for each in (next(positions) if any(part is m for m in masks) else [part])]
+    return args[0], tuple(index), *args[2:]
+
+
+def refused(recorder: "Recorder", function: Function, args: Any, options: Options, refusal: Refusal) -> Any:
+    changed = None
+    if refusal.reason == DATA_DEPENDENT_NUMBER and function in functions.TAKING_SIZES:
+        changed = _with_plain_sizes(recorder, function, args)
+    elif refusal.reason == DATA_DEPENDENT_SHAPE and function in functions.INDEXING:
+        changed = _with_positions(recorder, args)
+    if changed is None:
+        return recorder.run_in_pytorch(function, args, options, refusal)
+    return recorder.record(function, changed, options)
