@@ -12,7 +12,10 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 # The tests that lean most on PyTorch's private interfaces.
-TOPICS = "step errors layers optimizers recurrent resume shapes torch_compile amp distributed distributed_loops"
+TOPICS = (
+    "step python pieces accumulation errors layers optimizers recurrent resume shapes "
+    "torch_compile amp distributed distributed_loops"
+)
 
 
 def requirements() -> list[str]:
