@@ -1,6 +1,7 @@
 """The six reference workloads, at the tolerances of docs/benchmarks.md."""
 
 import contextlib
+import copy
 
 import pytest
 import torch
@@ -30,8 +31,38 @@ def autocast_error(loss_fn, model, batch, dtype, expected):
     return None
 
 
+def away_from_kinks(loss_fn, model, batch):
+    """A loss function and a batch with which rounding cannot change the choice of a ReLU or a max pool.
+
+    Otherwise it does in one ResNet of three, as between eager fp32 and fp64, and that moves a gradient by 1%. The
+    batch gains an offset for each input of such a layer, which leaves the elements of a 3 by 3 window at least 0.001
+    from zero and from each other.
+    """
+    offsets, pending = [], []
+
+    def shift(_, inputs):
+        (x,) = inputs
+        if not pending:
+            rows, columns = (torch.arange(size, device=x.device) % 3 for size in x.shape[-2:])
+            offsets.append(((x * 100).floor() + (3 * rows[:, None] + columns + 1) / 10) / 100 - x)
+            return x + offsets[-1]
+        return x + pending.pop(0)
+
+    def shifted_loss(model, batch, offsets):
+        pending[:] = offsets
+        return loss_fn(model, *batch)
+
+    for module in model.modules():
+        if isinstance(module, nn.ReLU | nn.LeakyReLU | nn.MaxPool2d):
+            module.register_forward_pre_hook(shift)
+    with torch.no_grad():
+        loss_fn(copy.deepcopy(model), *batch)
+    return shifted_loss, (batch, offsets)
+
+
 def worst_parameter_error(case, device):
     loss_fn, model, batch = build(case, device)
+    loss_fn, batch = away_from_kinks(loss_fn, model, batch)
     loss, expected = eager_gradients(loss_fn, model, batch)
     result, found = compiled_gradients(loss_fn, model, batch, opt_level="O0")
     torch.testing.assert_close(result.loss, loss, rtol=1e-5, atol=0)
@@ -46,11 +77,8 @@ def worst_parameter_error(case, device):
 
 @pytest.mark.parametrize("case", CASES)
 def test_each_gradient_at_o0(case, device):
-    """In about one ResNet of three, rounding puts some ReLU's input on the other side of zero, as it does between
-    eager fp32 and fp64. That moves a gradient by 1%. A fault would show in every draw.
-    """
-    draws = 5 if case.startswith(("resnet", "detector")) else 1
-    assert any(worst_parameter_error(case, device) < 1e-4 for _ in range(draws))
+    for _ in range(3 if case.startswith(("resnet", "detector")) else 1):
+        assert worst_parameter_error(case, device) < 1e-4
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -75,8 +75,16 @@ def _bilinear(first: Tensor, second: Tensor, weight: Tensor, bias: Tensor | None
 
 def _distances(first: Tensor, second: Tensor, order: float = 2.0, _: object = None) -> Tensor:
     """From the differences, which are fused away. A matrix product would lose the small ones."""
-    distances: Tensor = torch.linalg.vector_norm(first.unsqueeze(-2) - second.unsqueeze(-3), order, -1)
-    return distances
+    differences = first.unsqueeze(-2) - second.unsqueeze(-3)
+    if order == 0:
+        return differences.abs().ceil().clamp(max=1).sum(-1)
+    distances: Tensor = torch.linalg.vector_norm(differences, order, -1)
+    if order != torch.inf:
+        return distances
+    # Unlike in a norm, each of several largest differences gets the whole gradient.
+    sizes, largest = differences.abs(), distances.detach()
+    is_largest = (sizes == largest.unsqueeze(-1)) & sizes.isfinite()
+    return largest + torch.where(is_largest, sizes - sizes.detach(), 0).sum(-1)
 
 
 def _random_relu(x: Tensor, low: float = 1 / 8, high: float = 1 / 3, training: bool = False, **_: object) -> Any:

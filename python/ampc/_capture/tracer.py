@@ -210,7 +210,8 @@ class Tracer(TorchDispatchMode):
             return self.read(args[0]).to(torch.bool).require(args[1] if len(args) > 1 else "an assertion failed")
         if pure in VIEWS and op is not aten.view.dtype:
             return self._view(op, pure, args, options)
-        if pure != name and hasattr(aten, pure) and torch.Tag.inplace_view not in op.tags:
+        # Out of place, polygamma takes its arguments in another order.
+        if pure not in (name, "polygamma") and hasattr(aten, pure) and torch.Tag.inplace_view not in op.tags:
             return self._write(args[0], self._retrace(getattr(aten, pure), args, options))
         if name in RULES or name in CREATORS:
             return self._lower(op, name, args, options)
@@ -306,7 +307,8 @@ class Tracer(TorchDispatchMode):
 
     def _write(self, destination: Tensor, new: Tensor) -> Tensor:
         if new.shape != destination.shape:
-            raise RuntimeError(f"cannot write a result of shape {tuple(new.shape)} to {tuple(destination.shape)}")
+            # PyTorch resizes the destination for some ops, and has its own error for the rest.
+            raise UnsupportedError(f"for a result of shape {tuple(new.shape)} in one of {tuple(destination.shape)}")
         if destination.numel():
             self._name_next_op()
             self.alias(destination).write(_fit(self.read(new), destination), self.graph.site.tracks_gradients)

@@ -61,6 +61,10 @@ def _norm(x: Value, order: float = 2, dims: Dims = None, keepdim: bool = False, 
         raise UnsupportedError("of order 0, on a tensor that requires a gradient")
     if order in (0, 1):
         return total(abs(x) if order else x.ne(0), dims)
+    if order < 1:
+        # The slope at zero is infinite, and PyTorch takes it as zero.
+        terms = select(x.eq(0), 0.0 if order > 0 else math.inf, power(select(x.eq(0), 1, abs(x)), order))
+        return power(total(terms, dims), 1 / order)
     return _root(total(power(x if order == 2 else abs(x), order), dims), order)
 
 

@@ -9,6 +9,7 @@ import torch
 
 from ampc._errors import UnsupportedError
 from ampc._ir import text
+from ampc._ir.sizes import example
 from ampc._ir.text import Shape
 from ampc._ir.value import Value, concat, emit
 from ampc._ops.table import Rule, rule
@@ -23,6 +24,9 @@ def _last(x: Value, count: int) -> range:
 def _spatial(
     op: str, x: Value, dims: Sequence[int], settings: str, shape: Shape, dtype: torch.dtype = torch.float32
 ) -> Value:
+    # Nearest resizing takes no integers but bytes, which an f32 holds.
+    if not x.dtype.is_floating_point and not op.startswith("resize nearest"):
+        raise UnsupportedError("for integers")
     x = x.to(torch.float32)
     return emit(f"amp.{op} {x} {text.integers(dims)}{settings} : {x.type} -> {{type}}", [x], shape, dtype)
 
@@ -73,7 +77,9 @@ def _resize(sampling: str, axes: int, antialias: bool, shape: Shape, x: Value, _
     settings = text.attributes({"align_corners": align_corners, "antialias": antialias})
     if any(scales):
         scales = [*scales, *[None] * (axes - len(scales))]
-        sizes = zip(scales, shape[-axes:], x.shape[-axes:], strict=True)
+        sizes = list(zip(scales, shape[-axes:], x.shape[-axes:], strict=True))
+        if any(scale and not -0.5 <= example(old) * scale - example(new) <= 1 for scale, new, old in sizes):
+            raise UnsupportedError("with a scale that disagrees with the size")
         settings = f" scales [{', '.join(text.real(scale or new / old) for scale, new, old in sizes)}]{settings}"
     return _spatial(f"resize {sampling}", x, _last(x, axes), settings, shape)
 
@@ -128,8 +134,6 @@ def _sum_patches(
 
 def sliding_windows(x: Value, shape: Shape, dim: int, size: int, step: int) -> Value:
     """`Tensor.unfold`."""
-    if not x.dtype.is_floating_point:
-        raise UnsupportedError("for integers")
     x = x.reshape(x.shape or [1])
     dim = x.axis(dim)
     count = (x.shape[dim] - size) // step + 1
