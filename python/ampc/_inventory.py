@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from ampc import _optimizer
@@ -50,19 +51,21 @@ class Buffer:
         return found
 
 
-def _check_trainable(state: State, device: torch.device) -> None:
-    tensor = state.tensor
+def _refusal_to_train(state: State, device: torch.device) -> str | None:
+    """Why a compiled update cannot train the parameter, if so."""
+    tensor, subject = state.tensor, f"the parameter {state.name}"
+    if tensor.dtype in (torch.float16, torch.bfloat16):
+        # The user's optimizer would round small updates away.
+        raise error_at_user_line(f"{subject} is {tensor.dtype}, but ampc keeps float32 weights and narrows them itself")
     if tensor.dtype != torch.float32 or tensor.layout != torch.strided:
-        problem = f"is {tensor.dtype}, but ampc trains dense float32 parameters and narrows them itself"
-    elif tensor.device != device:
-        problem = f"is on {tensor.device}, but others are on {device}"
-    else:
-        return
-    raise error_at_user_line(f"the parameter {state.name} {problem}")
+        return f"{subject} is {tensor.dtype if tensor.layout == torch.strided else tensor.layout}"
+    if tensor.device != device:
+        return f"{subject} is on {tensor.device}, but others are on {device}"
+    return f"{subject} has a gradient hook" if any(gradient_hooks(tensor)) else None
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    is_ordinary = tensor.layout == torch.strided and not tensor.is_meta
+    is_ordinary = tensor.layout == torch.strided and not tensor.is_meta and not is_lazy(tensor)
     return is_ordinary and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
@@ -104,13 +107,10 @@ class Inventory:
         placed = [*self.trained.values(), *(state.tensor for state in found)]
         self.device = placed[0].device if placed else torch.device("cpu")
         # Why no compiled step can update these parameters, if so.
-        self.refusal: str | None = None
-        self.is_aliased = False
-        for state in found:
-            if state.group is not None:
-                _check_trainable(state, self.device)
-                if any(gradient_hooks(state.tensor)):
-                    self.refusal = f"the parameter {state.name} has a gradient hook"
+        refusals = [_refusal_to_train(state, self.device) for state in found if state.group is not None]
+        self.refusal, self.is_aliased = next(filter(None, refusals), None), False
+        # Those of lazy modules. Their first call gives them shapes.
+        self.uninitialized = [state.tensor for state in found if is_lazy(state.tensor)]
         self.states = self._choose_states(found)
         self.by_identity = {id(state.tensor): state for state in self.states.values()}
         self.storages = {storage_of(state.tensor) for state in self.states.values()}
@@ -143,9 +143,6 @@ class Inventory:
         for buffer in self.buffers:
             if (tensor := buffer.tensor) is not None:
                 found.setdefault(id(tensor), State(buffer.name, tensor, False))
-        for state in found.values():
-            if nn.parameter.is_lazy(state.tensor):
-                raise error_at_user_line(f"{state.name} is uninitialized. Run the model once to give it a shape")
         for index, group in enumerate(self._groups):
             for position, tensor in enumerate(group["params"]):
                 name = names.get(id(tensor), f"{_optimizer.group_name(index)}[{position}]")
@@ -155,8 +152,8 @@ class Inventory:
     def _is_bindable(self, state: State) -> bool:
         tensor = state.tensor
         is_own = state.name not in self.assigned and not (self._gives_gradients and state.name in self.others)
-        fits = tensor.dtype in text.ELEMENTS and tensor.device == self.device and tensor.numel() > 0
-        return is_own and fits and _is_plain(tensor)
+        fits = tensor.dtype in text.ELEMENTS and tensor.device == self.device
+        return is_own and fits and _is_plain(tensor) and tensor.numel() > 0
 
     def _choose_states(self, found: list[State]) -> dict[str, State]:
         states = {state.name: state for state in found if self._is_bindable(state)}
@@ -186,6 +183,7 @@ class Inventory:
         marks += [id(buffer.tensor) for buffer in self._settled]
         marks += [(tensor.data_ptr(), tensor.stride(), _tensor_marks(tensor)) for tensor in self._tensors]
         marks += [any(gradient_hooks(tensor)) for tensor in self.trained.values()]
+        marks += map(is_lazy, self.uninitialized)
         for group in self._groups:
             marks += _optimizer.structure(self.optimizer, group)
             marks += map(id, group["params"])

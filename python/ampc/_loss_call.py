@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from ampc import _tree
 from ampc._backups import Backups
@@ -60,8 +61,9 @@ class LossCall(Listener):
         storages = None if targets is None else set(map(storage_of, targets))
         for buffer in self.inventory.buffers:
             tensor = buffer.tensor
-            is_real = tensor is not None and type(tensor) is not Placeholder and tensor.layout == torch.strided
-            if tensor is not None and is_real and (storages is None or storage_of(tensor) in storages):
+            if tensor is None or type(tensor) is Placeholder or tensor.layout != torch.strided or is_lazy(tensor):
+                continue
+            if storages is None or storage_of(tensor) in storages:
                 self.backups.before_write(buffer, tensor)
 
     def before_backward(self) -> None:

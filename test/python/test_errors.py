@@ -163,7 +163,6 @@ def test_models():
         (mlp("cpu").half(), "0.weight is torch.float16"),
         (mlp("meta"), "on meta"),
         (mlp("cpu").requires_grad_(False), "no parameter"),
-        (nn.LazyLinear(3), "uninitialized"),
         (hooked, "0.bias has a gradient hook"),
         (overlapping, "share memory"),
     ]:

@@ -254,3 +254,17 @@ def test_check_and_resume(kind, device):
     for batch in batches[3:]:
         assert first[2](*batch).loss == second[2](*batch).loss
     assert_identical(training_state(*first[:2]), training_state(*second[:2]))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex64])
+@pytest.mark.parametrize("options", [{}, {"accumulate": 2, "max_grad_norm": 0.5}])
+def test_a_parameter_of_another_type(dtype, options, device):
+    def loop(make_step):
+        model = nn.Linear(6, 4)
+        model.gain = nn.Parameter(torch.randn(4, dtype=dtype))
+        optimizer = torch.optim.Adam(model.to(device).parameters(), 0.01)
+        step = make_step(lambda m, x: (m(x) * m.gain - 1).abs().mean(), model, optimizer, **options)
+        return [step(torch.randn(5, 6).to(device)).loss for _ in range(4)], model.state_dict()
+
+    with pytest.warns(ampc.FallbackWarning):
+        assert_loops_agree(loop)

@@ -315,3 +315,13 @@ def test_threads_take_turns():
     for thread in threads:
         thread.join()
     assert found == expected
+
+
+def test_lazy_modules(device):
+    def loop(make_step):
+        layers = nn.LazyConv1d(4, 3, bias=False), nn.LazyBatchNorm1d(), nn.Flatten(), nn.LazyLinear(2)
+        model = nn.Sequential(*layers).to(device)
+        step = make_step(lambda m, x: m(x).square().mean(), model)
+        return [step(torch.randn(5, 2, 6).to(device)).loss for _ in range(3)], model.state_dict()
+
+    assert_loops_agree(loop)

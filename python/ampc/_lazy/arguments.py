@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from ampc import _torch_private
 from ampc._lazy.placeholder import Placeholder
@@ -25,8 +26,8 @@ class UnrecordableError(Exception):
 def _is_plain_subclass(kind: type[Tensor]) -> bool:
     """As the subclasses of `nn.Parameter` are that only add attributes."""
     has_own_ops = kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
-    is_lazy = issubclass(kind, nn.UninitializedParameter | nn.UninitializedBuffer)
-    return kind.__torch_function__ is _torch_private.NO_TORCH_FUNCTION and not has_own_ops and not is_lazy
+    is_unshaped = issubclass(kind, nn.UninitializedParameter | nn.UninitializedBuffer)
+    return kind.__torch_function__ is _torch_private.NO_TORCH_FUNCTION and not has_own_ops and not is_unshaped
 
 
 def encode(values: Iterable[Any], tokens: list[Any], tensors: list[Any], numbers: list[Any]) -> None:
@@ -93,9 +94,9 @@ def decode(tokens: Tokens, tensors: Iterable[Any], numbers: Iterable[Any]) -> tu
 
 
 def tensors_within(value: Any) -> list[Tensor]:
-    """Also those in arguments that `encode` refuses."""
+    """Also those in arguments that `encode` refuses, but not a lazy module's, which have no memory yet."""
     if isinstance(value, Tensor):
-        return [value]
+        return [] if is_lazy(value) else [value]
     if isinstance(value, slice):
         value = value.start, value.stop, value.step
     elif isinstance(value, dict):
