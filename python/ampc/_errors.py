@@ -12,6 +12,7 @@ import torch
 _FRAMEWORKS = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent}/")
 _STANDARD = f"{sysconfig.get_path('stdlib')}/"
 ASSERTION_MESSAGE = "an assert on a tensor failed"
+VALIDATION_MESSAGE = "an argument is outside its valid range"
 _PLACE = re.compile(r"^.*?:\d+: | \(reached from .*\)$")
 
 
@@ -23,6 +24,10 @@ class Error(RuntimeError):
 
 class FailedAssertionError(Error, AssertionError):
     """An `assert` of the user's that the compiled code has checked."""
+
+
+class FailedValidationError(FailedAssertionError, ValueError):
+    """PyTorch's check of an argument, as of a distribution's, that the compiled code has made."""
 
 
 class FallbackWarning(UserWarning):
@@ -93,5 +98,7 @@ def without_place(error: Error) -> str:
 
 
 def as_assertion(fault: Error) -> Error:
-    """The fault, as an error that `except AssertionError` catches if it stands for the user's `assert`."""
+    """The fault, with the type that an `except` of the user's would expect of it."""
+    if VALIDATION_MESSAGE in str(fault):
+        return FailedValidationError(str(fault))
     return FailedAssertionError(str(fault)) if ASSERTION_MESSAGE in str(fault) else fault

@@ -110,7 +110,7 @@ class Inventory:
         refusals = [_refusal_to_train(state, self.device) for state in found if state.group is not None]
         self.refusal, self.is_aliased = next(filter(None, refusals), None), False
         # Those of lazy modules. Their first call gives them shapes.
-        self.uninitialized = [state.tensor for state in found if is_lazy(state.tensor)]
+        self._uninitialized = [state.tensor for state in found if is_lazy(state.tensor)]
         self.states = self._choose_states(found)
         self.by_identity = {id(state.tensor): state for state in self.states.values()}
         self.storages = {storage_of(state.tensor) for state in self.states.values()}
@@ -126,7 +126,7 @@ class Inventory:
             table for module in self.modules for table in module_members(module) if id(table) not in changing
         ]
         self._settled = [b for b in self.buffers if id(b.table) in changing and b.name not in self.assigned]
-        self._fingerprint = self._take_fingerprint()
+        self._fingerprint, self._quick_fingerprint = self._take_fingerprint(), self._take_quick_fingerprint()
 
     @property
     def optimizer(self) -> Optimizer:
@@ -183,12 +183,19 @@ class Inventory:
         marks += [id(buffer.tensor) for buffer in self._settled]
         marks += [(tensor.data_ptr(), tensor.stride(), _tensor_marks(tensor)) for tensor in self._tensors]
         marks += [any(gradient_hooks(tensor)) for tensor in self.trained.values()]
-        marks += map(is_lazy, self.uninitialized)
+        return marks
+
+    def _take_quick_fingerprint(self) -> list[Any]:
+        marks: list[Any] = [*map(is_lazy, self._uninitialized)]
         for group in self._groups:
             marks += _optimizer.structure(self.optimizer, group)
             marks += map(id, group["params"])
         return marks
 
+    def has_same_groups(self) -> bool:
+        """Whether the optimizer is as it was, and no lazy module has begun. A recorder would notice neither."""
+        return self._take_quick_fingerprint() == self._quick_fingerprint
+
     def is_current(self) -> bool:
         """Whether no module, tensor or update rule has changed."""
-        return self._take_fingerprint() == self._fingerprint
+        return self._take_fingerprint() == self._fingerprint and self.has_same_groups()

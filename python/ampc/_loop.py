@@ -108,7 +108,7 @@ class Loop:
     def record(self, call: LossCall, batch: tuple[Any, ...]) -> None:
         self.tree.begin_call()
         call.record(self.loss_fn, batch)
-        may_have_changed = call.recorder.has_touched_model or call.inventory.uninitialized
+        may_have_changed = call.recorder.has_touched_model or not call.inventory.has_same_groups()
         if may_have_changed or not call.inventory.assigned.issuperset(call.assigned):
             self.follow(call.assigned)
             call.inventory = self.model.inventory

@@ -27,6 +27,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map as tree_map
 from torch.utils._pytree import tree_map_only as tree_map_only
@@ -335,6 +336,8 @@ make_wrapper: Callable[..., Any] = Tensor._make_wrapper_subclass
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 # Exchanges all that two tensors hold in C++. Each must be `is_sole_owner`.
 swap_contents: Callable[[Tensor, Tensor], None] = torch._C._swap_tensor_impl
+# Given a tensor and a message, makes C++ raise that in place of handing out a null pointer to the tensor's memory.
+forbid_memory_access: Callable[[Tensor, str], None] = torch._C._set_storage_access_error_msg
 is_all_true: Callable[[Tensor], Tensor] = torch._is_all_true
 make_dual: Callable[..., Tensor] = torch._make_dual
 
@@ -359,6 +362,24 @@ def below_autograd() -> contextlib.AbstractContextManager[None]:
     return guard
 
 
+_mode_count, _saved_tensors_hooks = torch._C._len_torch_dispatch_stack, torch._C._autograd._top_saved_tensors_default_hooks
+
+
+def is_observed() -> bool:
+    """Whether a dispatch mode, or hooks for saved tensors, would see an op that ran now."""
+    return bool(_mode_count() or _saved_tensors_hooks(False))
+
+
+@contextlib.contextmanager
+def _without_observers() -> Iterator[None]:
+    with _disable_current_modes(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+        yield
+
+
+def unobserved() -> contextlib.AbstractContextManager[None]:
+    return _without_observers() if is_observed() else contextlib.nullcontext()
+
+
 def is_in_backward_pass() -> bool:
     return torch._C._current_graph_task_id() != -1
 
@@ -370,6 +391,7 @@ Hook = tuple[Any, str]
 FUNCTION_LOOKUP: Hook = type(torch.autograd.Function), "__getattribute__"
 SCRIPT_CALLS: list[Hook] = [(torch._C.ScriptFunction, "__call__"), (torch._C.ScriptMethod, "__call__")]
 VARIABLE_CALL: Hook = type(torch.autograd.Variable), "__call__"
+PARAMETER_CREATION: Hook = nn.Parameter, "__new__"
 CPU_GENERATOR: Hook = torch.random, "default_generator"
 CUDA_GENERATOR_ACCESSES: list[Hook] = [(torch.cuda.random, "_lazy_call"), (torch.cuda.random, "_lazy_init")]
 # The context within which a checkpoint drops what autograd saves.

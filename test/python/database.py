@@ -67,7 +67,7 @@ class Case(nn.Module):
         leaves = [self._operand(at, inputs[at]) if at in inputs else x for at, x in enumerate(self.plain)]
         args, kwargs = pytree.tree_unflatten(leaves, self.spec)
         outputs = [y for y in pytree.tree_leaves(self.function(*args, **kwargs)) if isinstance(y, Tensor) and y.numel()]
-        return [torch.view_as_real(y.resolve_conj()) if y.is_complex() else y for y in outputs]
+        return [torch.view_as_real(y.resolve_conj()) if y.is_complex() else y.to_dense() for y in outputs]
 
 
 def _has_gradient(op):

@@ -1,6 +1,7 @@
 """What cannot be compiled whole runs in pieces, with the same scale, clipping, accumulation and transaction."""
 
 import copy
+import pickle
 import random
 
 import pytest
@@ -10,6 +11,7 @@ from eager_loop import assert_loops_agree
 from support import assert_identical, classify, make_batch, mlp, sgd_step, spoiled, through_a_file, training_state
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import ampc
 
@@ -44,6 +46,17 @@ def halted(hidden):
     return hidden
 
 
+def compressed(hidden):
+    with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.detach().round(), lambda saved: saved):
+        return hidden.sin()
+
+
+def counted(hidden):
+    with FlopCounterMode(display=False) as counter:
+        mixed = hidden @ hidden.T @ hidden
+    return mixed * 100 / counter.get_total_flops()
+
+
 # Each stands between the two layers of the model.
 BREAKS = {
     "branch": lambda h: h.sin() if h.sum() > 0 else h.cos(),
@@ -58,6 +71,10 @@ BREAKS = {
     "script": SCRIPT.swish,
     "inner gradient": penalized,
     "hook": hooked,
+    "saved tensors": compressed,
+    "dispatch mode": counted,
+    "pickle": lambda h: h * pickle.loads(pickle.dumps(h.detach())),
+    "resized result": lambda h: h * torch.add(h.detach(), 1, out=h.new_empty(0)),
     "vmap": torch.vmap(lambda row: row * row.sum()),
     "checkpoint": lambda h: checkpoint(torch.sin, h, use_reentrant=True),
 }
@@ -268,3 +285,40 @@ def test_a_parameter_of_another_type(dtype, options, device):
 
     with pytest.warns(ampc.FallbackWarning):
         assert_loops_agree(loop)
+
+
+def test_a_parameter_made_from_an_activation(device):
+    def loop(make_step):
+        model = nn.Linear(6, 4).to(device)
+        optimizer, norms = torch.optim.SGD(model.parameters(), 0.1), []
+
+        def loss_fn(model, x):
+            y = model(x)
+            if not hasattr(model, "centre"):
+                model.centre = nn.Parameter(y.detach().mean(0) + 1)
+                optimizer.add_param_group({"params": [model.centre]})
+                model.bias.register_post_accumulate_grad_hook(lambda bias: norms.append(bias.grad.norm()))
+            return (y - model.centre).square().mean()
+
+        step = make_step(loss_fn, model, optimizer)
+        losses = [step(torch.randn(5, 6).to(device)).loss for _ in range(3)]
+        assert type(model.centre) is nn.Parameter
+        return losses, norms, model.state_dict()
+
+    assert_loops_agree(loop)
+
+
+def test_a_buffer_that_is_resized(device):
+    def loop(make_step):
+        model = nn.Linear(6, 4)
+        model.latest = nn.Buffer(torch.zeros(0))
+
+        def loss_fn(model, x):
+            y, before = model(x), model.latest.sum()
+            model.latest.resize_(y.shape).copy_(y.detach())
+            return (y - before).square().mean()
+
+        step = make_step(loss_fn, model.to(device))
+        return [step(torch.randn(rows, 6).to(device)).loss for rows in (3, 3, 5, 2)], model.state_dict()
+
+    assert_loops_agree(loop)

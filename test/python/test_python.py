@@ -1,5 +1,6 @@
 """The user's Python runs in every call, and the step still compiles whole."""
 
+import contextlib
 import copy
 import random
 import threading
@@ -325,3 +326,80 @@ def test_lazy_modules(device):
         return [step(torch.randn(5, 2, 6).to(device)).loss for _ in range(3)], model.state_dict()
 
     assert_loops_agree(loop)
+
+
+@pytest.mark.parametrize("cuts", [False, True])
+def test_an_empty_tensor_that_python_keeps(cuts, device):
+    def loop(make_step):
+        kept = []
+
+        def loss_fn(model, x, labels):
+            loss = classify(model, x, labels)
+            kept.append(x.new_zeros(0, 4))
+            return loss * (2 if cuts and loss > 0 else 1)
+
+        step = make_step(loss_fn, mlp(device))
+        return [step(*batch_on(device)).loss for _ in range(3)], torch.cat(kept) + 1
+
+    with pytest.warns(ampc.FallbackWarning) if cuts else contextlib.nullcontext():
+        assert_loops_agree(loop)
+
+
+def test_a_parameter_that_the_loss_adds_to_the_optimizer(device):
+    def loop(make_step):
+        model, gains = mlp(device), [torch.full((), 2.0, device=device, requires_grad=True) for _ in range(2)]
+        optimizer, used = torch.optim.SGD(model.parameters(), 0.1), []
+
+        def loss_fn(model, x, labels):
+            if gains:
+                used.append(gains.pop())
+                optimizer.add_param_group({"params": used[-1:]})
+            optimizer.param_groups[0]["weight_decay"] = 0.5 * (len(used) > 1)
+            return classify(model, x, labels) * sum(used)
+
+        step = make_step(loss_fn, model, optimizer)
+        return [step(*batch_on(device)).loss for _ in range(3)], used, model.state_dict()
+
+    assert_loops_agree(loop)
+
+
+@pytest.mark.parametrize("make", [torch.zeros_like, lambda x, **options: x.new_ones(x.shape, **options)])
+def test_a_leaf_made_from_a_template_gets_its_gradient(make, device):
+    def loop(make_step):
+        offsets = []
+
+        def loss_fn(model, x, labels):
+            offsets.append(make(x, requires_grad=True))
+            return classify(model, x + offsets[-1], labels)
+
+        step = make_step(loss_fn, mlp(device))
+        return [step(*batch_on(device)).loss for _ in range(3)], [offset.grad for offset in offsets]
+
+    assert_loops_agree(loop)
+
+
+def test_writes_before_an_error_stay_except_in_the_model(device):
+    model, seen = nn.Sequential(nn.Linear(7, 4), nn.BatchNorm1d(4)).to(device), torch.zeros((), device=device)
+
+    def loss_fn(model, x, _):
+        seen.add_(len(model(x)))
+        raise KeyError
+
+    step = sgd_step(loss_fn, model)
+    for _ in range(2):
+        with pytest.raises(KeyError):
+            step(*batch_on(device))
+    assert seen == 18
+    assert model[1].num_batches_tracked == 0
+
+
+def test_a_distributions_check_raises_its_own_type(device):
+    step = sgd_step(lambda model, x, _: torch.distributions.Normal(0, model(x)).entropy().mean(), mlp(device))
+    with pytest.raises(ValueError, match="outside its valid range"):
+        step(*batch_on(device)), step.state_dict()
+
+
+def test_cpp_gets_no_null_pointer():
+    step = sgd_step(lambda model, x, _: torch.utils.dlpack.to_dlpack(model(x).detach()), mlp("cpu"))
+    with pytest.raises(RuntimeError, match="needs the memory of a tensor of the step"):
+        step(*batch_on("cpu"))

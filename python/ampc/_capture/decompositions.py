@@ -13,6 +13,7 @@ from ampc._capture.norms import NORMS
 from ampc._capture.random import RANDOM_OPS
 from ampc._capture.recurrent import RECURRENT
 from ampc._capture.sampling import SAMPLERS
+from ampc._errors import VALIDATION_MESSAGE
 from ampc._torch_private import assert_async
 
 aten = torch.ops.aten
@@ -68,7 +69,7 @@ def _one_hot(x: Tensor, classes: int = -1) -> Any:
 
 def _validated(condition: Tensor) -> Tensor:
     """PyTorch uses this op only to check arguments, so the check moves into the step."""
-    assert_async(condition.all(), "an argument is outside its valid range")
+    assert_async(condition.all(), VALIDATION_MESSAGE)
     return torch.ones((), dtype=torch.bool)
 
 

@@ -30,7 +30,7 @@ class Results:
 
     def rebuild(self, outputs: Iterable[Tensor]) -> Any:
         remaining = iter(outputs)
-        tensors = (kind if isinstance(kind, Tensor) else next(remaining).to(kind) for kind in self.templates)
+        tensors = (kind.clone() if isinstance(kind, Tensor) else next(remaining).to(kind) for kind in self.templates)
         return _tree.unflatten(self.structure, tensors)
 
 

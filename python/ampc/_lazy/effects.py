@@ -136,6 +136,8 @@ class _Probe:
         args, options = decode(tokens, operands, numbers)
         with tracer, Calls(tracer, self._device.type):
             returned = function(*args, **options)
+        if any(x.shape != metas[index].shape for index, x in distinct.items()):
+            raise UnsupportedError("that resizes a tensor")
         container = type(returned) if isinstance(returned, tuple | list) else None
         results = list(returned) if container else [returned]
         sources = tuple(self._source(result, operands) for result in results)

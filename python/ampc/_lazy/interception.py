@@ -70,6 +70,19 @@ def _new_variable(variable: type, *args: Any, **options: Any) -> Any:
     return type.__call__(variable, *args, **options)
 
 
+def _on_real_data(create: Callable[..., Any]) -> Callable[..., Any]:
+    """For a subclass such as a placeholder, PyTorch would make no true `Parameter`."""
+
+    def new(kind: type, *args: Any, **options: Any) -> Any:
+        if recorder := listening():
+            recorder.has_touched_model = True
+            with recorder.suspended():
+                return recorder.run_in_pytorch(functools.partial(create, kind), args, options, "a new parameter")
+        return create(kind, *args, **options)
+
+    return staticmethod(new)
+
+
 def _note_generator_access() -> None:
     """A checkpoint saves the state only to recompute, which it never does within a recording."""
     recorder, checkpoint = listening(), _torch_private.CHECKPOINT_CONTEXT[0].__file__
@@ -103,6 +116,7 @@ def _replacements() -> list[tuple[_torch_private.Hook, object]]:
     return [
         (private.FUNCTION_LOOKUP, _look_up),
         (private.VARIABLE_CALL, _new_variable),
+        (private.PARAMETER_CREATION, _on_real_data(getattr(*private.PARAMETER_CREATION))),
         (private.CPU_GENERATOR, _WatchedGenerator()),
         (private.CHECKPOINT_CONTEXT, _unless_recording(getattr(*private.CHECKPOINT_CONTEXT))),
         *((hook, _opaque(getattr(*hook), "TorchScript")) for hook in private.SCRIPT_CALLS),

@@ -14,6 +14,9 @@ from ampc._lazy.meta import Meta
 if TYPE_CHECKING:
     from ampc._lazy.tape import Tape
 
+_REMEDY = "Make the call within a torch.autograd.Function"
+_NO_MEMORY = f"C++ code needs the memory of a tensor of the step, which ampc has yet to compute. {_REMEDY}"
+
 
 class Placeholder(Tensor):
     """It has a shape, strides and a type, and stands for the value that a slot of a tape will have."""
@@ -36,7 +39,7 @@ class Placeholder(Tensor):
             if writes or (tensor.requires_grad and torch.is_grad_enabled()):
                 raise error_at_user_line(
                     f"{op} was called on a tensor of the step from C++ or from another thread, where ampc cannot "
-                    "follow its gradient or its writes. Make the call within a torch.autograd.Function"
+                    f"follow its gradient or its writes. {_REMEDY}"
                 )
             return tensor.ampc_value if tensor.ampc_tape is None else tensor.ampc_tape.peek([tensor])[0]  # type: ignore[return-value]
 
@@ -49,12 +52,19 @@ class Placeholder(Tensor):
             return handle_torch_function(Tensor.as_subclass, (self,), self, cls)
         return self.detach().as_subclass(cls)
 
+    def set_(self, *args: Any, **options: Any) -> Any:
+        """PyTorch's own would tell no mode. Unpickling a tensor calls it."""
+        if has_torch_function((self,)):
+            return handle_torch_function(Tensor.set_, (self,), self, *args, **options)
+        return Tensor.set_(self, *args, **options)
+
 
 def new_placeholder(meta: Meta, tape: "Tape", slot: int) -> Placeholder:
     placeholder: Placeholder = _torch_private.make_wrapper(
         Placeholder, meta.shape, meta.strides, dtype=meta.dtype, device=meta.device, requires_grad=meta.requires_grad
     )
     placeholder.ampc_tape, placeholder.ampc_slot = tape, slot
+    _torch_private.forbid_memory_access(placeholder, _NO_MEMORY)
     return placeholder
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ampc import _torch_private
 from ampc._capture.calls import autocast_flag
 from ampc._capture.nested import map_tensors
 from ampc._errors import Error, error_at_user_line
@@ -88,16 +89,26 @@ class Recorder(TorchFunctionMode):
                 torch.set_autocast_enabled(kind, True)
                 try:
                     return function(*args, **options)
+                except Exception as error:
+                    if not isinstance(error, Error):
+                        self._finish_writes()
+                    raise
                 finally:
                     torch.set_autocast_enabled(kind, was_autocast)
                     interception.THREAD.recorder, self.packings = outer, None  # type: ignore[assignment]
+
+    def _finish_writes(self) -> None:
+        """Those that PyTorch would have made before an error. Other ranks would not join in a sum."""
+        if self.tape.written and not any(node.outline.sums_ranks for node in self.tape.nodes):
+            with contextlib.suppress(Exception):
+                self.flush(compiles=False)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Options | None = None) -> Any:
         if function in METADATA or self.is_suspended:
             return function(*args, **kwargs) if kwargs else function(*args)
         self.is_suspended = True
         try:
-            handler = special.HANDLERS.get(function)
+            handler = special.observed if _torch_private.is_observed() else special.HANDLERS.get(function)
             return (handler or Recorder.record)(self, function, args, kwargs or {})
         finally:
             self.is_suspended = self.has_given_up
@@ -230,6 +241,8 @@ class Recorder(TorchFunctionMode):
     ) -> Effect | Refusal:
         if self.catalog.keeps_sparse and (options.get("sparse") or options.get("sparse_grad")):
             return Refusal("the optimizer takes sparse gradients")
+        if options.get("requires_grad") or options.get("pin_memory"):
+            return Refusal("a new leaf of autograd's graph, or pinned memory")
         return effect_of(function, tokens, metas, slots, numbers, tracks_gradients, self.catalog.device)
 
     def _node_for(
@@ -296,7 +309,7 @@ class Recorder(TorchFunctionMode):
         doomed = [
             slot
             for slot, x in (tape.externals.items() if storages else ())
-            if storage_of(x) in storages and any(y is not None and share_memory(x, y) for y in written)
+            if storage_of(x) in storages and any(y is x or (y is not None and share_memory(x, y)) for y in written)
         ]
         if any(id(tape.externals[s]) in self.catalog.states or tape.metas[s].requires_grad for s in doomed):
             return False
@@ -357,7 +370,7 @@ class Recorder(TorchFunctionMode):
             return tape.externals
         # What `Packings` holds would count as kept.
         self.packings = None  # type: ignore[assignment]
-        with self.suspended(), torch.inference_mode(False):
+        with self.suspended(), torch.inference_mode(False), _torch_private.unobserved():
             if tape.written:
                 self.listener.before_write([tape.externals[slot] for slot in tape.written])
             if compiles and tape.has_matrix_op and not any(node.outline.sums_ranks for node in tape.nodes):

@@ -74,9 +74,8 @@ def _validate(recorder: "Recorder", function: Function, args: Any, options: Opti
 @_handles(torch.tensor, torch.as_tensor)
 def _construct(recorder: "Recorder", function: Function, args: Any, options: Options) -> Any:
     if args and (isinstance(args[0], Tensor) or type(args[0]) in (bool, int, float)):
-        if not options.get("requires_grad"):
-            return recorder.record(function, args, options)
-    elif not tensors_within((args, options)):
+        return recorder.record(function, args, options)
+    if not tensors_within((args, options)):
         return function(*args, **options)
     return recorder.run_in_pytorch(function, args, options, DATA_DEPENDENT_NUMBER)
 
@@ -88,13 +87,6 @@ def _construct_like(recorder: "Recorder", function: Function, args: Any, options
         k: x for k, x in options.items() if x is not None
     }
     return _construct(recorder, torch.tensor, data, settings)
-
-
-@_handles(*functions.FACTORIES - {torch.tensor, torch.as_tensor})
-def _make(recorder: "Recorder", function: Function, args: Any, options: Options) -> Any:
-    if options.get("requires_grad") or options.get("pin_memory"):
-        return recorder.run_in_pytorch(function, args, options, "a new leaf of autograd's graph")
-    return recorder.record(function, args, options)
 
 
 @_handles(*functions.RESHAPING_IN_PLACE)
@@ -153,6 +145,12 @@ def _watch_gradient(recorder: "Recorder", function: Function, args: Any, options
         return getattr(recorder.inner_uses, function.__name__)(*args, **options)
 
 
+@_handles(Tensor.register_post_accumulate_grad_hook)
+def _watch_accumulation(recorder: "Recorder", function: Function, args: Any, options: Options) -> Any:
+    recorder.has_touched_model = True
+    return recorder.run_in_pytorch(function, args, options, f"Tensor.{function.__name__}")
+
+
 def _with_graph(recorder: "Recorder", outputs: list[Tensor], inputs: list[Tensor], reason: str) -> None:
     """Has PyTorch work out the outputs, so that it can differentiate them, and then differentiate that again."""
     tape = recorder.tape
@@ -196,6 +194,19 @@ def _make_dual(recorder: "Recorder", function: Function, args: Any, options: Opt
     with recorder.opaque("forward-mode differentiation"):
         recorder.has_given_up = True
         return function(*args, **options)
+
+
+_ABOUT_THE_GRAPH = (_set_requires_grad, _watch_gradient, _watch_accumulation, _grad, _backward, _make_dual)
+
+
+def observed(recorder: "Recorder", function: Function, args: Any, options: Options) -> Any:
+    """Serves every call within a dispatch mode or `saved_tensors_hooks`, which must see PyTorch run it."""
+    reason = "a TorchDispatchMode, or hooks for saved tensors"
+    recorder.cut(reason)
+    handler = HANDLERS.get(function)
+    if handler in _ABOUT_THE_GRAPH:
+        return handler(recorder, function, args, options)
+    return recorder.run_in_pytorch(function, args, options, reason)
 
 
 # Packed sequences

@@ -70,6 +70,8 @@ def _norm(x: Value, order: float = 2, dims: Dims = None, keepdim: bool = False, 
 
 @rule("logsumexp")
 def _log_sum_exp(x: Value, dims: Dims, keepdim: bool = False) -> Value:
+    # A difference of integers could wrap around.
+    x = x.to(torch.float32)
     largest = x.detach().reduce("max", _axes(x, dims))
     shift = select(abs(largest).eq(math.inf), 0, largest)
     return total(exp(x - shift), dims).apply("math.log") + shift
