@@ -61,7 +61,7 @@ def differentiate(call: LossCall, loss: Tensor, factor: float = 1) -> Gradients:
     try:
         for leaf, _ in earlier:
             leaf.grad = None
-        torch.autograd.backward(loss, torch.full_like(loss, factor))
+        torch.autograd.backward(loss, torch.full_like(loss, factor), retain_graph=call.pieces.has_replicas)
         return Gradients(
             {name: tensor.grad for name, tensor in inventory.trained.items() if tensor.grad is not None},
             [(leaf, leaf.grad) for leaf, _ in earlier if leaf.grad is not None],

@@ -362,7 +362,10 @@ def below_autograd() -> contextlib.AbstractContextManager[None]:
     return guard
 
 
-_mode_count, _saved_tensors_hooks = torch._C._len_torch_dispatch_stack, torch._C._autograd._top_saved_tensors_default_hooks
+_mode_count, _saved_tensors_hooks = (
+    torch._C._len_torch_dispatch_stack,
+    torch._C._autograd._top_saved_tensors_default_hooks,
+)
 
 
 def is_observed() -> bool:
@@ -378,6 +381,12 @@ def _without_observers() -> Iterator[None]:
 
 def unobserved() -> contextlib.AbstractContextManager[None]:
     return _without_observers() if is_observed() else contextlib.nullcontext()
+
+
+def is_within_autocast() -> bool:
+    """Whether a `torch.autocast` region is open, whatever it has set."""
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting() > 0
 
 
 def is_in_backward_pass() -> bool:
@@ -411,6 +420,17 @@ def transform_contexts() -> list[Hook]:
         (transforms, "grad_increment_nesting"),
         (transforms, "jvp_increment_nesting"),
     ]
+
+
+def higher_order_context() -> Hook:
+    """The one within which `torch.cond`, `flex_attention` and their like call `torch.compile`."""
+    return import_module("torch._higher_order_ops.utils"), "_set_compilation_env"
+
+
+def without_mode(mode: torch.overrides.TorchFunctionMode) -> contextlib.AbstractContextManager[object]:
+    """Takes it off the stack if it is the innermost."""
+    is_innermost = torch.overrides._get_current_function_mode() is mode
+    return torch.overrides._pop_mode_temporarily() if is_innermost else contextlib.nullcontext()
 
 
 def eager_stance() -> tuple[Hook, object]:

@@ -42,7 +42,12 @@ def _as_tones(sentence: str) -> Any:
 def whisper(text: str, steps: int) -> Task:
     """With SpecAugment, which draws from NumPy, and layer drop. The speech is a tone for each letter."""
     name, words = "openai/whisper-tiny", text.split()
-    settings = {"apply_spec_augment": True, "mask_feature_prob": 0.05, "encoder_layerdrop": 0.1, "decoder_layerdrop": 0.1}
+    settings = {
+        "apply_spec_augment": True,
+        "mask_feature_prob": 0.05,
+        "encoder_layerdrop": 0.1,
+        "decoder_layerdrop": 0.1,
+    }
     model = transformers.WhisperForConditionalGeneration.from_pretrained(name, dtype=torch.float32, **settings)
     processor, batches = transformers.AutoProcessor.from_pretrained(name), []
     for step in range(steps):

@@ -103,6 +103,11 @@ def test_a_sample(suite):
     assert "whole" in checked.values()
 
 
+def test_logsumexp_of_integers_that_are_far_apart():
+    verdict, details = database.check("integers", "masked.logsumexp", database.Settings(samples=4))
+    assert verdict == "whole", details
+
+
 def test_a_wrong_gradient_at_a_kink_is_noticed(monkeypatch):
     monkeypatch.setitem(tracer.RULES, "relu", lambda x: x * (x >= 0))
     verdict, details = database.check("ops", "nn.functional.relu", database.Settings())

@@ -57,6 +57,31 @@ def counted(hidden):
     return mixed * 100 / counter.get_total_flops()
 
 
+def penalized_after_a_read(hidden):
+    scores = hidden.tanh() @ hidden.T
+    scores.sum().item()
+    (slope,) = torch.autograd.grad(scores.sum(), hidden, create_graph=True)
+    return hidden + slope / 10 + scores.mean()
+
+
+def differentiated_in_place(hidden):
+    total = hidden.sin().sum()
+    total.item()
+    total.backward(inputs=[hidden], retain_graph=True)
+    return hidden * hidden.grad.clone()
+
+
+def hooked_at_its_node(hidden):
+    bent = hidden.sin()
+    bent.grad_fn.register_prehook(lambda gradients: (gradients[0] * 3,))
+    return bent + hidden
+
+
+def seeded(hidden):
+    torch.default_generator.manual_seed(5)
+    return hidden + torch.rand(hidden.shape, device="cpu").to(hidden.device)
+
+
 # Each stands between the two layers of the model.
 BREAKS = {
     "branch": lambda h: h.sin() if h.sum() > 0 else h.cos(),
@@ -73,6 +98,11 @@ BREAKS = {
     "hook": hooked,
     "saved tensors": compressed,
     "dispatch mode": counted,
+    "penalty after a read": penalized_after_a_read,
+    "backward to an activation": differentiated_in_place,
+    "hook on a node": hooked_at_its_node,
+    "seed on the generator": seeded,
+    "cond": lambda h: torch.cond(h.sum() > 0, lambda x: x.sin() * h, torch.cos, (h + 1,)),
     "pickle": lambda h: h * pickle.loads(pickle.dumps(h.detach())),
     "resized result": lambda h: h * torch.add(h.detach(), 1, out=h.new_empty(0)),
     "vmap": torch.vmap(lambda row: row * row.sum()),
@@ -322,3 +352,35 @@ def test_a_buffer_that_is_resized(device):
         return [step(torch.randn(rows, 6).to(device)).loss for rows in (3, 3, 5, 2)], model.state_dict()
 
     assert_loops_agree(loop)
+
+
+@pytest.mark.parametrize("write", [lambda x: x.detach().clamp_(-0.1, 0.1), lambda x: setattr(x, "data", x.data.sign())])
+def test_a_parameter_that_is_written_after_its_use(write, device):
+    def loop(make_step):
+        def loss_fn(model, x):
+            y = model(x)
+            write(model[0].bias)
+            return y.square().mean()
+
+        model = nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 4)).to(device)
+        step = make_step(loss_fn, model)
+        return [step(torch.randn(5, 6).to(device)).loss for _ in range(3)], model.state_dict()
+
+    assert_loops_agree(loop, 0.03, opt_level="O2")
+
+
+@pytest.mark.parametrize(
+    "use", [lambda layer, h: checkpoint(layer, h, use_reentrant=True), lambda _, h: torch.linalg.svdvals(h.bfloat16())]
+)
+def test_code_that_relies_on_autocast(use):
+    def loop(make_step):
+        def loss_fn(model, x):
+            hidden = model[0](x)
+            with torch.autocast("cpu", torch.bfloat16):
+                return use(model[1], hidden).float().square().mean()
+
+        model = nn.Sequential(nn.Linear(6, 8), nn.Linear(8, 4).bfloat16().requires_grad_(False))
+        step = make_step(loss_fn, model)
+        return [step(torch.randn(5, 6)).loss for _ in range(3)], model.state_dict()
+
+    assert_loops_agree(loop, 0.03)

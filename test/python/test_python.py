@@ -4,6 +4,7 @@ import contextlib
 import copy
 import random
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -403,3 +404,19 @@ def test_cpp_gets_no_null_pointer():
     step = sgd_step(lambda model, x, _: torch.utils.dlpack.to_dlpack(model(x).detach()), mlp("cpu"))
     with pytest.raises(RuntimeError, match="needs the memory of a tensor of the step"):
         step(*batch_on("cpu"))
+
+
+def test_another_thread_reads_an_activation():
+    def loop(make_step):
+        read = []
+
+        def loss_fn(model, x, _):
+            y = model(x)
+            with ThreadPoolExecutor(1) as pool:
+                read.append(pool.submit(lambda z: (z.tolist(), z.numpy()), y.detach()).result())
+            return y.square().mean()
+
+        step = make_step(loss_fn, mlp("cpu"))
+        return [step(*batch_on("cpu")).loss for _ in range(2)], read
+
+    assert_loops_agree(loop)

@@ -4,6 +4,7 @@ A piece is one node to autograd. If one of its outputs was also used within it, 
 reaches the output. So the piece is run again in PyTorch, where that use shows.
 """
 
+import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ampc._lazy.arguments import tensors_within
 from ampc._lazy.pieces import Piece
 from ampc._lazy.tape import Values
 
@@ -54,6 +56,21 @@ class InnerUses:
             tensor.retain_grad()
         else:
             self.register_hook(tensor, retain)
+
+    def backward(self, function: Callable[..., None], outputs: Any, options: dict[str, Any]) -> None:
+        """As `function`, which is `Tensor.backward` or `torch.autograd.backward`."""
+        inputs = tensors_within(options.get("inputs"))
+        inner = [tensor for tensor in inputs if self._origin(tensor)]
+        if inner:
+            given = options.get("gradient", options.get("grad_tensors"))
+            settings = {"retain_graph": True, "create_graph": options["create_graph"], "allow_unused": True}
+            for tensor, gradient in zip(inner, self.grad(outputs, inner, grad_outputs=given, **settings), strict=True):
+                if gradient is not None:
+                    with warnings.catch_warnings(action="ignore"):  # PyTorch warns that it is no leaf.
+                        tensor.grad = gradient if tensor.grad is None else tensor.grad + gradient
+            options = options | {"inputs": [tensor for tensor in inputs if not self._origin(tensor)]}
+        if len(inner) < len(inputs) or not inner:
+            function(outputs, **options)
 
     def grad(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], **options: Any) -> tuple[Tensor | None, ...]:
         """As `torch.autograd.grad`."""

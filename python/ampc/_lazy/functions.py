@@ -115,3 +115,15 @@ def write_targets(function: Function, args: Any, options: dict[str, Any]) -> lis
     if is_in_place or name in ("__setitem__", "__set__") or function in EXPOSING:
         return tensors_within(args[0] if args else options)
     return tensors_within(options.get("out"))
+
+
+def call_in_pytorch(function: Function, args: Any, options: dict[str, Any]) -> Any:
+    """With autocast off, unless the call needs it: code that has seen the flag may pass 16-bit operands to any op."""
+    try:
+        return function(*args, **options)
+    except RuntimeError:
+        narrow = [x for x in tensors_within((args, options)) if x.dtype in (torch.float16, torch.bfloat16)]
+        if not narrow:
+            raise
+    with torch.autocast(narrow[0].device.type, narrow[0].dtype, cache_enabled=False):
+        return function(*args, **options)

@@ -51,6 +51,22 @@ def _opaque_context(context: Callable[..., Any]) -> Callable[..., Any]:
     return enter
 
 
+def _left_to_dynamo(context: Callable[..., Any]) -> Callable[..., Any]:
+    """Even in eager PyTorch these ops need Dynamo, which finds the tensors that their functions close over."""
+
+    @contextlib.contextmanager
+    def enter() -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if recorder := listening():
+                stack.enter_context(recorder.opaque("an op that takes functions, as torch.cond does"))
+            if THREAD.recorder is not None:
+                stack.enter_context(_torch_private.without_mode(THREAD.recorder))
+            with torch.compiler.set_stance("default"), context():
+                yield
+
+    return enter
+
+
 def _look_up(function: type, name: str) -> Any:
     found = type.__getattribute__(function, name)
     if name in ("setup_context", "forward") and (recorder := listening()):
@@ -112,7 +128,7 @@ def _unless_recording(context: Callable[..., Any]) -> Callable[..., Any]:
 
 @functools.cache
 def _replacements() -> list[tuple[_torch_private.Hook, object]]:
-    private = _torch_private
+    private, higher_order = _torch_private, _torch_private.higher_order_context()
     return [
         (private.FUNCTION_LOOKUP, _look_up),
         (private.VARIABLE_CALL, _new_variable),
@@ -121,6 +137,7 @@ def _replacements() -> list[tuple[_torch_private.Hook, object]]:
         (private.CHECKPOINT_CONTEXT, _unless_recording(getattr(*private.CHECKPOINT_CONTEXT))),
         *((hook, _opaque(getattr(*hook), "TorchScript")) for hook in private.SCRIPT_CALLS),
         *((hook, _opaque_context(getattr(*hook))) for hook in private.transform_contexts()),
+        (higher_order, _left_to_dynamo(getattr(*higher_order))),
         *((hook, _watched(getattr(*hook))) for hook in private.CUDA_GENERATOR_ACCESSES),
         private.eager_stance(),
     ]

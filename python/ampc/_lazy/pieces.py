@@ -121,9 +121,7 @@ class Piece:
 
     def spare(self, storages: Collection[int]) -> None:
         inputs = list(self.call.inputs)
-        doomed = (index for index, x in enumerate(inputs) if not isinstance(x, nn.Parameter))
-        for index in [index for index in doomed if storage_of(inputs[index]) in storages]:
-            old = inputs[index]
+        for index, old in [(index, x) for index, x in enumerate(inputs) if storage_of(x) in storages]:
             with torch.enable_grad():
                 inputs[index] = old.clone()
             self.kept = [inputs[index].detach() if tensor is old else tensor for tensor in self.kept]
@@ -231,6 +229,11 @@ class PieceRun:
         self.has_overflowed = False
         # For `check`: runs each piece in PyTorch, with the numbers that its program would draw.
         self.is_reference = False
+
+    @property
+    def has_replicas(self) -> bool:
+        """A backward pass may cross a replica's graph both by itself and through the piece, so it must retain it."""
+        return any(piece.replica is not None for piece in self.done)
 
     def _forward(self, script: Script, scripts: Scripts, tensors: list[Tensor]) -> tuple[Captured, Call, Any, Any]:
         """After each repair it runs again."""

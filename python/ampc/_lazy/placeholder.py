@@ -1,5 +1,6 @@
 """The tensors that recorded calls return. One that Python keeps turns into a real tensor, in place."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,6 +17,17 @@ if TYPE_CHECKING:
 
 _REMEDY = "Make the call within a torch.autograd.Function"
 _NO_MEMORY = f"C++ code needs the memory of a tensor of the step, which ampc has yet to compute. {_REMEDY}"
+
+
+def _announced(method: Callable[..., Any], stand_in: Callable[[Any], Tensor]) -> Any:
+    """A method that goes to the function mode. Where there is none, it works on the placeholder's `stand_in`."""
+
+    def call(tensor: Tensor, *args: Any, **options: Any) -> Any:
+        if has_torch_function((tensor,)):
+            return handle_torch_function(method, (tensor,), tensor, *args, **options)
+        return method(stand_in(tensor), *args, **options)
+
+    return call
 
 
 class Placeholder(Tensor):
@@ -41,22 +53,19 @@ class Placeholder(Tensor):
                     f"{op} was called on a tensor of the step from C++ or from another thread, where ampc cannot "
                     f"follow its gradient or its writes. {_REMEDY}"
                 )
-            return tensor.ampc_value if tensor.ampc_tape is None else tensor.ampc_tape.peek([tensor])[0]  # type: ignore[return-value]
+            return tensor._value()
 
         with _torch_private.without_function_modes():
             return op(*map_tensors(value_of, tuple(args)), **map_tensors(value_of, kwargs or {}))
 
-    def as_subclass(self, cls: Any) -> Any:
-        """PyTorch's own would tell no mode, and give a second tensor without data."""
-        if has_torch_function((self,)):
-            return handle_torch_function(Tensor.as_subclass, (self,), self, cls)
-        return self.detach().as_subclass(cls)
+    def _value(self) -> Tensor:
+        return self.ampc_value if self.ampc_tape is None else self.ampc_tape.peek([self])[0]  # type: ignore[return-value]
 
-    def set_(self, *args: Any, **options: Any) -> Any:
-        """PyTorch's own would tell no mode. Unpickling a tensor calls it."""
-        if has_torch_function((self,)):
-            return handle_torch_function(Tensor.set_, (self,), self, *args, **options)
-        return Tensor.set_(self, *args, **options)
+    # PyTorch's own would tell no mode of the first two, and refuse the others to a thread that has no mode.
+    set_ = _announced(Tensor.set_, lambda tensor: tensor)
+    as_subclass = _announced(Tensor.as_subclass, Tensor.detach)
+    tolist = _announced(Tensor.tolist, _value)
+    numpy = _announced(Tensor.numpy, _value)
 
 
 def new_placeholder(meta: Meta, tape: "Tape", slot: int) -> Placeholder:

@@ -64,7 +64,7 @@ class Recorder(TorchFunctionMode):
         # Whether PyTorch runs all the rest of the call.
         self.has_given_up = False
         # Set once the user's code has seeded or saved a default generator, whose numbers only PyTorch can repeat.
-        self.draws_in_pytorch = False
+        self.draws_in_pytorch, self._seed = False, torch.default_generator.initial_seed()
         # Whether PyTorch has been given a tensor of the model to change.
         self.has_touched_model = False
         # The first thing that took a gradient or matrix work out of the tape.
@@ -133,7 +133,8 @@ class Recorder(TorchFunctionMode):
         self.listener.before_write(None)
         self.note_cause(reason)
         self.has_touched_model = True
-        with self.suspended(), self.counting():
+        is_users = _torch_private.is_within_autocast() and torch.is_autocast_enabled(self._device_type)
+        with self.suspended(), autocast_flag(self._device_type, is_users), self.counting():
             yield
 
     def note_cause(self, reason: str) -> Error:
@@ -264,7 +265,10 @@ class Recorder(TorchFunctionMode):
     def _obstacle(self, node: Node, args: Any, options: Options) -> Refusal | None:
         """What keeps a call off this tape, though it could be traced."""
         tape, outline = self.tape, node.outline
-        if outline.is_random and self.draws_in_pytorch:
+        if outline.is_random:
+            # A seed that is set on the generator itself shows only the first time.
+            self.tree.sets_seed |= torch.default_generator.initial_seed() != self._seed
+        if outline.is_random and (self.draws_in_pytorch or self.tree.sets_seed):
             return Refusal("the function seeds or restores a generator, whose numbers only PyTorch can repeat")
         for index in outline.written:
             base = tape.bases[node.operands[index]]
@@ -342,7 +346,7 @@ class Recorder(TorchFunctionMode):
                 self.steady.difference_update(map(id, targets))
             counted = self.counter.flops if self.counter else 0
             with self.counting():
-                result = function(*args, **options)
+                result = functions.call_in_pytorch(function, args, options)
         refusal.is_doubtful = False
         has_gradient = any(x.grad_fn is not None for x in tensors_within(result)) and torch.is_grad_enabled()
         if has_gradient or (self.counter and self.counter.flops > counted):

@@ -16,7 +16,7 @@ from ampc._lazy.arguments import tensors_within
 from ampc._lazy.assertions import asserted_truth, require
 from ampc._lazy.effects import Refusal
 from ampc._lazy.functions import Function, getter, setter
-from ampc._lazy.placeholder import Placeholder, exchange
+from ampc._lazy.placeholder import Placeholder, exchange, held_value
 
 if TYPE_CHECKING:
     from ampc._lazy.recorder import Recorder
@@ -123,7 +123,11 @@ def _look_at_graph(recorder: "Recorder", function: Function, args: Any, options:
     if type(tensor) is not Placeholder or not tensor.requires_grad:
         return function(tensor)
     if name == "grad_fn":
-        return recorder.run_in_pytorch(function, args, options, "Python looks at autograd's graph")
+        # A piece would be one node, which neither a hook nor an edge could tell from the op's own.
+        reason = "Python looks at autograd's graph"
+        recorder.listener.before_read(recorder.tape, [tensor], reason)
+        recorder.cut(reason, compiles=False)
+        return function(held_value(tensor))
     return False if name == "is_leaf" else None
 
 
@@ -169,13 +173,17 @@ def _with_graph(recorder: "Recorder", outputs: list[Tensor], inputs: list[Tensor
         recorder.cut(reason, compiles=False)
 
 
+def _retaining(recorder: "Recorder", options: Options) -> Options:
+    return options | {"retain_graph": True} if recorder.pieces.has_replicas else options
+
+
 @_handles(torch.autograd.grad)
 def _grad(recorder: "Recorder", function: Function, args: Any, options: Options) -> Any:
     outputs, inputs = args
     ends = tensors_within((outputs, options.get("grad_outputs")))
     _with_graph(recorder, ends, tensors_within(inputs), "torch.autograd.grad")
     with recorder.suspended(), recorder.counting():
-        return recorder.inner_uses.grad(outputs, inputs, **options)
+        return recorder.inner_uses.grad(outputs, inputs, **_retaining(recorder, options))
 
 
 @_handles(Tensor.backward, torch.autograd.backward)
@@ -185,7 +193,7 @@ def _backward(recorder: "Recorder", function: Function, args: Any, options: Opti
     recorder.listener.before_backward()
     recorder.cut(reason, compiles=False)
     with recorder.suspended():
-        return function(*args, **options)
+        recorder.inner_uses.backward(function, args[0], _retaining(recorder, options))
 
 
 @_handles(_torch_private.make_dual)

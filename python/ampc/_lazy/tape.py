@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ampc import _torch_private
 from ampc._lazy.arguments import decode
 from ampc._lazy.effects import Effect
+from ampc._lazy.functions import call_in_pytorch
 from ampc._lazy.meta import Meta, meta_of
 from ampc._lazy.placeholder import Placeholder, make_real, new_placeholder
 from ampc._lazy.tree import Fork, Node
@@ -198,7 +199,7 @@ class Tape:
                 else:
                     operands = [values[slot] for slot in node.operands]
                     args, options = decode(node.tokens, operands, self.numbers[node.numbers])
-                    results = results_of(node, node.function(*args, **options))
+                    results = results_of(node, call_in_pytorch(node.function, args, options))
                 for slot, result, kind in results:
                     if kind == "fresh":
                         is_operand = any(result is values[operand] for operand in node.operands)

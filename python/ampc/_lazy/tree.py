@@ -62,6 +62,8 @@ class Tree:
         self.root, self.size = Fork(), 0
         self.cuts_at_forks = False
         self.has_new_path = False
+        # Whether the function has ever given PyTorch's generator another seed.
+        self.sets_seed = False
         self._allowance = float(_BURST)
 
     def begin_call(self) -> None:
