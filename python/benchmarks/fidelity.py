@@ -7,7 +7,7 @@ import argparse
 import copy
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,7 +28,7 @@ _SAMPLES_PER_LETTER, _SAMPLE_RATE = 1600, 16000
 class Task:
     model: nn.Module
     loss_fn: Callable[..., Tensor]
-    batches: list[tuple[Tensor, ...]]
+    batches: Sequence[tuple[Tensor, ...]]
     rate: float
     # Runs after each update, and is told how many there have been.
     after_update: Callable[[int], None] = lambda _: None
@@ -89,7 +89,7 @@ def train(task: Task, device: str, dtype: torch.dtype | None) -> tuple[Tensor, f
     """Gives the losses, the seconds and the step. With no `dtype`, eager PyTorch trains."""
     model = task.model.to(device)
     optimizer = torch.optim.AdamW([x for x in model.parameters() if x.requires_grad], task.rate)
-    step = dtype and ampc.compile_step(task.loss_fn, model, optimizer, dtype=dtype, max_grad_norm=1.0)
+    step = ampc.compile_step(task.loss_fn, model, optimizer, dtype=dtype, max_grad_norm=1.0) if dtype else None
     for seed in (torch.manual_seed, np.random.seed, random.seed):
         seed(0)
     losses, start = list[float](), time.monotonic()

@@ -384,3 +384,24 @@ def test_code_that_relies_on_autocast(use):
         return [step(torch.randn(5, 6)).loss for _ in range(3)], model.state_dict()
 
     assert_loops_agree(loop, 0.03)
+
+
+def test_a_growing_list_stops_growing_the_tree():
+    sizes = []
+
+    def loop(make_step):
+        means = []
+
+        def loss_fn(model, x):
+            y = model(x)
+            means.append(y.detach().mean(0))
+            return (y - torch.stack(means).mean(0)).square().mean()
+
+        step, losses = make_step(loss_fn, nn.Linear(6, 4)), []
+        for _ in range(40):
+            losses.append(step(torch.randn(5, 6)).loss)
+            sizes.append(step._loop.tree.size if isinstance(step, ampc.Step) else None)
+        return losses
+
+    assert_loops_agree(loop)
+    assert sizes[-1] == sizes[-5]

@@ -8,6 +8,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
+from eager_loop import assert_loops_agree
 from support import Weights, assert_identical, classify, eager_gradients, make_batch, mlp, relative_error, sgd_step
 from test_recurrent import packed
 from torch import nn
@@ -183,3 +184,18 @@ def test_a_second_process_starts_from_the_disk_cache(tmp_path):
     damaged, *_ = (tmp_path / "new folder").glob("llvmcache-*")
     damaged.write_bytes(damaged.read_bytes()[:-9])
     assert run() == [1, kernels - 1, loss]
+
+
+def test_a_size_as_the_ignored_label(device):
+    """As in the question answering models of transformers."""
+
+    def loop(make_step):
+        def loss_fn(model, x, starts):
+            scores = model(x).squeeze(-1)
+            return F.cross_entropy(scores, starts.clamp(0, scores.size(1)), ignore_index=scores.size(1))
+
+        model, starts = nn.Linear(4, 1, bias=False).to(device), torch.tensor([0, 6, 8], device=device)
+        step = make_step(loss_fn, model, fullgraph=True)
+        return [step(torch.randn(3, length, 4).to(device), starts).loss for length in (5, 7, 9, 6)], model.weight
+
+    assert_loops_agree(loop)

@@ -79,7 +79,7 @@ class Value:
         return self.name
 
     def axis(self, dim: int) -> int:
-        return dim % max(self.rank, 1)
+        return int(dim) % max(self.rank, 1)
 
     def resized(self, dim: int, size: int) -> Shape:
         return (*self.shape[:dim], size, *self.shape[dim + 1 :])

@@ -195,7 +195,10 @@ class Recorder(TorchFunctionMode):
 
         tracks_gradients, end = torch.is_grad_enabled(), tape.end
         key = function, tracks_gradients, torch.is_autocast_enabled(self._device_type), *tokens, *slots, *names
-        edge = end.edges.get(key) or end.edges.setdefault(key, Edge())
+        edge = end.edges.get(key) or end.add_edge(key, function, len(slots))
+        if edge is None:
+            tape.unbind_from(first_new)
+            return self.run_in_pytorch(function, args, options, "a list of tensors keeps changing its length")
         metas = [tape.metas[slot] for slot in slots]
         case = (*metas,) if function in ARITHMETIC else (*metas, *numbers, *(effect.metas if effect else ()))
         outcome = edge.outcomes.get(case)

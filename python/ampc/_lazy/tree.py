@@ -1,5 +1,6 @@
 """The calls that a function has made so far. Recordings that begin alike share their first nodes."""
 
+from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -12,7 +13,7 @@ from ampc._lazy.functions import Function
 if TYPE_CHECKING:
     from ampc._lazy.scripts import Scripts
 
-_MOST_NODES = 200_000
+_MOST_NODES, _MOST_LENGTHS = 200_000, 16
 # So many calls may take a new path at once, and then one in every so many.
 _BURST, _CALLS_PER_PATH = 12, 100
 
@@ -34,6 +35,15 @@ class Fork:
 
     edges: dict[Hashable, Edge] = field(default_factory=dict, kw_only=True)
     branches: int = field(default=0, kw_only=True)
+    _lengths: defaultdict[Function, set[int]] = field(default_factory=lambda: defaultdict(set), kw_only=True)
+
+    def add_edge(self, key: Hashable, function: Function, operand_count: int) -> Edge | None:
+        """None for a function of ever more tensors, as in the `stack` of a growing list, which never repeats."""
+        lengths = self._lengths[function]
+        if operand_count not in lengths and len(lengths) >= _MOST_LENGTHS:
+            return None
+        lengths.add(operand_count)
+        return self.edges.setdefault(key, Edge())
 
 
 @dataclass(eq=False)

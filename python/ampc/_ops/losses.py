@@ -2,6 +2,7 @@
 
 import torch
 
+from ampc._ir import text
 from ampc._ir.value import Value, emit, select
 from ampc._ops.elementwise import clamp, log_sigmoid
 from ampc._ops.indexing import take
@@ -44,7 +45,8 @@ def _cross_entropy(
 
     targets = targets.reshape([rows])
     counted = targets.ne(ignore)
-    body = f"amp.cross_entropy {logits}, {targets} ignore {ignore} : {logits.type}, {targets.type} -> {{type}}"
+    types = f"{logits.type}, {targets.type} -> {{type}}"
+    body = f"amp.cross_entropy {logits}, {targets} ignore {text.integer(ignore)} : {types}"
     losses = emit(body, [logits, targets], (rows,), logits.dtype)
     row_weights = counted.to(torch.float32)
     if weight is not None:
