@@ -5,8 +5,8 @@ Run it as `python -m benchmarks.fidelity`.
 
 import argparse
 import copy
+import functools
 import random
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,7 +39,7 @@ def _as_tones(sentence: str) -> Any:
     return 0.1 * np.sin(2 * np.pi * np.cumsum(pitches) / _SAMPLE_RATE)
 
 
-def whisper(text: str, steps: int) -> Task:
+def whisper(text: str, steps: int, rows: int) -> Task:
     """With SpecAugment, which draws from NumPy, and layer drop. The speech is a tone for each letter."""
     name, words = "openai/whisper-tiny", text.split()
     settings = {
@@ -50,15 +50,18 @@ def whisper(text: str, steps: int) -> Task:
     }
     model = transformers.WhisperForConditionalGeneration.from_pretrained(name, dtype=torch.float32, **settings)
     processor, batches = transformers.AutoProcessor.from_pretrained(name), []
-    for step in range(steps):
-        sentence = " ".join(words[12 * step % len(words) :][:12])
-        features = processor.feature_extractor(_as_tones(sentence), sampling_rate=_SAMPLE_RATE, return_tensors="pt")
-        labels = processor.tokenizer(sentence, return_tensors="pt").input_ids[:, 1:33]
-        batches.append((features.input_features, F.pad(labels, (0, 32 - labels.shape[1]), value=-100)))
+    for first in range(0, steps * rows, rows):
+        sentences = [" ".join(words[12 * row % len(words) :][:12]) for row in range(first, first + rows)]
+        sounds = [_as_tones(sentence) for sentence in sentences]
+        features = processor.feature_extractor(sounds, sampling_rate=_SAMPLE_RATE, return_tensors="pt")
+        tokens = processor.tokenizer(
+            sentences, padding="max_length", max_length=33, truncation=True, return_tensors="pt"
+        )
+        batches.append((features.input_features, tokens.input_ids.masked_fill(tokens.attention_mask == 0, -100)[:, 1:]))
     return Task(model.train(), lambda m, x, labels: m(x, labels=labels, use_cache=False).loss, batches, 1e-5)
 
 
-def distilgpt2(text: str, steps: int) -> Task:
+def distilgpt2(text: str, steps: int, rows: int) -> Task:
     """With a teacher that is averaged through `.data`, and whose term in the loss is annealed."""
     name, weight = "distilbert/distilgpt2", 0.0
     tokens = transformers.AutoTokenizer.from_pretrained(name)(text, verbose=False).input_ids
@@ -78,21 +81,23 @@ def distilgpt2(text: str, steps: int) -> Task:
         for slow, fast in zip(teacher.parameters(), student.parameters(), strict=True):
             slow.data.mul_(0.9).add_(fast.data, alpha=0.1)
 
-    batches = [(x,) for x in make_batches(torch.tensor(tokens), steps, 2, 64).training]
+    batches = [(x,) for x in make_batches(torch.tensor(tokens), steps, rows, 64).training]
     return Task(nn.ModuleList([student, teacher]), loss_fn, batches, 5e-5, after_update)
 
 
 TASKS = {"whisper": whisper, "distilgpt2": distilgpt2}
 
 
-def train(task: Task, device: str, dtype: torch.dtype | None) -> tuple[Tensor, float, ampc.Step | None]:
-    """Gives the losses, the seconds and the step. With no `dtype`, eager PyTorch trains."""
+def train(make_task: Callable[[], Task], device: str, level: str | None) -> tuple[Tensor, ampc.Step | None]:
+    """Gives the losses and the step. With no `level`, eager PyTorch trains."""
+    torch.manual_seed(0)
+    task = make_task()
     model = task.model.to(device)
     optimizer = torch.optim.AdamW([x for x in model.parameters() if x.requires_grad], task.rate)
-    step = ampc.compile_step(task.loss_fn, model, optimizer, dtype=dtype, max_grad_norm=1.0) if dtype else None
+    step = ampc.compile_step(task.loss_fn, model, optimizer, opt_level=level, max_grad_norm=1.0) if level else None
     for seed in (torch.manual_seed, np.random.seed, random.seed):
         seed(0)
-    losses, start = list[float](), time.monotonic()
+    losses: list[float] = []
     for batch in ([x.to(device) for x in batch] for batch in task.batches):
         if step:
             loss = step(*batch).loss
@@ -104,7 +109,7 @@ def train(task: Task, device: str, dtype: torch.dtype | None) -> tuple[Tensor, f
             optimizer.step()
         losses.append(loss.item())
         task.after_update(len(losses))
-    return torch.tensor(losses), time.monotonic() - start, step
+    return torch.tensor(losses), step
 
 
 def main() -> None:
@@ -112,21 +117,25 @@ def main() -> None:
     parser.add_argument("--tasks", nargs="+", choices=list(TASKS), default=list(TASKS))
     parser.add_argument("--text", type=Path, default=Path("/usr/share/common-licenses/GPL-3"))
     parser.add_argument("--steps", type=int, default=50)
+    parser.add_argument("--batch-size", type=int, default=4)
+    parser.add_argument("--opt-level", choices=("O0", "O1", "O2", "O3"), default="O2")
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
     try:
         text = read_text(options.text)
     except InputError as error:
         parser.error(str(error))
-    print("| | eager's first and last loss | mean gap | largest gap | compiled share | seconds, and eager's |")
-    print("|---|---:|---:|---:|---:|---:|")
+    transformers.logging.disable_progress_bar()
+    print("| | eager's first and last loss | mean gap | largest gap | compiled share |")
+    print("|---|---:|---:|---:|---:|")
     for name in options.tasks:
-        expected, eager_seconds, _ = train(TASKS[name](text, options.steps), options.device, None)
-        found, seconds, step = train(TASKS[name](text, options.steps), options.device, torch.bfloat16)
+        make_task = functools.partial(TASKS[name], text, options.steps, options.batch_size)
+        expected = train(make_task, options.device, None)[0]
+        found, step = train(make_task, options.device, options.opt_level)
         assert step is not None
         gaps, share = (found / expected - 1).abs(), step.explain(quiet=True).compiled_share
-        cells = f"{gaps.mean():.2%} | {gaps.max():.2%} | {share:.0%} | {seconds:.0f}, {eager_seconds:.0f}"
-        print(f"| {name} | {expected[0]:.4f}, {expected[-1]:.4f} | {cells} |", flush=True)
+        cells = f"{expected[0]:.4f}, {expected[-1]:.4f} | {gaps.mean():.3%} | {gaps.max():.3%} | {share:.0%}"
+        print(f"| {name} | {cells} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -108,6 +108,11 @@ def test_logsumexp_of_integers_that_are_far_apart():
     assert verdict == "whole", details
 
 
+def test_a_norm_of_negative_order_at_a_zero(device):
+    x = torch.tensor([[1.0, 0.0, -2.0], [1.0, 3.0, -2.0]])
+    check_function(lambda x: torch.linalg.vector_norm(x, -0.5, 1), [x], device)
+
+
 def test_a_wrong_gradient_at_a_kink_is_noticed(monkeypatch):
     monkeypatch.setitem(tracer.RULES, "relu", lambda x: x * (x >= 0))
     verdict, details = database.check("ops", "nn.functional.relu", database.Settings())

@@ -63,8 +63,10 @@ def _norm(x: Value, order: float = 2, dims: Dims = None, keepdim: bool = False, 
         return total(abs(x) if order else x.ne(0), dims)
     if order < 1:
         # The slope at zero is infinite, and PyTorch takes it as zero.
-        terms = select(x.eq(0), 0.0 if order > 0 else math.inf, power(select(x.eq(0), 1, abs(x)), order))
-        return power(total(terms, dims), 1 / order)
+        terms = power(select(x.eq(0), 1, abs(x)), order)
+        if order > 0:
+            return power(total(select(x.eq(0), 0, terms), dims), 1 / order)
+        return select(total(x.eq(0), dims) > 0, 0, power(total(terms, dims), 1 / order))
     return _root(total(power(x if order == 2 else abs(x), order), dims), order)
 
 
