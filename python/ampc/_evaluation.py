@@ -48,7 +48,7 @@ class _Forward:
             self._recordings[device] = Tree(), Pieces(self._settings, device, self._triage, has_verdict=False)
         tree, pieces = self._recordings[device]
         tree.begin_call()
-        catalog = Catalog(device, self._sites[device], inventory.names(), inventory.by_identity, inventory.storages)
+        catalog = Catalog(device, self._sites[device], inventory.names(), inventory.metas, inventory.storages)
         run = PieceRun(pieces, next(self._numbers), _seed)
         recorder = Recorder(tree, catalog, run, Listener(), self._report.wants_count())
         recorder.steady.update(map(id, batch))

@@ -2,7 +2,8 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from operator import attrgetter
+from itertools import chain
+from operator import attrgetter, methodcaller
 from typing import Any
 
 import torch
@@ -13,11 +14,13 @@ from torch.optim import Optimizer
 from ampc import _optimizer
 from ampc._errors import error_at_user_line
 from ampc._ir import text
+from ampc._lazy.meta import meta_of
 from ampc._overlap import overlapping_pairs, storage_of
 from ampc._torch_private import gradient_hooks, module_members
 
 # A colon marks the compiler's names, and a bracket those of parameter groups.
 _ESCAPES = str.maketrans({"%": "%25", ":": "%3A", "[": "%5B"})
+_members = methodcaller("values")
 _tensor_marks = attrgetter("shape", "dtype", "requires_grad")
 
 
@@ -113,6 +116,7 @@ class Inventory:
         self._uninitialized = [state.tensor for state in found if is_lazy(state.tensor)]
         self.states = self._choose_states(found)
         self.by_identity = {id(state.tensor): state for state in self.states.values()}
+        self.metas = {identity: meta_of(state.tensor) for identity, state in self.by_identity.items()}
         self.storages = {storage_of(state.tensor) for state in self.states.values()}
         self._names = {id(state.tensor): state.name for state in found if state.name not in self.assigned}
         self._tensors = [s.tensor for s in found if s.name not in self.assigned and _is_plain(s.tensor)]
@@ -177,13 +181,16 @@ class Inventory:
     def holds_a_trained_parameter(self) -> bool:
         return not {*map(id, self.model.parameters())}.isdisjoint(map(id, self.trained.values()))
 
-    def _take_fingerprint(self) -> list[Any]:
-        """It runs in every call, so it is terse."""
-        marks: list[Any] = [id(member) for table in self._tables for member in table.values()]
-        marks += [id(buffer.tensor) for buffer in self._settled]
-        marks += [(tensor.data_ptr(), tensor.stride(), _tensor_marks(tensor)) for tensor in self._tensors]
-        marks += [any(gradient_hooks(tensor)) for tensor in self.trained.values()]
-        return marks
+    def _take_fingerprint(self) -> tuple[list[Any], ...]:
+        """It runs in every call, so its loops are those of C."""
+        return (
+            list(map(id, chain.from_iterable(map(_members, self._tables)))),
+            [id(buffer.tensor) for buffer in self._settled],
+            list(map(Tensor.data_ptr, self._tensors)),
+            list(map(Tensor.stride, self._tensors)),
+            list(map(_tensor_marks, self._tensors)),
+            list(map(any, map(gradient_hooks, self.trained.values()))),
+        )
 
     def _take_quick_fingerprint(self) -> list[Any]:
         marks: list[Any] = [*map(is_lazy, self._uninitialized)]

@@ -156,4 +156,4 @@ class LossCall(Listener):
 
 
 def catalog_of(inventory: Inventory, sites: Sites, keeps_sparse: bool = False) -> Catalog:
-    return Catalog(inventory.device, sites, inventory.names(), inventory.by_identity, inventory.storages, keeps_sparse)
+    return Catalog(inventory.device, sites, inventory.names(), inventory.metas, inventory.storages, keeps_sparse)

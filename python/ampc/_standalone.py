@@ -17,6 +17,7 @@ from ampc._capture.norms import cumulative_averages
 from ampc._capture.symbols import Symbols
 from ampc._errors import Error, error_at_user_line
 from ampc._inventory import Inventory, State
+from ampc._lazy.meta import meta_of
 from ampc._lazy.pieces import PieceRun, Pieces
 from ampc._lazy.placeholder import Placeholder
 from ampc._lazy.tape import Tape
@@ -120,7 +121,7 @@ def exported_module(loop: Loop, batch: tuple[Any, ...]) -> tuple[str, list[Tenso
         if x.numel() and id(x) not in inventory.by_identity
     }
     for tensor in arguments.values():
-        call.recorder.tape.bind(tensor)
+        call.recorder.tape.bind(tensor, meta_of(tensor))
     call.changing = {*map(id, arguments.values()), *map(id, inventory.tensors.values())}
     held = [
         (path, table, key, value)

@@ -31,6 +31,6 @@ class Aliases:
         if isinstance(tensor, nn.Parameter) or (tensor.requires_grad and tensor.is_leaf):
             return False
         storage = storage_of(tensor)
-        if id(tensor) not in self._catalog.states and storage in self._catalog.storages:
+        if id(tensor) not in self._catalog.metas and storage in self._catalog.storages:
             return False
         return not any(x is not tensor and share_memory(x, tensor) for x in self._loose.get(storage, ()))

@@ -16,11 +16,15 @@ from ampc._lazy.placeholder import Placeholder
 Tokens = tuple[Any, ...]
 
 _PLAIN_TENSORS = frozenset({Placeholder, Tensor, nn.Parameter})
-_ATOMS = frozenset({type(None), bool, str, type(...), torch.dtype, torch.device, torch.layout, torch.memory_format})
+ATOMS = frozenset({type(None), bool, str, type(...), torch.dtype, torch.device, torch.layout, torch.memory_format})
 
 
 class UnrecordableError(Exception):
-    """An argument that only PyTorch itself can handle. It holds the argument's type."""
+    """An argument that only PyTorch itself can handle. It holds the argument's type, or else the whole reason."""
+
+    def reason(self, function: str) -> str:
+        (cause,) = self.args
+        return cause if isinstance(cause, str) else f"ampc does not support a {cause.__name__} as an argument of {function}"
 
 
 def _is_plain_subclass(kind: type[Tensor]) -> bool:
@@ -31,7 +35,7 @@ def _is_plain_subclass(kind: type[Tensor]) -> bool:
 
 
 def encode(values: Iterable[Any], tokens: list[Any], tensors: list[Any], numbers: list[Any]) -> None:
-    """Appends to the three lists. It runs for every call of PyTorch, so the common types come first."""
+    """Appends to the three lists."""
     for value in values:
         kind = type(value)
         if kind in _PLAIN_TENSORS:
@@ -40,7 +44,7 @@ def encode(values: Iterable[Any], tokens: list[Any], tensors: list[Any], numbers
         elif kind is int:
             tokens.append(int)
             numbers.append(value)
-        elif kind in _ATOMS:
+        elif kind in ATOMS:
             tokens.append(value)
         elif kind is float:
             # As keys, NaN differs from itself and -0.0 equals 0.0.

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from ampc._capture.sites import Sites
+from ampc._lazy.meta import Meta
 
 
 @dataclass(frozen=True)
@@ -14,8 +15,8 @@ class Catalog:
     sites: Sites
     # The names of the model's tensors, by identity. They tell equal layers apart.
     names: Mapping[int, str]
-    # The identities of those that share no memory with one another, and the addresses of their storages.
-    states: Collection[int] = ()
-    storages: Collection[int] = ()
+    # By identity, the metas of those that share no memory with one another, and the addresses of their storages.
+    metas: Mapping[int, Meta]
+    storages: Collection[int]
     # Whether the optimizer must get sparse gradients where the model asks for them.
     keeps_sparse: bool = False

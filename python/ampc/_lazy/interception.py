@@ -91,7 +91,7 @@ def _on_real_data(create: Callable[..., Any]) -> Callable[..., Any]:
 
     def new(kind: type, *args: Any, **options: Any) -> Any:
         if recorder := listening():
-            recorder.has_touched_model = True
+            recorder.note_touched_model()
             with recorder.suspended():
                 return recorder.run_in_pytorch(functools.partial(create, kind), args, options, "a new parameter")
         return create(kind, *args, **options)

@@ -24,15 +24,20 @@ from ampc._lazy.derivatives import InnerUses
 from ampc._lazy.effects import Effect, Refusal, effect_of
 from ampc._lazy.flops import FlopCounter
 from ampc._lazy.functions import ARITHMETIC, FACTORIES, METADATA, Function
+from ampc._lazy.keys import describe
 from ampc._lazy.meta import meta_of
 from ampc._lazy.pieces import NotCompiledError, PieceRun
 from ampc._lazy.placeholder import Placeholder, held_value
 from ampc._lazy.tape import Tape, Values
-from ampc._lazy.tree import Edge, Node, Tree
+from ampc._lazy.tree import Edge, Match, Node, Tree
 from ampc._overlap import share_memory, storage_of
 
-_MOST_OUTCOMES = 256
+_MOST_MATCHES, _MOST_OUTCOMES = 64, 256
 Options = dict[str, Any]
+
+
+class _VolatileError(Exception):
+    """NumPy may write an operand's memory before the tape runs."""
 
 
 class Listener:
@@ -66,7 +71,7 @@ class Recorder(TorchFunctionMode):
         # Set once the user's code has seeded or saved a default generator, whose numbers only PyTorch can repeat.
         self.draws_in_pytorch, self._seed = False, torch.default_generator.initial_seed()
         # Whether PyTorch has been given a tensor of the model to change.
-        self.has_touched_model = False
+        self.has_touched_model, self._state_metas = False, catalog.metas
         # The first thing that took a gradient or matrix work out of the tape.
         self.cause: Error | None = None
         # Tensors whose memory Python cannot write behind PyTorch's back, though NumPy may own it.
@@ -132,7 +137,7 @@ class Recorder(TorchFunctionMode):
         self.listener.before_read(self.tape, None, reason)
         self.listener.before_write(None)
         self.note_cause(reason)
-        self.has_touched_model = True
+        self.note_touched_model()
         is_users = _torch_private.is_within_autocast() and torch.is_autocast_enabled(self._device_type)
         with self.suspended(), autocast_flag(self._device_type, is_users), self.counting():
             yield
@@ -143,16 +148,34 @@ class Recorder(TorchFunctionMode):
 
     # Recording
 
-    def _admit(self, tensor: Tensor) -> str | None:
-        """Why a tensor that is no state cannot be an external as it is, if so."""
+    def _meet(self, tensor: Tensor) -> tuple[Any, ...]:
+        """Makes it an external, unless it is one. Gives its part of the call's key."""
+        tape, identity = self.tape, id(tensor)
+        slot = tape.slots.get(identity)
+        if slot is not None:
+            return tape.metas[slot], slot
+        meta = self._state_metas.get(identity)
+        if meta is None:
+            if identity not in self.catalog.metas:
+                self._admit(tensor)
+            meta = meta_of(tensor)
+        return meta, tape.bind(tensor, meta), self.catalog.names.get(identity)
+
+    def note_touched_model(self) -> None:
+        self.has_touched_model, self._state_metas = True, {}
+
+    def _admit(self, tensor: Tensor) -> None:
+        """Checks that a tensor which is no state can be an external as it is."""
         if type(tensor) is Placeholder:
-            return "a tensor of another call"
+            raise UnrecordableError("a tensor of another call")
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized or tensor.is_meta:
-            return f"ampc needs dense tensors with data, and this one is {tensor.layout} on {tensor.device}"
+            reason = f"ampc needs dense tensors with data, and this one is {tensor.layout} on {tensor.device}"
+            raise UnrecordableError(reason)
         if self._aliases.is_outdated(tensor):
-            return "two tensors share memory, and one of them is written"
+            raise UnrecordableError("two tensors share memory, and one of them is written")
         self._aliases.note_loose(tensor)
-        return None
+        if self._is_volatile(tensor):
+            raise _VolatileError
 
     def _is_volatile(self, tensor: Tensor) -> bool:
         """Whether NumPy may write its memory before the tape runs."""
@@ -161,77 +184,78 @@ class Recorder(TorchFunctionMode):
 
     def record(self, function: Function, args: Any, options: Options, effect: Effect | None = None) -> Any:
         """`effect` is for a call that cannot be probed."""
-        tokens: list[Any] = []
-        tensors: list[Any] = []
-        numbers: list[Any] = []
+        tape = self.tape
+        first_new = len(tape.metas)
+        tensors: list[Tensor] = []
+        key = [function, torch.is_grad_enabled(), torch.is_autocast_enabled(self._device_type), effect and effect.metas]
         try:
-            encode((args, options), tokens, tensors, numbers)
-        except UnrecordableError as kind:
+            describe((*args, options) if options else args, key, tensors, tape, self._meet)
+        except _VolatileError:
+            tape.unbind_from(first_new)
+            return self._record_on_copies(function, args, options, effect)
+        except UnrecordableError as obstacle:
+            tape.unbind_from(first_new)
             if not tensors_within((args, options)):
                 return function(*args, **options)
-            reason = f"ampc does not support a {kind.args[0].__name__} as an argument of {functions.name_of(function)}"
-            return self.run_in_pytorch(function, args, options, reason)
+            return self.run_in_pytorch(function, args, options, obstacle.reason(functions.name_of(function)))
         if not tensors and function not in FACTORIES:
             return function(*args, **options)
+        key.append(len(args))
+        matches = tape.end.matches
+        match = matches.get(frozen := tuple(key))
+        if match is None:
+            match = self._match(function, args, options, effect, first_new)
+            if len(matches) > _MOST_MATCHES:
+                matches.clear()
+            matches[frozen] = match
+        found, node, numbers = match
+        if node is not None and not (node.needs_care or node.edge.refusal or tape.packed or self.tree.cuts_at_forks):
+            return tape.append(node, found, numbers, tensors)  # type: ignore[arg-type]
 
-        tape, catalog = self.tape, self.catalog
-        first_new, slots, names = len(tape.metas), [], []
-        for tensor in tensors:
-            if type(tensor) is Placeholder and tensor.ampc_tape is tape:
-                slots.append(tensor.ampc_slot)
-                continue
-            slot = tape.slots.get(id(tensor))
-            if slot is None:
-                if id(tensor) not in catalog.states:
-                    if obstacle := self._admit(tensor):
-                        tape.unbind_from(first_new)
-                        return self.run_in_pytorch(function, args, options, obstacle)
-                    if self._is_volatile(tensor):
-                        tape.unbind_from(first_new)
-                        return self._record_on_copies(function, args, options, effect)
-                names.append(catalog.names.get(id(tensor)))
-                slot = tape.bind(tensor)
-            slots.append(slot)
-
-        tracks_gradients, end = torch.is_grad_enabled(), tape.end
-        key = function, tracks_gradients, torch.is_autocast_enabled(self._device_type), *tokens, *slots, *names
-        edge = end.edges.get(key) or end.add_edge(key, function, len(slots))
-        if edge is None:
-            tape.unbind_from(first_new)
-            return self.run_in_pytorch(function, args, options, "a list of tensors keeps changing its length")
-        metas = [tape.metas[slot] for slot in slots]
-        case = (*metas,) if function in ARITHMETIC else (*metas, *numbers, *(effect.metas if effect else ()))
-        outcome = edge.outcomes.get(case)
-        if outcome is None:
-            found = effect or self._probe(function, tuple(tokens), options, metas, slots, numbers, tracks_gradients)
-            node = self._node_for(edge, found, function, tuple(tokens), slots, len(numbers))
-            if len(edge.outcomes) > _MOST_OUTCOMES:
-                edge.outcomes.clear()
-            outcome = edge.outcomes[case] = found, node
-        found, node = outcome
-
-        if type(found) is Effect and node is None:
-            tape.unbind_from(first_new)
-            results = [tensors[operand] if kind == "same" else None for kind, operand in found.outline.sources]
-            return found.outline.container(results) if found.outline.container else results[0]
-        refusal = found if type(found) is Refusal else edge.refusal or self._obstacle(node, args, options)  # type: ignore[arg-type]
+        refusal = found if type(found) is Refusal else node and self._obstacle(node, args, options)
         if refusal:
             tape.unbind_from(first_new)
             return special.refused(self, function, args, options, refusal)
-        assert node is not None
         assert type(found) is Effect
-        if self.tree.cuts_at_forks and end.branches > 1 and tape.nodes:
+        if node is None:
+            tape.unbind_from(first_new)
+            results = [tensors[operand] if kind == "same" else None for kind, operand in found.outline.sources]
+            return found.outline.container(results) if found.outline.container else results[0]
+        if self.tree.cuts_at_forks and tape.end.branches > 1 and tape.nodes:
             tape.unbind_from(first_new)
             self.cut("the function takes too many paths to compile each of them whole")
             return self.record(function, args, options) if effect is None else function(*args, **options)
         for index in node.outline.written:
-            base = tape.bases[slots[index]]
+            base = tape.bases[node.operands[index]]
             if base in tape.externals and base not in tape.written:
                 tape.written.append(base)
                 self._aliases.note_write(tape.externals[base])
         if tape.packed and effect is None:
             packed.carry_marks(tape, node)
         return tape.append(node, found, numbers, tensors)
+
+    def _match(self, function: Function, args: Any, options: Options, effect: Effect | None, first_new: int) -> Match:
+        """Finds the call's node, or adds one. Its externals are bound already, and `first_new` is their first slot."""
+        tokens: list[Any] = []
+        tensors: list[Any] = []
+        numbers: list[Any] = []
+        encode((args, options), tokens, tensors, numbers)
+        tape, tracks_gradients = self.tape, torch.is_grad_enabled()
+        slots = [slot for slot in map(tape.slot_of, tensors) if slot is not None]
+        names = [self.catalog.names.get(id(tape.externals[slot])) for slot in range(first_new, len(tape.metas))]
+        key = function, tracks_gradients, torch.is_autocast_enabled(self._device_type), *tokens, *slots, *names
+        edge = tape.end.edges.get(key) or tape.end.add_edge(key, function, len(slots))
+        if edge is None:
+            return Match(Refusal("a list of tensors keeps changing its length"), None, numbers)
+        metas = [tape.metas[slot] for slot in slots]
+        case = (*metas,) if function in ARITHMETIC else (*metas, *numbers, *(effect.metas if effect else ()))
+        if case not in edge.outcomes:
+            found = effect or self._probe(function, tuple(tokens), options, metas, slots, numbers, tracks_gradients)
+            node = self._node_for(edge, found, function, tuple(tokens), slots, len(numbers))
+            if len(edge.outcomes) > _MOST_OUTCOMES:
+                edge.outcomes.clear()
+            edge.outcomes[case] = found, node
+        return Match(*edge.outcomes[case], numbers)
 
     def _probe(
         self,
@@ -268,6 +292,8 @@ class Recorder(TorchFunctionMode):
     def _obstacle(self, node: Node, args: Any, options: Options) -> Refusal | None:
         """What keeps a call off this tape, though it could be traced."""
         tape, outline = self.tape, node.outline
+        if node.edge.refusal:
+            return node.edge.refusal
         if outline.is_random:
             # A seed that is set on the generator itself shows only the first time.
             self.tree.sets_seed |= torch.default_generator.initial_seed() != self._seed
@@ -318,7 +344,7 @@ class Recorder(TorchFunctionMode):
             for slot, x in (tape.externals.items() if storages else ())
             if storage_of(x) in storages and any(y is x or (y is not None and share_memory(x, y)) for y in written)
         ]
-        if any(id(tape.externals[s]) in self.catalog.states or tape.metas[s].requires_grad for s in doomed):
+        if any(id(tape.externals[s]) in self.catalog.metas or tape.metas[s].requires_grad for s in doomed):
             return False
         bases.update(doomed)
         pending = len(real) < len(operands) or doomed
@@ -357,7 +383,8 @@ class Recorder(TorchFunctionMode):
         return result
 
     def _before_write(self, targets: Sequence[Tensor]) -> None:
-        self.has_touched_model |= any(storage_of(tensor) in self.catalog.storages for tensor in targets)
+        if any(storage_of(tensor) in self.catalog.storages for tensor in targets):
+            self.note_touched_model()
         self.listener.before_write(targets)
         self.pieces.spare(targets)
 

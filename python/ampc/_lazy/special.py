@@ -96,6 +96,7 @@ def _reshape_in_place(recorder: "Recorder", function: Function, args: Any, optio
         view = recorder.record(functions.RESHAPING_IN_PLACE[function], args, options)
         if type(view) is Placeholder and type(tensor) is Placeholder:
             if view is not tensor:
+                recorder.tape.live()  # Neither may go back to its node as a spare.
                 exchange(tensor, view)
             return tensor
     return recorder.run_in_pytorch(function, args, options, f"{function.__name__} of a tensor from outside")
@@ -113,7 +114,7 @@ def _set_requires_grad(recorder: "Recorder", function: Function, args: Any, opti
     if type(tensor) is Placeholder or tape.slot_of(tensor) in tape.written:
         return recorder.run_in_pytorch(function, args, options, "a new leaf of autograd's graph")
     tape.release(tensor)
-    recorder.has_touched_model = True
+    recorder.note_touched_model()
     return function(*args, **options)
 
 
@@ -144,14 +145,14 @@ def _watch_gradient(recorder: "Recorder", function: Function, args: Any, options
     recorder.listener.before_read(recorder.tape, [tensor], reason)
     if type(tensor) is Placeholder or (not tensor.is_leaf and recorder.tape.slot_of(tensor) is not None):
         recorder.cut(reason)
-    recorder.has_touched_model = True
+    recorder.note_touched_model()
     with recorder.suspended():
         return getattr(recorder.inner_uses, function.__name__)(*args, **options)
 
 
 @_handles(Tensor.register_post_accumulate_grad_hook)
 def _watch_accumulation(recorder: "Recorder", function: Function, args: Any, options: Options) -> Any:
-    recorder.has_touched_model = True
+    recorder.note_touched_model()
     return recorder.run_in_pytorch(function, args, options, f"Tensor.{function.__name__}")
 
 

@@ -2,7 +2,9 @@
 
 import weakref
 from collections.abc import Collection, Iterable, Sequence
+from sys import getrefcount
 from typing import Any
+from weakref import getweakrefcount
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +13,7 @@ from ampc import _torch_private
 from ampc._lazy.arguments import decode
 from ampc._lazy.effects import Effect
 from ampc._lazy.functions import call_in_pytorch
-from ampc._lazy.meta import Meta, meta_of
+from ampc._lazy.meta import Meta
 from ampc._lazy.placeholder import Placeholder, make_real, new_placeholder
 from ampc._lazy.tree import Fork, Node
 
@@ -19,6 +21,15 @@ from ampc._lazy.tree import Fork, Node
 Values = dict[int, Tensor]
 # Work of more calls than this is not done twice for the sake of a read.
 _LONGEST_PEEK = 256
+
+
+def _count_references(holder: tuple[object]) -> int:
+    held = holder[0]
+    return getrefcount(held)
+
+
+# What `getrefcount` gives for a local name whose object only a tuple holds. It differs between releases of Python.
+_UNHELD = _count_references((object(),))
 
 
 def results_of(node: Node, returned: Any) -> Iterable[tuple[int, Any, str]]:
@@ -54,11 +65,12 @@ class Tape:
         self.has_matrix_op = False
         # Views that keep autograd's way to the externals which have been frozen since.
         self._tracked: Values = {}
+        # The nodes whose spare placeholders Python has been given since `live` last looked, and the other placeholders.
+        self._lenders: list[Node] = []
         self._placeholders: list[weakref.ref[Placeholder]] = []
 
-    def bind(self, tensor: Tensor) -> int:
+    def bind(self, tensor: Tensor, meta: Meta) -> int:
         slot = self.slots[id(tensor)] = len(self.metas)
-        meta = meta_of(tensor)
         self.externals[slot] = tensor
         self.external_metas.append(meta)
         self.metas.append(meta)
@@ -100,6 +112,18 @@ class Tape:
         self.nodes.append(node)
         self.numbers += numbers
         self.has_matrix_op |= node.outline.is_matrix
+        if node.has_one_result:
+            slot, meta, (kind, operand) = len(self.metas), effect.metas[0], node.outline.sources[0]
+            self.metas.append(meta)
+            self.bases.append(slot if kind == "fresh" else self.bases[node.operands[operand]])
+            if node.spare is None or node.spare[1] is not meta:
+                node.spare = new_placeholder(meta, self, slot), meta
+            self._lenders.append(node)
+            node.spare[0].ampc_tape = self
+            return node.spare[0]
+        return self._new_results(node, effect, operands)
+
+    def _new_results(self, node: Node, effect: Effect, operands: Sequence[Tensor]) -> Any:
         for index in effect.gaining_gradient:
             self._give_gradient(self.bases[node.operands[index]])
         results: list[Tensor | None] = []
@@ -125,8 +149,20 @@ class Tape:
             if self.metas[placeholder.ampc_slot].requires_grad and not placeholder.requires_grad:
                 placeholder.requires_grad = True
 
+    def _take_back_spares(self) -> None:
+        """A node gives its placeholder up if Python still refers to it, or has set an attribute on it."""
+        lenders, self._lenders = self._lenders, []
+        for node in lenders:
+            placeholder = node.spare[0]  # type: ignore[index]
+            if getrefcount(placeholder) > _UNHELD or getweakrefcount(placeholder) or len(placeholder.__dict__) > 2:
+                self._placeholders.append(weakref.ref(placeholder))
+                node.spare = None
+            else:
+                placeholder.ampc_tape = None
+
     def live(self) -> dict[int, Placeholder]:
         """The placeholders that Python still holds, by their slots."""
+        self._take_back_spares()
         held = [x for reference in self._placeholders if type(x := reference()) is Placeholder and x.ampc_tape is self]
         self._placeholders = list(map(weakref.ref, held))
         return {placeholder.ampc_slot: placeholder for placeholder in held}

@@ -3,12 +3,14 @@
 from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ampc._ir.graph import Site
 from ampc._lazy.arguments import Tokens
 from ampc._lazy.effects import Effect, Outline, Refusal
 from ampc._lazy.functions import Function
+from ampc._lazy.meta import Meta
+from ampc._lazy.placeholder import Placeholder
 
 if TYPE_CHECKING:
     from ampc._lazy.scripts import Scripts
@@ -29,11 +31,21 @@ class Edge:
     refusal: Refusal | None = None
 
 
+class Match(NamedTuple):
+    """What a call with just these operands and numbers does. One that does nothing, or is refused, has no node."""
+
+    effect: Effect | Refusal
+    node: "Node | None"
+    numbers: list[Any]
+
+
 @dataclass(eq=False)
 class Fork:
     """A point of a recording, with the calls that have followed it."""
 
     edges: dict[Hashable, Edge] = field(default_factory=dict, kw_only=True)
+    # The latest calls, by their keys.
+    matches: dict[Hashable, Match] = field(default_factory=dict, kw_only=True)
     branches: int = field(default=0, kw_only=True)
     _lengths: defaultdict[Function, set[int]] = field(default_factory=lambda: defaultdict(set), kw_only=True)
 
@@ -63,6 +75,13 @@ class Node(Fork):
     # Of the recordings that end here.
     scripts: "Scripts | None" = None
     cones: dict[Hashable, Any] = field(default_factory=dict)
+    # Its latest result with that result's meta, unless Python has kept it. Making a new one would triple a call's cost.
+    spare: tuple[Placeholder, Meta] | None = None
+
+    def __post_init__(self) -> None:
+        outline = self.outline
+        self.needs_care = bool(outline.written) or outline.is_random
+        self.has_one_result = outline.container is None and self.results[0] is not None and not outline.written
 
 
 class Tree:
