@@ -18,6 +18,7 @@ from ampc._lazy.catalog import Catalog
 from ampc._lazy.pieces import PieceRun
 from ampc._lazy.placeholder import Placeholder, held_value
 from ampc._lazy.recorder import Listener, Recorder
+from ampc._lazy.tape import Tape
 from ampc._lazy.tree import Tree
 from ampc._overlap import storage_of
 
@@ -49,7 +50,7 @@ class LossCall(Listener):
         self.inventory, self.pieces, self._fullgraph = inventory, pieces, fullgraph
         self.recorder = Recorder(tree, catalog, pieces, self, counts_flops)
         self.backups = Backups()
-        self.has_run_backward = False
+        self.has_run_backward = self._has_read = False
         # The names of the buffers that have been given other tensors.
         self.assigned: set[str] = set()
         # In a dry run, each tensor that PyTorch has written, with its earlier values.
@@ -65,6 +66,19 @@ class LossCall(Listener):
                 continue
             if storages is None or storage_of(tensor) in storages:
                 self.backups.before_write(buffer, tensor)
+
+    def before_read(self, tape: Tape, operands: Sequence[Tensor] | None, reason: str) -> None:
+        self._has_read = True
+
+    @property
+    def has_left_the_tape(self) -> bool:
+        """Whether the function has asked more of PyTorch than one tape holds."""
+        recorder = self.recorder
+        return bool(self._has_read or self.assigned or recorder.has_touched_model or recorder.tape_count > 1)
+
+    @property
+    def has_only_computed_extras(self) -> bool:
+        return len(self.extra_slots) == len(self._extras)
 
     def before_backward(self) -> None:
         self.has_run_backward = True
@@ -96,7 +110,7 @@ class LossCall(Listener):
                     self.backups.note_assignment(buffer, old)
                     self.assigned.add(buffer.name)
         tensors = []
-        self._structure = _tree.flatten(extras, tensors)
+        self.extras_structure = _tree.flatten(extras, tensors)
         self.loss, self._extras = self._result(loss), [self._spared(self._result(tensor)) for tensor in tensors]
         self.extra_slots = [result for result in self._extras if isinstance(result, int)]
 
@@ -111,7 +125,7 @@ class LossCall(Listener):
         """Given the values of `extra_slots`, once no placeholder is left."""
         remaining = iter(values)
         tensors = (next(remaining) if isinstance(x, int) else x.detach() for x in self._extras)
-        return _tree.unflatten(self._structure, tensors)
+        return _tree.unflatten(self.extras_structure, tensors)
 
     def run_rest(self) -> tuple[Tensor, Any]:
         """Runs what is left of the tape as a piece. Returns the loss, with autograd's graph, and the extras."""

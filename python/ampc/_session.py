@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -124,8 +125,12 @@ class Session:
 
     @staticmethod
     def _marks_of_moments(inventory: Inventory) -> list[Any]:
-        moments = (value for state in inventory.optimizer.state.values() for value in state.values())
-        return [value.data_ptr() if isinstance(value, Tensor) else value for value in moments]
+        """It runs in every call, so its loops are those of C, unless a state holds more than tensors."""
+        moments = list(chain.from_iterable(map(dict.values, inventory.optimizer.state.values())))
+        try:
+            return list(map(Tensor.data_ptr, moments))
+        except TypeError:
+            return [value.data_ptr() if isinstance(value, Tensor) else value for value in moments]
 
     def prepare(self, program: Program, inventory: Inventory) -> Bindings:
         """Loads the program and binds all that it needs, unless that still holds."""

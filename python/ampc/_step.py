@@ -22,6 +22,7 @@ from ampc._loop import Loop
 from ampc._overflow import Overflow
 from ampc._piecewise_call import run_in_pieces
 from ampc._plans import shapes_of
+from ampc._repeats import Repeats
 from ampc._result import StepResult
 from ampc._runtime import Batch, lower
 from ampc._signals import DeferredSignals
@@ -51,7 +52,7 @@ class Step:
     """A compiled training step. `compile_step` makes one."""
 
     def __init__(self, loop: Loop) -> None:
-        self._loop, self._lock = loop, threading.RLock()
+        self._loop, self._lock, self._repeats = loop, threading.RLock(), Repeats()
         self._given_settings = loop.settings
         self._rule: dict[str, Any] = {}
 
@@ -61,17 +62,25 @@ class Step:
         loop = self._loop
         loop.resume()
         loop.model.zero_grad()
-        loop.peers.has_compared = False
         try:
-            with loop.new_call() as call, loop.peers.norms():
-                loop.record(call, batch)
-                cause = obstacle(call)
-                if loop.settings.fullgraph or loop.peers.has_compared:
-                    cause = cause or call.recorder.cause
-                result = cause or run_whole(loop, call)
-                return run_in_pieces(loop, call, result) if isinstance(result, Error) else result
+            return self._repeats.run(loop, batch) or self._record_and_run(batch)
         finally:
             loop.model.note_untouched()
+
+    def _record_and_run(self, batch: tuple[Any, ...]) -> StepResult:
+        loop = self._loop
+        loop.peers.has_compared = False
+        with loop.new_call() as call, loop.peers.norms():
+            with self._repeats.watching(loop, call, batch):
+                loop.record(call, batch)
+            cause = obstacle(call)
+            if loop.settings.fullgraph or loop.peers.has_compared:
+                cause = cause or call.recorder.cause
+            result = cause or run_whole(loop, call)
+            if isinstance(result, Error):
+                return run_in_pieces(loop, call, result)
+            self._repeats.note(loop, call)
+            return result
 
     @_one_at_a_time
     def flush(self) -> StepResult | None:

@@ -80,6 +80,7 @@ set_grad_enabled: Callable[[bool], None] = torch._C._set_grad_enabled
 functional_batch_norm: Callable[..., list[Tensor]] = torch.ops.aten._native_batch_norm_legit_functional
 # Fails unless a tensor of one element is true, without reading it on the host.
 assert_async: Callable[[Tensor, str], None] = torch._assert_async
+has_function_mode: Callable[[], bool] = torch._C._is_torch_function_mode_enabled
 without_function_modes: Callable[[], contextlib.AbstractContextManager[object]] = torch._C.DisableTorchFunction
 
 
@@ -142,6 +143,14 @@ BatchNorm = _BatchNorm
 SUBMODULE_TABLE = "_modules"
 # A module's own submodules, parameters and buffers, as three tables by name.
 module_members: Callable[[nn.Module], tuple[dict[str, Any], ...]] = attrgetter("_modules", "_parameters", "_buffers")
+# The attribute that names the buffers which a module's `state_dict` leaves out.
+TRANSIENT_BUFFERS = "_non_persistent_buffers_set"
+
+
+def global_module_hooks() -> list[dict[int, Any]]:
+    """The tables of hooks that run around the call of any module."""
+    kinds = "forward_pre", "forward", "backward_pre", "backward"
+    return [getattr(nn.modules.module, f"_global_{kind}_hooks") for kind in kinds]
 
 
 def check_norm_input(norm: BatchNorm, x: Tensor) -> None:

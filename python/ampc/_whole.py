@@ -27,10 +27,10 @@ def obstacle(call: LossCall) -> Error | None:
     tape = recorder.tape
     reason = _optimizer.refusal(inventory.optimizer) or inventory.refusal
     if reason is None:
-        pairs = zip(tape.externals.values(), tape.external_metas, strict=True)
+        loose = (slot for slot, tensor in tape.externals.items() if id(tensor) not in inventory.by_identity)
         if not isinstance(call.loss, int) or call.has_run_backward or call.pieces.has_overflowed:
             reason = "PyTorch has computed the loss"
-        elif any(meta.requires_grad and not tensor.is_leaf for tensor, meta in pairs):
+        elif any(tape.metas[slot].requires_grad and not tape.externals[slot].is_leaf for slot in loose):
             reason = "a tensor from outside the step has a grad_fn, through which the gradient goes on"
     return None if reason is None else recorder.cause or error_at_user_line(reason)
 

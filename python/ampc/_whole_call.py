@@ -123,6 +123,14 @@ class _WholeCall:
         return StepResult(loss, extras, outcome)
 
 
+def run_planned(loop: Loop, call: LossCall, planned: Planned, operands: Operands, kept: Sequence[int]) -> StepResult:
+    whole = _WholeCall(loop, call, planned, operands, kept)
+    if loop.settings.keeps_f16_weights and loop.model.is_touched():
+        loop.model.require_weights_fit_f16()
+    with DeferredSignals():
+        return whole.run()
+
+
 def run_whole(loop: Loop, call: LossCall) -> StepResult | Error:
     """Gives the cause if the call must run in pieces after all. Then nothing has changed."""
     kept = kept_bases(call)
@@ -130,11 +138,7 @@ def run_whole(loop: Loop, call: LossCall) -> StepResult | Error:
     if isinstance(planned, Error):
         return planned
     loop.report.note(call.recorder, [*call.pieces.programs, planned.plan.program], call.recorder.cause)
-    whole = _WholeCall(loop, call, planned, operands, kept)
-    if loop.settings.keeps_f16_weights and loop.model.is_touched():
-        loop.model.require_weights_fit_f16()
     try:
-        with DeferredSignals():
-            return whole.run()
+        return run_planned(loop, call, planned, operands, kept)
     except PathsDifferError:
         return call.recorder.note_cause("the ranks take different paths through the loss function")

@@ -13,7 +13,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 # The tests that lean most on PyTorch's private interfaces.
 TOPICS = (
-    "step python pieces accumulation errors layers optimizers recurrent resume shapes "
+    "step python pieces repeats accumulation errors layers optimizers recurrent resume shapes "
     "torch_compile amp distributed distributed_loops"
 )
 

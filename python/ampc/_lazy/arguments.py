@@ -24,7 +24,11 @@ class UnrecordableError(Exception):
 
     def reason(self, function: str) -> str:
         (cause,) = self.args
-        return cause if isinstance(cause, str) else f"ampc does not support a {cause.__name__} as an argument of {function}"
+        return (
+            cause
+            if isinstance(cause, str)
+            else f"ampc does not support a {cause.__name__} as an argument of {function}"
+        )
 
 
 def _is_plain_subclass(kind: type[Tensor]) -> bool:

@@ -37,7 +37,7 @@ def describe(
         elif kind is float:
             # As keys, NaN differs from itself and -0.0 equals 0.0.
             key += float, value if value and value == value else value.hex()
-        elif kind is list or isinstance(value, tuple):
+        elif kind is tuple or kind is list or isinstance(value, tuple):
             key += list if kind is list else tuple, len(value)
             describe(value, key, tensors, tape, meet)
         elif kind is slice:

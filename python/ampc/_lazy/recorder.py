@@ -65,7 +65,8 @@ class Recorder(TorchFunctionMode):
         super().__init__()
         self.tree, self.catalog, self.pieces, self.listener = tree, catalog, pieces, listener
         self._device_type = catalog.device.type
-        self.is_suspended = False
+        self.is_calling = self.is_suspended = False
+        self.tape_count = 0
         # Whether PyTorch runs all the rest of the call.
         self.has_given_up = False
         # Set once the user's code has seeded or saved a default generator, whose numbers only PyTorch can repeat.
@@ -83,6 +84,7 @@ class Recorder(TorchFunctionMode):
     def _begin_tape(self) -> None:
         self.tape, self._aliases = Tape(self.tree.root), Aliases(self.catalog)
         self.packings = packed.Packings(self)
+        self.tape_count += 1
 
     def call(self, function: Callable[..., Any], *args: Any, **options: Any) -> Any:
         """The user's code runs with autocast on, so that a region that turns it off shows. No op does."""
@@ -93,12 +95,14 @@ class Recorder(TorchFunctionMode):
                 interception.THREAD.recorder = self
                 torch.set_autocast_enabled(kind, True)
                 try:
+                    self.is_calling = True
                     return function(*args, **options)
                 except Exception as error:
                     if not isinstance(error, Error):
                         self._finish_writes()
                     raise
                 finally:
+                    self.is_calling = False
                     torch.set_autocast_enabled(kind, was_autocast)
                     interception.THREAD.recorder, self.packings = outer, None  # type: ignore[assignment]
 
@@ -187,9 +191,12 @@ class Recorder(TorchFunctionMode):
         tape = self.tape
         first_new = len(tape.metas)
         tensors: list[Tensor] = []
-        key = [function, torch.is_grad_enabled(), torch.is_autocast_enabled(self._device_type), effect and effect.metas]
+        key = [function, torch.is_grad_enabled(), torch.is_autocast_enabled(self._device_type), len(args), len(options)]
         try:
-            describe((*args, options) if options else args, key, tensors, tape, self._meet)
+            describe(args, key, tensors, tape, self._meet)
+            if options:
+                key += options
+                describe(options.values(), key, tensors, tape, self._meet)
         except _VolatileError:
             tape.unbind_from(first_new)
             return self._record_on_copies(function, args, options, effect)
@@ -200,16 +207,18 @@ class Recorder(TorchFunctionMode):
             return self.run_in_pytorch(function, args, options, obstacle.reason(functions.name_of(function)))
         if not tensors and function not in FACTORIES:
             return function(*args, **options)
-        key.append(len(args))
-        matches = tape.end.matches
-        match = matches.get(frozen := tuple(key))
-        if match is None:
-            match = self._match(function, args, options, effect, first_new)
-            if len(matches) > _MOST_MATCHES:
-                matches.clear()
-            matches[frozen] = match
-        found, node, numbers = match
-        if node is not None and not (node.needs_care or node.edge.refusal or tape.packed or self.tree.cuts_at_forks):
+        if effect is not None:
+            key += effect.metas
+        end = tape.end
+        if key != end.latest_key:
+            frozen = tuple(key)
+            if frozen not in end.matches:
+                if len(end.matches) > _MOST_MATCHES:
+                    end.matches.clear()
+                end.matches[frozen] = self._match(function, args, options, effect, first_new)
+            end.latest_key, end.latest_match = key, end.matches[frozen]
+        found, node, numbers = end.latest_match
+        if node is not None and not (node.needs_care or tape.packed or self.tree.cuts_at_forks):
             return tape.append(node, found, numbers, tensors)  # type: ignore[arg-type]
 
         refusal = found if type(found) is Refusal else node and self._obstacle(node, args, options)
@@ -221,7 +230,7 @@ class Recorder(TorchFunctionMode):
             tape.unbind_from(first_new)
             results = [tensors[operand] if kind == "same" else None for kind, operand in found.outline.sources]
             return found.outline.container(results) if found.outline.container else results[0]
-        if self.tree.cuts_at_forks and tape.end.branches > 1 and tape.nodes:
+        if self.tree.cuts_at_forks and end.branches > 1 and tape.nodes:
             tape.unbind_from(first_new)
             self.cut("the function takes too many paths to compile each of them whole")
             return self.record(function, args, options) if effect is None else function(*args, **options)

@@ -201,7 +201,8 @@ class Scripts:
                 # Its result then comes from outside, and may well explain the numbers after it.
                 elif self._is_too_restless(tape, position, sights) and not has_refused:
                     reason = f"a number that is passed to {name_of(node.function)} keeps changing"
-                    node.edge.refusal, has_refused = Refusal(reason), True
+                    node.edge.refuse(Refusal(reason))
+                    has_refused = True
             next_slot = max((slot + 1 for slot in node.results if slot is not None), default=next_slot)
         counts = dict.fromkeys((torch.float32, torch.int64), 0)
         for position in self._scalars:

@@ -62,7 +62,6 @@ class Tape:
         self.draws: dict[int, list[Tensor]] = {}
         # For a slot that holds rows of a packed sequence, the sequences' lengths.
         self.packed: dict[int, Tensor] = {}
-        self.has_matrix_op = False
         # Views that keep autograd's way to the externals which have been frozen since.
         self._tracked: Values = {}
         # The nodes whose spare placeholders Python has been given since `live` last looked, and the other placeholders.
@@ -111,17 +110,23 @@ class Tape:
         self.end = node
         self.nodes.append(node)
         self.numbers += numbers
-        self.has_matrix_op |= node.outline.is_matrix
-        if node.has_one_result:
-            slot, meta, (kind, operand) = len(self.metas), effect.metas[0], node.outline.sources[0]
-            self.metas.append(meta)
-            self.bases.append(slot if kind == "fresh" else self.bases[node.operands[operand]])
-            if node.spare is None or node.spare[1] is not meta:
-                node.spare = new_placeholder(meta, self, slot), meta
-            self._lenders.append(node)
-            node.spare[0].ampc_tape = self
-            return node.spare[0]
-        return self._new_results(node, effect, operands)
+        if not node.sources:
+            return self._new_results(node, effect, operands)
+        if node.spare_effect is not effect:
+            pairs = enumerate(effect.metas, len(self.metas))
+            node.spares, node.spare_effect = tuple(new_placeholder(meta, self, slot) for slot, meta in pairs), effect
+        self.metas += effect.metas
+        bases, spares, container = self.bases, node.spares, node.outline.container
+        for source in node.sources:
+            bases.append(bases[source] if source < len(bases) else source)
+        for spare in spares:
+            spare.ampc_tape = self
+        self._lenders.append(node)
+        return container(spares) if container else spares[0]
+
+    @property
+    def has_matrix_op(self) -> bool:
+        return any(node.outline.is_matrix for node in self.nodes)
 
     def _new_results(self, node: Node, effect: Effect, operands: Sequence[Tensor]) -> Any:
         for index in effect.gaining_gradient:
@@ -150,19 +155,22 @@ class Tape:
                 placeholder.requires_grad = True
 
     def _take_back_spares(self) -> None:
-        """A node gives its placeholder up if Python still refers to it, or has set an attribute on it."""
+        """A node gives its placeholders up if Python still refers to one, or has set an attribute on one."""
         lenders, self._lenders = self._lenders, []
         for node in lenders:
-            placeholder = node.spare[0]  # type: ignore[index]
-            if getrefcount(placeholder) > _UNHELD or getweakrefcount(placeholder) or len(placeholder.__dict__) > 2:
-                self._placeholders.append(weakref.ref(placeholder))
-                node.spare = None
-            else:
-                placeholder.ampc_tape = None
+            for spare in node.spares:
+                if getrefcount(spare) > _UNHELD or getweakrefcount(spare) or len(spare.__dict__) > 2:
+                    self._placeholders += map(weakref.ref, node.spares)
+                    node.spares, node.spare_effect = (), None
+                    break
+            for spare in node.spares:
+                spare.ampc_tape = None
 
     def live(self) -> dict[int, Placeholder]:
         """The placeholders that Python still holds, by their slots."""
         self._take_back_spares()
+        if not self._placeholders:
+            return {}
         held = [x for reference in self._placeholders if type(x := reference()) is Placeholder and x.ampc_tape is self]
         self._placeholders = list(map(weakref.ref, held))
         return {placeholder.ampc_slot: placeholder for placeholder in held}

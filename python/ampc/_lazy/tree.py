@@ -9,7 +9,6 @@ from ampc._ir.graph import Site
 from ampc._lazy.arguments import Tokens
 from ampc._lazy.effects import Effect, Outline, Refusal
 from ampc._lazy.functions import Function
-from ampc._lazy.meta import Meta
 from ampc._lazy.placeholder import Placeholder
 
 if TYPE_CHECKING:
@@ -30,6 +29,11 @@ class Edge:
     # Set once one of its numbers has changed too often.
     refusal: Refusal | None = None
 
+    def refuse(self, refusal: Refusal) -> None:
+        self.refusal = refusal
+        for node in self.nodes.values():
+            node.needs_care = True
+
 
 class Match(NamedTuple):
     """What a call with just these operands and numbers does. One that does nothing, or is refused, has no node."""
@@ -39,13 +43,15 @@ class Match(NamedTuple):
     numbers: list[Any]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Fork:
     """A point of a recording, with the calls that have followed it."""
 
     edges: dict[Hashable, Edge] = field(default_factory=dict, kw_only=True)
-    # The latest calls, by their keys.
+    # The recent calls by their keys, and the latest, which is quicker to compare.
     matches: dict[Hashable, Match] = field(default_factory=dict, kw_only=True)
+    latest_key: list[Any] | None = field(default=None, kw_only=True)
+    latest_match: Match = field(default=Match(Refusal(""), None, []), kw_only=True)
     branches: int = field(default=0, kw_only=True)
     _lengths: defaultdict[Function, set[int]] = field(default_factory=lambda: defaultdict(set), kw_only=True)
 
@@ -58,7 +64,7 @@ class Fork:
         return self.edges.setdefault(key, Edge())
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Node(Fork):
     """One recorded call. Tensors are slots, which are numbered in the order in which a recording meets them."""
 
@@ -75,13 +81,20 @@ class Node(Fork):
     # Of the recordings that end here.
     scripts: "Scripts | None" = None
     cones: dict[Hashable, Any] = field(default_factory=dict)
-    # Its latest result with that result's meta, unless Python has kept it. Making a new one would triple a call's cost.
-    spare: tuple[Placeholder, Meta] | None = None
+    # Its latest results and the effect that they follow, unless Python has kept one. New ones would double its cost.
+    spares: tuple[Placeholder, ...] = ()
+    spare_effect: Effect | None = None
+    # Whether recording it may depend on more than its operands.
+    needs_care: bool = field(init=False)
+    # For each result, if all are new, the operand's slot that it is a view of, or else its own.
+    sources: tuple[int, ...] = field(init=False)
 
     def __post_init__(self) -> None:
         outline = self.outline
-        self.needs_care = bool(outline.written) or outline.is_random
-        self.has_one_result = outline.container is None and self.results[0] is not None and not outline.written
+        self.needs_care = bool(outline.written or outline.is_random or self.edge.refusal)
+        pairs = zip(self.results, outline.sources, strict=True)
+        slots = [slot if kind == "fresh" else self.operands[at] for slot, (kind, at) in pairs if slot is not None]
+        self.sources = tuple(slots) if len(slots) == len(self.results) and not outline.written else ()
 
 
 class Tree:
