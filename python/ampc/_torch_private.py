@@ -27,7 +27,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map as tree_map
 from torch.utils._pytree import tree_map_only as tree_map_only
@@ -378,8 +378,11 @@ _mode_count, _saved_tensors_hooks = (
 
 
 def is_observed() -> bool:
-    """Whether a dispatch mode, or hooks for saved tensors, would see an op that ran now."""
-    return bool(_mode_count() or _saved_tensors_hooks(False))
+    """Whether a dispatch mode, or hooks for saved tensors, would see an op that ran now. Our own modes do not count."""
+    if not _mode_count():
+        return _saved_tensors_hooks(False) is not None
+    is_foreign = (not type(mode).__module__.startswith("ampc.") for mode in _get_current_dispatch_mode_stack())
+    return any(is_foreign) or _saved_tensors_hooks(False) is not None
 
 
 @contextlib.contextmanager

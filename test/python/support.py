@@ -123,7 +123,7 @@ def check_function(function, inputs, device):
         floats, others = iter(list(model.w)[1:]), iter(others)
         results = function(*(next(floats) if x.is_floating_point() else next(others) for x in inputs))
         results = list(results) if isinstance(results, tuple | list) else [results]
-        loss = model.w[0]
+        loss = model.w[0].sum()
         for result in results:
             if result.is_floating_point():
                 weights = torch.arange(result.numel(), device=device).add(1).sin().reshape(result.shape)

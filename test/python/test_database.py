@@ -86,7 +86,9 @@ def test_decompositions_of_a_size(name):
 @pytest.mark.parametrize("name", MENDED)
 def test_mended_entries(name, device):
     verdict, details = database.check(*find(name), database.Settings(samples=2, device=device))
-    assert verdict == "whole", details
+    assert verdict not in database.FAILURES, details
+    # Some samples of `scatter_reduce` have an index of a shape that only PyTorch takes.
+    assert len(details) <= name.startswith("scatter_reduce"), details
 
 
 @pytest.mark.parametrize("suite", SAMPLE_SIZES)

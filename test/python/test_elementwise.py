@@ -6,8 +6,6 @@ import torch.nn.functional as F
 from support import Weights, assert_identical, check_function, sgd_step
 from torch import Tensor
 
-import ampc
-
 
 def named(module, names):
     return {name: getattr(module, name) for name in names.split()}
@@ -110,7 +108,9 @@ def test_special_values(device):
         return {name: function(x) for name, function in functions.items()}
 
     x = torch.tensor(SPECIAL, device=device)
-    result = sgd_step(lambda m, x: (m.w[0], apply_all(x)), Weights(torch.ones((), device=device)), opt_level="O0")(x)
+    result = sgd_step(
+        lambda m, x: (m.w[0].sum(), apply_all(x)), Weights(torch.ones((), device=device)), opt_level="O0"
+    )(x)
     torch.testing.assert_close(result.extras, apply_all(x), equal_nan=True)
     assert not result.skipped
 
@@ -119,7 +119,7 @@ def results_of(function, *batch):
     """`function` is given tensors that depend on a parameter, so that ampc computes it."""
 
     def loss_fn(model, *batch):
-        return model.w[0], function(*(x * model.w[0].detach() for x in batch))
+        return model.w[0].sum(), function(*(x * model.w[0].detach() for x in batch))
 
     return sgd_step(loss_fn, Weights(torch.ones((), device=batch[0].device)), opt_level="O0")(*batch).extras
 
@@ -193,6 +193,6 @@ def test_an_explicit_generator_gives_its_own_numbers(draw):
     x = torch.randn(50)
     ours, theirs = (torch.Generator().manual_seed(1) for _ in range(2))
     step = sgd_step(lambda model: (model.w[0].sum(), draw(model.w[0].detach(), ours)), Weights(x), lr=0.0)
-    with pytest.raises(ampc.Error, match="with a generator of its own"):
-        step()
+    for _ in range(5):
+        assert_identical(step().extras, draw(x, theirs))
     assert_identical(ours.get_state(), theirs.get_state())
