@@ -143,8 +143,6 @@ BatchNorm = _BatchNorm
 SUBMODULE_TABLE = "_modules"
 # A module's own submodules, parameters and buffers, as three tables by name.
 module_members: Callable[[nn.Module], tuple[dict[str, Any], ...]] = attrgetter("_modules", "_parameters", "_buffers")
-# The attribute that names the buffers which a module's `state_dict` leaves out.
-TRANSIENT_BUFFERS = "_non_persistent_buffers_set"
 
 
 def global_module_hooks() -> list[dict[int, Any]]:

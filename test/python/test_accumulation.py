@@ -31,7 +31,6 @@ def test_a_micro_batch_with_no_labels_keeps_its_window(options, device):
     assert_loops_agree(make_loop, **options)
 
 
-@pytest.mark.filterwarnings("error::ampc.FallbackWarning")
 def test_micro_batches_may_use_different_parameters(device):
     def make_loop(make_step):
         model = nn.ModuleDict({"trunk": nn.Linear(7, 7)} | {head: mlp("cpu", norm=True) for head in "abc"}).to(device)

@@ -40,8 +40,8 @@ _EFFECTS = ("STORE_", "DELETE_", "IMPORT_")
 _CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.device)
 _PURE_BUILTINS = {len, min, max, sum, abs, round}
 # A profiler does not see a call of a type.
-_PURE_TYPES = {bool, int, float, tuple, list, range, zip, enumerate, reversed, super}
-_NAMESPACES = (torch, nn, F, math)
+_PURE_TYPES = {bool, int, float, tuple, list, range, zip, enumerate, reversed, super, torch.dtype, torch.device}
+_NAMESPACES = (torch, torch.functional, nn, F, math)
 # These leave no trace on a tape, if they return the tensor itself.
 _UNRECORDED = {*map(name_of, METADATA), "contiguous", "float", "to"}
 # A tensor's place in autograd's graph is no part of its meta.
@@ -60,9 +60,11 @@ def is_constant(value: Any) -> bool:
 class Guards:
     """While these hold, the function would make the same calls on the same batch."""
 
-    def __init__(self, function: Callable[..., Any], modules: Sequence[nn.Module], names: Collection[str]) -> None:
-        """`names` are all that the user's code spells."""
-        self._names, self._seen = {*names, "forward", "__call__"}, {*map(id, modules)}
+    def __init__(
+        self, function: Callable[..., Any], modules: Sequence[nn.Module], names: set[str], layer_names: set[str]
+    ) -> None:
+        """`names` are all that the user's code spells, and `layer_names` all that PyTorch's layers do."""
+        self._names, self._layer_names, self._seen = names | {"forward", "__call__"}, layer_names, {*map(id, modules)}
         self._tables = [vars(module) for module in modules]
         self._hooks = [*_torch_private.global_module_hooks()]
         self._owners: list[Any] = []
@@ -81,7 +83,7 @@ class Guards:
         for name, value in vars(module).items():
             if isinstance(value, dict) and not value and id(value) not in members:
                 self._hooks.append(value)
-            elif name in self._names or not (id(value) in members or name == _torch_private.TRANSIENT_BUFFERS):
+            elif name in self._names or (name in self._layer_names and id(value) not in members):
                 self._admit(value)
         for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
             if not self._names.isdisjoint(vars(tensor)):
@@ -163,7 +165,7 @@ class Witness:
         # The user's functions that have run, with their globals, and the builtins that those have called.
         self._users: defaultdict[CodeType, dict[int, dict[str, Any]]] = defaultdict(dict)
         self._builtins: list[Any] = []
-        self._layer_names: set[str] = set()
+        self._layers: set[CodeType] = set()
 
     def __enter__(self) -> None:
         sys.setprofile(self._note)
@@ -176,7 +178,7 @@ class Witness:
         code, file = frame.f_code, frame.f_code.co_filename
         is_called_by_user = frame.f_back is not None and frame.f_back.f_code in self._users
         if file.startswith(_LAYERS):
-            self._layer_names.update(code.co_names if code.co_name == "forward" else ())
+            self._layers.add(code)
             return not is_called_by_user or code.co_name in _LAYER_METHODS
         if file.startswith(_PLUMBING):
             return not is_called_by_user or code.co_name == "__torch_function__"
@@ -202,12 +204,13 @@ class Witness:
         names = {name for code in self._users for name in code.co_names}
         if self._has_failed or others or names & _UNGUARDED or any(map(_has_effects, self._users)):
             raise NotProvenError
-        guards = Guards(function, modules, names)
+        guards = Guards(function, modules, names, {name for code in self._layers for name in code.co_names})
         for code, tables in self._users.items():
             loaded = {each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"}
             for table, name in product(tables.values(), loaded):
                 guards.admit_global(table, name)
+        ops = {name for code in self._layers if "forward" in code.co_name for name in code.co_names}
         for owner in (torch, F, Tensor):
-            guards.watch(owner, self._layer_names | {*map(name_of, recorded)})
+            guards.watch(owner, ops | {*map(name_of, recorded)})
         guards.seal()
         return guards
