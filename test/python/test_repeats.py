@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from eager_loop import assert_loops_agree
+from support import sgd_step
 from torch import nn
 
 from ampc._loop import Loop
@@ -179,3 +180,14 @@ def test_a_debugger_sees_the_python(recordings):
 
     assert assert_loops_agree(loop)[1] == 1
     assert len(recordings) == 4
+
+
+def test_a_proof_keeps_no_activation():
+    def loss_fn(model, x):
+        features = []
+        features.append(model(x))
+        return features[0].square().mean()
+
+    step = sgd_step(loss_fn, Net())
+    modules = {step(torch.randn(5, 6)) and step.ir() for _ in range(4)}
+    assert len(modules) == 1

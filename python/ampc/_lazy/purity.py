@@ -15,7 +15,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import chain, product
 from operator import attrgetter
 from pathlib import Path
-from types import BuiltinFunctionType, CellType, CodeType, FrameType, FunctionType
+from types import BuiltinFunctionType, CellType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -186,13 +186,25 @@ class Witness:
             self._users[code][id(frame.f_globals)] = frame.f_globals
         return True
 
+    def _admits_builtin(self, builtin: Any) -> bool:
+        """It keeps no bound method, through which placeholders would stay alive and become outputs."""
+        owner = builtin.__self__
+        if isinstance(owner, Tensor):
+            self._builtins.append(builtin.__name__)
+        elif owner is not None and not isinstance(owner, ModuleType):
+            return False
+        elif owner is not math:
+            self._builtins.append(builtin)
+        return True
+
     def _note(self, frame: FrameType, event: str, argument: Any) -> None:
         if self._recorder.is_suspended or not self._recorder.is_calling:
             return
         if event == "c_call" and frame.f_code in self._users:
-            owner = argument.__self__
-            self._builtins.append(argument.__name__ if isinstance(owner, Tensor) else argument)
-        elif event == "call" and not self._admits(frame):
+            is_admitted = self._admits_builtin(argument)
+        else:
+            is_admitted = event != "call" or self._admits(frame)
+        if not is_admitted:
             self._has_failed = True
             sys.setprofile(None)
 
@@ -200,9 +212,10 @@ class Witness:
         """After the run, whose tape must be all that it has asked of PyTorch."""
         recorded = {node.function for node in self._recorder.tape.nodes}
         pure = {*recorded, *map(name_of, recorded), *_UNRECORDED, *_PURE_BUILTINS}
-        others = [each for each in self._builtins if each not in pure and getattr(each, "__self__", None) is not math]
         names = {name for code in self._users for name in code.co_names}
-        if self._has_failed or others or names & _UNGUARDED or any(map(_has_effects, self._users)):
+        if self._has_failed or not pure.issuperset(self._builtins):
+            raise NotProvenError
+        if names & _UNGUARDED or any(map(_has_effects, self._users)):
             raise NotProvenError
         guards = Guards(function, modules, names, {name for code in self._layers for name in code.co_names})
         for code, tables in self._users.items():
