@@ -419,3 +419,14 @@ def test_another_thread_reads_an_activation():
         return [step(*batch_on("cpu")).loss for _ in range(2)], read
 
     assert_loops_agree(loop)
+
+
+def test_a_branch_on_a_constant_follows_its_numbers(device):
+    def loop(make_step):
+        def loss_fn(model, x, labels, limit):
+            return classify(model, x, labels) * (2 if (torch.arange(len(x), device=device) < limit).all() else 1)
+
+        step = make_step(loss_fn, mlp(device))
+        return [step(*batch_on(device, rows), limit).loss for rows, limit in [(5, 6), (5, 6), (7, 6), (7, 7), (7, 3)]]
+
+    assert_loops_agree(loop)

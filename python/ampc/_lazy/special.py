@@ -17,6 +17,7 @@ from ampc._lazy.assertions import asserted_truth, require
 from ampc._lazy.effects import Refusal
 from ampc._lazy.functions import Function, getter, setter
 from ampc._lazy.placeholder import Placeholder, exchange, held_value
+from ampc._lazy.tree import Node
 
 if TYPE_CHECKING:
     from ampc._lazy.recorder import Recorder
@@ -46,8 +47,23 @@ def _peek(recorder: "Recorder", operands: list[Tensor]) -> list[Tensor]:
         return recorder.tape.peek(operands)
 
 
+def _constant_truth(recorder: "Recorder", tensor: Placeholder) -> bool | None:
+    """That of a tensor which follows from the recorded numbers alone. On a GPU, working it out again would wait."""
+    tape, slot = recorder.tape, tensor.ampc_slot
+    key = slot, tape.numbers.copy(), tape.metas.copy()
+    assert isinstance(tape.end, Node)
+    if tape.end.truth is None or tape.end.truth[0] != key:
+        is_known = tape.is_constant(slot) and tape.is_light([slot])
+        tape.end.truth = key, bool(_peek(recorder, [tensor])[0]) if is_known else None
+    return tape.end.truth[1]
+
+
 @_handles(*functions.READS)
 def _read(recorder: "Recorder", function: Function, args: Any, options: Options) -> Any:
+    if function is Tensor.__bool__ and type(args[0]) is Placeholder and args[0].ampc_tape is recorder.tape:
+        truth = _constant_truth(recorder, args[0])
+        if truth is not None:
+            return truth
     operands = tensors_within((args, options))
     if _can_peek(recorder, operands):
         values = iter(_peek(recorder, operands))

@@ -81,6 +81,8 @@ class Node(Fork):
     # Of the recordings that end here.
     scripts: "Scripts | None" = None
     cones: dict[Hashable, Any] = field(default_factory=dict)
+    # The latest test of a constant after this call: all that it depends on, and its outcome.
+    truth: tuple[object, bool | None] | None = None
     # Its latest results and the effect that they follow, unless Python has kept one. New ones would double its cost.
     spares: tuple[Placeholder, ...] = ()
     spare_effect: Effect | None = None
