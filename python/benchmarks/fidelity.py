@@ -86,15 +86,17 @@ def distilgpt2(text: str, steps: int, rows: int) -> Task:
 
 
 TASKS = {"whisper": whisper, "distilgpt2": distilgpt2}
+# The default scale starts high and skips its first updates, after which no run could follow eager's step by step.
+TYPES: dict[str, dict[str, Any]] = {"bf16": {}, "f16": {"dtype": torch.float16, "loss_scale": ampc.LossScale(init=512)}}
 
 
-def train(make_task: Callable[[], Task], device: str, level: str | None) -> tuple[Tensor, ampc.Step | None]:
-    """Gives the losses and the step. With no `level`, eager PyTorch trains."""
+def train(make_task: Callable[[], Task], device: str, **options: Any) -> tuple[Tensor, ampc.Step | None]:
+    """Gives the losses and the step, which takes the `options`. With none, eager PyTorch trains."""
     torch.manual_seed(0)
     task = make_task()
     model = task.model.to(device)
     optimizer = torch.optim.AdamW([x for x in model.parameters() if x.requires_grad], task.rate)
-    step = ampc.compile_step(task.loss_fn, model, optimizer, opt_level=level, max_grad_norm=1.0) if level else None
+    step = ampc.compile_step(task.loss_fn, model, optimizer, max_grad_norm=1.0, **options) if options else None
     for seed in (torch.manual_seed, np.random.seed, random.seed):
         seed(0)
     losses: list[float] = []
@@ -119,6 +121,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=50)
     parser.add_argument("--batch-size", type=int, default=4)
     parser.add_argument("--opt-level", choices=("O0", "O1", "O2", "O3"), default="O2")
+    parser.add_argument("--dtype", choices=list(TYPES), default="bf16")
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
     try:
@@ -130,8 +133,8 @@ def main() -> None:
     print("|---|---:|---:|---:|---:|")
     for name in options.tasks:
         make_task = functools.partial(TASKS[name], text, options.steps, options.batch_size)
-        expected = train(make_task, options.device, None)[0]
-        found, step = train(make_task, options.device, options.opt_level)
+        expected = train(make_task, options.device)[0]
+        found, step = train(make_task, options.device, opt_level=options.opt_level, **TYPES[options.dtype])
         assert step is not None
         gaps, share = (found / expected - 1).abs(), step.explain(quiet=True).compiled_share
         cells = f"{expected[0]:.4f}, {expected[-1]:.4f} | {gaps.mean():.3%} | {gaps.max():.3%} | {share:.0%}"
