@@ -1,5 +1,6 @@
 """`compile_forward`."""
 
+import dataclasses
 import functools
 import itertools
 import threading
@@ -13,7 +14,7 @@ from ampc import _tree
 from ampc._capture.sites import Sites, pinned_modules
 from ampc._errors import error_at_user_line
 from ampc._inventory import Inventory
-from ampc._lazy.catalog import Catalog
+from ampc._lazy.loops import Loops
 from ampc._lazy.pieces import PieceRun, Pieces
 from ampc._lazy.recorder import Listener, Recorder
 from ampc._lazy.report import ShareReport
@@ -21,11 +22,6 @@ from ampc._lazy.tree import Tree
 from ampc._region import device_of
 from ampc._region_watch import RegionWatch
 from ampc._settings import Settings
-
-
-def _seed(_: int) -> Tensor:
-    """From PyTorch's generator, so that `manual_seed` repeats the numbers."""
-    return torch.randint(2**63 - 1, (), device="cpu")
 
 
 class _Forward:
@@ -45,13 +41,16 @@ class _Forward:
         if device not in self._sites:
             self._sites[device] = Sites(self._model, self._settings.precision, device.type, Recorder.call.__code__)
         if device not in self._recordings:
-            self._recordings[device] = Tree(), Pieces(self._settings, device, self._triage, has_verdict=False)
+            self._recordings[device] = (
+                Tree(Loops(rolls=True)),
+                Pieces(self._settings, device, self._triage, has_verdict=False),
+            )
         tree, pieces = self._recordings[device]
         tree.begin_call()
-        catalog = Catalog(device, self._sites[device], inventory.names(), inventory.metas, inventory.storages)
-        run = PieceRun(pieces, next(self._numbers), _seed)
+        catalog = dataclasses.replace(inventory.catalog(self._sites[device]), device=device)
+        run = PieceRun(pieces, next(self._numbers))
         recorder = Recorder(tree, catalog, run, Listener(), self._report.wants_count())
-        recorder.steady.update(map(id, batch))
+        recorder.exposure.note_batch(batch)
         return recorder
 
     def __call__(self, *batch: Any, **keywords: Any) -> Any:

@@ -11,7 +11,6 @@ from ampc._errors import error_at_user_line
 from ampc._inventory import Inventory
 from ampc._lazy.catalog import Catalog
 from ampc._lazy.recorder import Recorder
-from ampc._loss_call import catalog_of
 from ampc._session import Session
 from ampc._settings import Settings
 from ampc._window import Window
@@ -40,8 +39,13 @@ class Follower:
     def _new_sites(self) -> Sites:
         return Sites(self.inventory.model, self._settings.precision, self.inventory.device.type, Recorder.call.__code__)
 
-    def catalog(self, inventory: Inventory) -> Catalog:
-        return catalog_of(inventory, self.sites, _optimizer.takes_sparse_gradients(inventory.optimizer))
+    def catalog(self, inventory: Inventory, is_trial: bool = False) -> Catalog:
+        return inventory.catalog(self.sites, _optimizer.takes_sparse_gradients(inventory.optimizer), is_trial)
+
+    def gradient_so_far(self, parameter: Tensor) -> Tensor | None:
+        """What `.grad` would hold in an eager loop, which has divided the window's earlier losses by `accumulate`."""
+        name = self.inventory.names().get(id(parameter))
+        return self.session.sums[name] / self._settings.accumulate if name in self.window.trained else None
 
     def _carried_sums(self, inventory: Inventory) -> Mapping[str, Tensor]:
         """Those with which the window goes on after the model has changed its shapes or its device."""

@@ -51,8 +51,13 @@ class Gradients:
     outside: list[tuple[Tensor, Tensor]]
 
 
-def differentiate(call: LossCall, loss: Tensor, factor: float = 1) -> Gradients:
-    """Leaves no gradient in any `.grad`, since one that has overflowed must reach no optimizer."""
+def differentiate(
+    call: LossCall, loss: Tensor, factor: float = 1, sums: Mapping[str, Tensor] | None = None
+) -> Gradients:
+    """Leaves no gradient in any `.grad`, since one that has overflowed must reach no optimizer.
+
+    The gradients of the parameters that `sums` names start from those.
+    """
     inventory = call.inventory
     trained = {*map(id, inventory.trained.values())}
     leaves = {id(leaf): leaf for leaf in (*_leaves(loss), *inventory.others.values()) if id(leaf) not in trained}
@@ -61,7 +66,9 @@ def differentiate(call: LossCall, loss: Tensor, factor: float = 1) -> Gradients:
     try:
         for leaf, _ in earlier:
             leaf.grad = None
-        torch.autograd.backward(loss, torch.full_like(loss, factor), retain_graph=call.pieces.has_replicas)
+        for name, total in (sums or {}).items():
+            inventory.trained[name].grad = total
+        torch.autograd.backward(loss, torch.full_like(loss, factor))
         return Gradients(
             {name: tensor.grad for name, tensor in inventory.trained.items() if tensor.grad is not None},
             [(leaf, leaf.grad) for leaf, _ in earlier if leaf.grad is not None],

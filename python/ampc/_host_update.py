@@ -1,7 +1,7 @@
 """Ends an accumulation window with the user's own optimizer, by the rules of a compiled update."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -42,9 +42,13 @@ class HostUpdate:
         """Empties the sums."""
         sums = self.session.sums
         means = {name: sums[name] / count for name in self.inventory.grouped if name in names and name in sums}
-        for name in names & sums.keys():
-            sums.pop(name) if sums[name].is_sparse else sums[name].zero_()
+        self.clear_sums(names)
         return means
+
+    def clear_sums(self, names: Iterable[str]) -> None:
+        sums = self.session.sums
+        for name in sums.keys() & names:
+            sums.pop(name) if sums[name].is_sparse else sums[name].zero_()
 
     def _offer(self, gradients: Mapping[str, Tensor]) -> float:
         """Puts the gradients where the optimizer looks for them. Returns their norm before clipping."""

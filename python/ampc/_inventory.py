@@ -12,8 +12,11 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from ampc import _optimizer
+from ampc._capture.sites import Sites
 from ampc._errors import error_at_user_line
 from ampc._ir import text
+from ampc._lazy.catalog import Catalog
+from ampc._lazy.exposure import may_be_numpys
 from ampc._lazy.meta import meta_of
 from ampc._overlap import overlapping_pairs, storage_of
 from ampc._torch_private import gradient_hooks, module_members
@@ -118,6 +121,13 @@ class Inventory:
         self.by_identity = {id(state.tensor): state for state in self.states.values()}
         self.metas = {identity: meta_of(state.tensor) for identity, state in self.by_identity.items()}
         self.storages = {storage_of(state.tensor) for state in self.states.values()}
+        norms = (module for module in self.modules if "track_running_stats" in vars(module))
+        # A file's memory looks like NumPy's, and the weights and statistics of a loaded model must not be copied.
+        self._steady = {id(tensor) for norm in norms for tensor in norm.buffers(recurse=False)}
+        self._steady.update(id(state.tensor) for state in found if state.is_parameter)
+        self._exposable = [
+            s.tensor for s in self.states.values() if id(s.tensor) not in self._steady and s.tensor.is_cpu
+        ]
         self._names = {id(state.tensor): state.name for state in found if state.name not in self.assigned}
         self._tensors = [s.tensor for s in found if s.name not in self.assigned and _is_plain(s.tensor)]
         # Equal signatures can share programs. A string, since its hash is computed only once.
@@ -177,6 +187,14 @@ class Inventory:
         if not self._assigned:
             return self._names
         return self._names | {id(buffer.tensor): buffer.name for buffer in self._assigned}
+
+    def catalog(self, sites: Sites, keeps_sparse: bool = False, is_trial: bool = False) -> Catalog:
+        """The program of a trial must hold the whole call, and so takes every tensor as it is."""
+        names, metas = self.names(), self.metas
+        if not is_trial and (exposed := {id(tensor) for tensor in self._exposable if may_be_numpys(tensor)}):
+            metas = {identity: meta for identity, meta in metas.items() if identity not in exposed}
+        steady = names.keys() if is_trial else self._steady
+        return Catalog(self.device, sites, names, metas, self.storages, steady, keeps_sparse)
 
     def holds_a_trained_parameter(self) -> bool:
         return not {*map(id, self.model.parameters())}.isdisjoint(map(id, self.trained.values()))

@@ -15,7 +15,8 @@ from ampc._controls import COUNTER, SEED, SPOILED, WINDOW, Controls, Trouble
 from ampc._errors import Error
 from ampc._follower import Follower
 from ampc._host_update import Evaluation, HostUpdate
-from ampc._lazy.pieces import PieceRun, Pieces
+from ampc._lazy.loops import Loops
+from ampc._lazy.pieces import Pieces
 from ampc._lazy.report import ShareReport
 from ampc._lazy.tree import Tree
 from ampc._loss_call import LossCall
@@ -23,6 +24,7 @@ from ampc._peers import Peers
 from ampc._replica import Replica
 from ampc._result import Outcome
 from ampc._runtime import Program, target_of
+from ampc._scaled_run import ScaledRun
 from ampc._settings import Settings
 from ampc._triage import Triage
 from ampc._verdicts import REMEDIES, Verdicts
@@ -71,7 +73,7 @@ class Loop:
         self.session = session = self.model.session
         session.unload_all()
         self._level_options = self.settings.pipeline_options(target_of(session.trainer.device))
-        self.tree, self.whole = Tree(), WholePrograms(session, self.options)
+        self.tree, self.whole = Tree(Loops(not self.settings.fullgraph)), WholePrograms(session, self.options)
         # Ranks diagnose a whole program together, and so must keep that triage alike.
         own = Triage(self.verdicts.triage.log, REMEDIES, self.settings.repair)
         self.pieces = Pieces(self.settings, session.trainer.device, own if self.replica else self.verdicts.triage)
@@ -101,9 +103,10 @@ class Loop:
         """`evaluation` counts the calls that an optimizer makes for one update."""
         inventory, controls = self.model.inventory, self.session.controls
         seed = functools.partial(piece_seed, controls, evaluation)
-        run = PieceRun(self.pieces, self.verdicts.history.calls, seed, lambda: controls.scale)
+        run = ScaledRun(self.pieces, self.verdicts.history.calls, seed, lambda: controls.scale)
         catalog = self.model.catalog(inventory)
-        return LossCall(inventory, catalog, self.tree, run, self.settings.fullgraph, self.report.wants_count())
+        switches = self.settings.fullgraph, self.report.wants_count()
+        return LossCall(inventory, catalog, self.tree, run, *switches, self.model.gradient_so_far)
 
     def record(self, call: LossCall, batch: tuple[Any, ...]) -> None:
         self.tree.begin_call()

@@ -10,17 +10,16 @@ from torch.nn.parameter import is_lazy
 
 from ampc import _tree
 from ampc._backups import Backups
-from ampc._capture.sites import Sites
 from ampc._dry_run import dry_run
 from ampc._errors import Error, error_at_user_line
 from ampc._inventory import Inventory
 from ampc._lazy.catalog import Catalog
-from ampc._lazy.pieces import PieceRun
 from ampc._lazy.placeholder import Placeholder, held_value
 from ampc._lazy.recorder import Listener, Recorder
 from ampc._lazy.tape import Tape
 from ampc._lazy.tree import Tree
 from ampc._overlap import storage_of
+from ampc._scaled_run import ScaledRun
 
 # A result is the slot of the tape that will hold it, or a tensor.
 Result = int | Tensor
@@ -43,10 +42,12 @@ class LossCall(Listener):
         inventory: Inventory,
         catalog: Catalog,
         tree: Tree,
-        pieces: PieceRun,
+        pieces: ScaledRun,
         fullgraph: bool = False,
         counts_flops: bool = False,
+        gradient_so_far: Callable[[Tensor], Tensor | None] = lambda _: None,
     ) -> None:
+        self._gradient_so_far = gradient_so_far
         self.inventory, self.pieces, self._fullgraph = inventory, pieces, fullgraph
         self.recorder = Recorder(tree, catalog, pieces, self, counts_flops)
         self.backups = Backups()
@@ -80,6 +81,9 @@ class LossCall(Listener):
     def has_only_computed_extras(self) -> bool:
         return len(self.extra_slots) == len(self._extras)
 
+    def earlier_gradient(self, parameter: Tensor) -> Tensor | None:
+        return self._gradient_so_far(parameter)
+
     def before_backward(self) -> None:
         self.has_run_backward = True
 
@@ -99,7 +103,7 @@ class LossCall(Listener):
         self.batch = batch
         tensors: list[Tensor] = []
         _tree.flatten(batch, tensors)
-        self.recorder.steady.update(map(id, tensors))
+        self.recorder.exposure.note_batch(tensors)
         buffers = self.inventory.buffers
         before = [buffer.tensor for buffer in buffers]
         try:
@@ -167,7 +171,3 @@ class LossCall(Listener):
                 parameter.grad = gradient
             self.undo()
             self.finish()
-
-
-def catalog_of(inventory: Inventory, sites: Sites, keeps_sparse: bool = False) -> Catalog:
-    return Catalog(inventory.device, sites, inventory.names(), inventory.metas, inventory.storages, keeps_sparse)

@@ -15,12 +15,17 @@ from ampc._loop import Loop
 from ampc._loss_call import LossCall
 from ampc._result import Outcome, StepResult
 from ampc._signals import DeferredSignals
+from ampc._torch_private import gradient_hooks
 
 
 def _backward(loop: Loop, call: LossCall, loss: Tensor) -> tuple[dict[str, Tensor], Trouble]:
     """Gives the trained parameters' gradients. Other leaves get theirs, unless the call is in trouble."""
     loop.peers.meet()
-    gradients = differentiate(call, loss, 1 / loop.settings.accumulate)
+    # A hook that runs after accumulation sees the window's sum, and may change it.
+    hooked = {name: x for name, x in call.inventory.trained.items() if gradient_hooks(x)[1]}
+    sums = {name: total for name, x in hooked.items() if (total := loop.model.gradient_so_far(x)) is not None}
+    gradients = differentiate(call, loss, 1 / loop.settings.accumulate, sums)
+    loop.host_update.clear_sums(sums.keys())
     is_at_floor = loop.settings.is_at_floor(call.pieces.scale())
     trouble = loop.peers.agree(judge(call, float(loss.detach()), gradients, is_at_floor))
     call.pieces.finish()

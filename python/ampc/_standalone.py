@@ -18,7 +18,7 @@ from ampc._capture.symbols import Symbols
 from ampc._errors import Error, error_at_user_line
 from ampc._inventory import Inventory, State
 from ampc._lazy.meta import meta_of
-from ampc._lazy.pieces import PieceRun, Pieces
+from ampc._lazy.pieces import Pieces
 from ampc._lazy.placeholder import Placeholder
 from ampc._lazy.tape import Tape
 from ampc._lazy.tree import Tree
@@ -27,6 +27,7 @@ from ampc._loop import Loop, piece_seed
 from ampc._loss_call import LossCall
 from ampc._plans import shapes_of
 from ampc._runtime import Program, dense_copy
+from ampc._scaled_run import ScaledRun
 from ampc._source import module_text
 from ampc._triage import Triage, new_log
 from ampc._verdicts import REMEDIES
@@ -47,8 +48,8 @@ def lone_call(loop: Loop, kind: type[LossCall] = LossCall, scale: float = 1) -> 
     triage = Triage(new_log(), REMEDIES, may_repair=False, is_quiet=True)
     triage.repairs = loop.pieces.triage.repairs
     seed = functools.partial(piece_seed, loop.model.session.controls, 0)
-    run = PieceRun(Pieces(loop.settings, inventory.device, triage), 0, seed, lambda: scale)
-    return kind(inventory, loop.model.catalog(inventory), Tree(), run)
+    run = ScaledRun(Pieces(loop.settings, inventory.device, triage), 0, seed, lambda: scale)
+    return kind(inventory, loop.model.catalog(inventory, is_trial=True), Tree(), run)
 
 
 def capture_alone(call: LossCall, batch_size: int = 0) -> Standalone:

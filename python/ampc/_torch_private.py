@@ -400,7 +400,24 @@ def is_within_autocast() -> bool:
 
 
 def is_in_backward_pass() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return current_backward_pass() != -1
+
+
+# These are about the running backward pass.
+current_backward_pass: Callable[[], int] = torch._C._current_graph_task_id
+backward_pass_keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
+after_backward_pass: Callable[[Callable[[], object]], None] = torch.autograd.Variable._execution_engine.queue_callback
+
+
+def backward_pass_has_inputs() -> bool:
+    """As one of `autograd.grad` has, which may ask for the gradient of any tensor."""
+    return not torch.autograd._is_checkpoint_valid()
+
+
+def hook_table(tensor: Tensor) -> Mapping[int, object]:
+    """The table that `register_hook` adds to, which outlives the tensor."""
+    tensor.register_hook(Tensor.detach).remove()
+    return tensor._backward_hooks  # type: ignore[return-value]
 
 
 # What no function mode sees. Each is an object and the name of one of its attributes.

@@ -12,6 +12,7 @@ from ampc._capture.symbols import Symbols
 from ampc._errors import Error, error_at_user_line
 from ampc._inventory import Inventory, State
 from ampc._ir.graph import Site
+from ampc._lazy import overwrites
 from ampc._lazy.scripts import Script, Scripts
 from ampc._lazy.tape import Tape
 from ampc._loss_call import LossCall
@@ -32,6 +33,8 @@ def obstacle(call: LossCall) -> Error | None:
             reason = "PyTorch has computed the loss"
         elif any(tape.metas[slot].requires_grad and not tape.externals[slot].is_leaf for slot in loose):
             reason = "a tensor from outside the step has a grad_fn, through which the gradient goes on"
+        elif overwrites.overwrites_saved(tape, [call.loss]):
+            reason = overwrites.REASON
     return None if reason is None else recorder.cause or error_at_user_line(reason)
 
 

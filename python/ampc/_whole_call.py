@@ -70,7 +70,7 @@ class _WholeCall:
                 with torch.inference_mode(target.is_inference()):
                     target.detach().copy_(values[slot])
         if tape.live():
-            tape.settle({slot: x for slot, x in values.items() if slot not in tape.externals}, detached=True)
+            tape.settle({slot: x for slot, x in values.items() if slot not in tape.externals})
 
     def _deliver(self, gradients: Sequence[Tensor]) -> None:
         """Through autograd, which runs the leaves' hooks."""

@@ -38,6 +38,16 @@ def autocast_flag(device_type: str, enabled: bool) -> Iterator[None]:
         torch.set_autocast_enabled(device_type, before)
 
 
+@contextlib.contextmanager
+def autocast_type(device_type: str, dtype: torch.dtype) -> Iterator[None]:
+    before = torch.get_autocast_dtype(device_type)
+    torch.set_autocast_dtype(device_type, dtype)
+    try:
+        yield
+    finally:
+        torch.set_autocast_dtype(device_type, before)
+
+
 class Calls(TorchFunctionMode):
     """Replaces the model's tensors with stand-ins, so that nothing can change them, and keeps autograd away.
 

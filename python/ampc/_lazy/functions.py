@@ -55,6 +55,7 @@ READS = frozenset(
 FACTORIES = frozenset(
     named("zeros ones empty full arange linspace eye rand randn randint normal scalar_tensor tensor as_tensor", torch)
 )
+DATA = getter("data")
 # Of the getters, only these give a value that is computed.
 COMPUTED_ATTRIBUTES = frozenset(map(getter, ("data", "T", "mT", "H", "mH", "real")))
 # No number changes the shapes or the types of their results, and each takes a tensor for any of its numbers.

@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import nn
 
 from ampc import _torch_private
 from ampc._errors import frames
+from ampc._lazy.encoders import zeroing_padding
 from ampc._switches import CountedSwitch
 
 if TYPE_CHECKING:
@@ -123,7 +125,7 @@ def _watched(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _unless_recording(context: Callable[..., Any]) -> Callable[..., Any]:
     """A recomputation would run with no recorder, and so save other tensors than the first pass did."""
-    return lambda *args: contextlib.nullcontext() if listening() else context(*args)
+    return lambda *args: recorder.checkpointing() if (recorder := listening()) else context(*args)
 
 
 @functools.cache
@@ -139,6 +141,7 @@ def _replacements() -> list[tuple[_torch_private.Hook, object]]:
         *((hook, _opaque_context(getattr(*hook))) for hook in private.transform_contexts()),
         (higher_order, _left_to_dynamo(getattr(*higher_order))),
         *((hook, _watched(getattr(*hook))) for hook in private.CUDA_GENERATOR_ACCESSES),
+        ((nn.TransformerEncoder, "forward"), zeroing_padding(nn.TransformerEncoder.forward, listening)),
         private.eager_stance(),
     ]
 

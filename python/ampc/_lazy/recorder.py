@@ -9,30 +9,34 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ampc import _torch_private
-from ampc._capture.calls import autocast_flag
+from ampc._capture.calls import autocast_flag, autocast_type
 from ampc._capture.nested import map_tensors
 from ampc._errors import Error, error_at_user_line
-from ampc._lazy import functions, interception, packed, special
+from ampc._lazy import functions, interception, overwrites, packed, special
 from ampc._lazy.aliases import Aliases
-from ampc._lazy.arguments import UnrecordableError, encode, tensors_within
+from ampc._lazy.arguments import UnrecordableError, tensors_within
 from ampc._lazy.catalog import Catalog
-from ampc._lazy.derivatives import InnerUses
-from ampc._lazy.effects import Effect, Refusal, effect_of
+from ampc._lazy.effects import Effect, Refusal
+from ampc._lazy.exposure import Exposure
 from ampc._lazy.flops import FlopCounter
-from ampc._lazy.functions import ARITHMETIC, FACTORIES, METADATA, Function
+from ampc._lazy.functions import FACTORIES, METADATA, Function
 from ampc._lazy.keys import describe
+from ampc._lazy.loops import NEXT_ITERATION
+from ampc._lazy.matching import Matcher
 from ampc._lazy.meta import meta_of
+from ampc._lazy.piece import READERS
 from ampc._lazy.pieces import NotCompiledError, PieceRun
 from ampc._lazy.placeholder import Placeholder, held_value
 from ampc._lazy.tape import Tape, Values
-from ampc._lazy.tree import Edge, Match, Node, Tree
+from ampc._lazy.tree import Node, Tree
 from ampc._overlap import share_memory, storage_of
 
-_MOST_MATCHES, _MOST_OUTCOMES = 64, 256
+_MOST_MATCHES = 64
+_NUMPYS = "a tensor whose memory NumPy can write"
 Options = dict[str, Any]
 
 
@@ -55,6 +59,10 @@ class Listener:
     def before_split(self, cause: Error) -> None:
         """Before matrix work is cut off from the rest."""
 
+    def earlier_gradient(self, parameter: Tensor) -> Tensor | None:
+        """What earlier calls have added up for a parameter, outside its `.grad`."""
+        return None
+
 
 class Recorder(TorchFunctionMode):
     """Serves one call of one function."""
@@ -66,6 +74,8 @@ class Recorder(TorchFunctionMode):
         self.tree, self.catalog, self.pieces, self.listener = tree, catalog, pieces, listener
         self._device_type = catalog.device.type
         self.is_calling = self.is_suspended = False
+        # Whether the whole call lies within a region that keeps its matrix ops in f32.
+        self.starts_pinned = False
         self.tape_count = 0
         # Whether PyTorch runs all the rest of the call.
         self.has_given_up = False
@@ -75,36 +85,45 @@ class Recorder(TorchFunctionMode):
         self.has_touched_model, self._state_metas = False, catalog.metas
         # The first thing that took a gradient or matrix work out of the tape.
         self.cause: Error | None = None
-        # Tensors whose memory Python cannot write behind PyTorch's back, though NumPy may own it.
-        self.steady: set[int] = set()
-        self.inner_uses = InnerUses()
+        # The first that took matrix work to PyTorch, if FLOPs are counted.
+        self.cause_of_flops: Error | None = None
+        self.exposure = Exposure(catalog, tree)
         self.counter = FlopCounter() if counts_flops else None
         self._begin_tape()
 
     def _begin_tape(self) -> None:
         self.tape, self._aliases = Tape(self.tree.root), Aliases(self.catalog)
+        self._match = Matcher(self.tree, self.catalog, self.tape)
         self.packings = packed.Packings(self)
         self.tape_count += 1
 
     def call(self, function: Callable[..., Any], *args: Any, **options: Any) -> Any:
-        """The user's code runs with autocast on, so that a region that turns it off shows. No op does."""
-        outer, kind = interception.THREAD.recorder, self._device_type
-        with outer.opaque("another compiled function") if interception.listening() else contextlib.nullcontext():  # type: ignore[union-attr]
-            was_autocast = torch.is_autocast_enabled(kind)
-            with interception.PATCHES, self:
-                interception.THREAD.recorder = self
-                torch.set_autocast_enabled(kind, True)
-                try:
-                    self.is_calling = True
-                    return function(*args, **options)
-                except Exception as error:
-                    if not isinstance(error, Error):
-                        self._finish_writes()
-                    raise
-                finally:
-                    self.is_calling = False
-                    torch.set_autocast_enabled(kind, was_autocast)
-                    interception.THREAD.recorder, self.packings = outer, None  # type: ignore[assignment]
+        """The user's code sees autocast on, as libraries ask before they mark an f32 region. No op does."""
+        outer, kind, settings = interception.THREAD.recorder, self._device_type, self.pieces.pieces.settings
+        with (
+            outer.opaque("another compiled function") if interception.listening() else contextlib.nullcontext(),  # type: ignore[union-attr]
+            autocast_flag(kind, settings.opt_level != "O0" and not self.starts_pinned),
+            autocast_type(kind, settings.dtype),
+            interception.PATCHES,
+            self,
+        ):
+            interception.THREAD.recorder, self.is_calling = self, True
+            try:
+                return function(*args, **options)
+            except Exception as error:
+                if not isinstance(error, Error):
+                    self._finish_writes()
+                raise
+            finally:
+                self.is_calling, self.is_suspended = False, True
+                interception.THREAD.recorder, self.packings = outer, None  # type: ignore[assignment]
+                self._heed_numpy()
+
+    def _heed_numpy(self) -> None:
+        tape = self.tape
+        if tape.guarded:
+            tape.heed_numpy(tape.guarded)
+        self.tree.writes_through_numpy |= tape.has_met_numpy_write
 
     def _finish_writes(self) -> None:
         """Those that PyTorch would have made before an error. Other ranks would not join in a sum."""
@@ -131,8 +150,32 @@ class Recorder(TorchFunctionMode):
         finally:
             self.is_suspended = before
 
-    def counting(self) -> contextlib.AbstractContextManager[Any]:
-        return self.counter or contextlib.nullcontext()
+    def counting(self, reason: str | None = None) -> contextlib.AbstractContextManager[None]:
+        return self._counting(self.counter, reason) if self.counter else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def _counting(self, counter: FlopCounter, reason: str | None) -> Iterator[None]:
+        before = counter.flops
+        with counter:
+            yield
+        if counter.flops > before:
+            self.cause_of_flops = self.cause_of_flops or (error_at_user_line(reason) if reason else self.cause)
+            self.cause = self.cause or self.cause_of_flops
+
+    @contextlib.contextmanager
+    def checkpointing(self) -> Iterator[None]:
+        """Surrounds the function of a checkpoint. Its Python runs once, and so moves a norm's statistics once."""
+        run = self.pieces
+        if not run.heeds_checkpoints or run.recomputes:
+            yield
+            return
+        self.flush()
+        run.recomputes = True
+        try:
+            yield
+            self.flush()
+        finally:
+            run.recomputes = False
 
     @contextlib.contextmanager
     def opaque(self, reason: str) -> Iterator[None]:
@@ -143,7 +186,7 @@ class Recorder(TorchFunctionMode):
         self.note_cause(reason)
         self.note_touched_model()
         is_users = _torch_private.is_within_autocast() and torch.is_autocast_enabled(self._device_type)
-        with self.suspended(), autocast_flag(self._device_type, is_users), self.counting():
+        with self.suspended(), autocast_flag(self._device_type, is_users), self.counting(reason):
             yield
 
     def note_cause(self, reason: str) -> Error:
@@ -156,12 +199,19 @@ class Recorder(TorchFunctionMode):
         """Makes it an external, unless it is one. Gives its part of the call's key."""
         tape, identity = self.tape, id(tensor)
         slot = tape.slots.get(identity)
+        if slot in tape.guarded:
+            tape.heed_numpy([slot])
+            slot = tape.slots.get(identity)
         if slot is not None:
             return tape.metas[slot], slot
         meta = self._state_metas.get(identity)
         if meta is None:
             if identity not in self.catalog.metas:
                 self._admit(tensor)
+            if self.exposure.is_volatile(tensor):
+                raise _VolatileError
+            if self.exposure.is_guarded(tensor):
+                tape.guarded[len(tape.metas)] = tensor.clone()
             meta = meta_of(tensor)
         return meta, tape.bind(tensor, meta), self.catalog.names.get(identity)
 
@@ -178,13 +228,6 @@ class Recorder(TorchFunctionMode):
         if self._aliases.is_outdated(tensor):
             raise UnrecordableError("two tensors share memory, and one of them is written")
         self._aliases.note_loose(tensor)
-        if self._is_volatile(tensor):
-            raise _VolatileError
-
-    def _is_volatile(self, tensor: Tensor) -> bool:
-        """Whether NumPy may write its memory before the tape runs."""
-        is_steady = id(tensor) in self.steady or id(tensor) in self.catalog.names or isinstance(tensor, nn.Parameter)
-        return not is_steady and not tensor.requires_grad and not tensor.untyped_storage().resizable()
 
     def record(self, function: Function, args: Any, options: Options, effect: Effect | None = None) -> Any:
         """`effect` is for a call that cannot be probed."""
@@ -222,18 +265,18 @@ class Recorder(TorchFunctionMode):
             return tape.append(node, found, numbers, tensors)  # type: ignore[arg-type]
 
         refusal = found if type(found) is Refusal else node and self._obstacle(node, args, options)
-        if refusal:
+        if refusal and refusal is not NEXT_ITERATION:
             tape.unbind_from(first_new)
             return special.refused(self, function, args, options, refusal)
+        if refusal or (node and self.tree.cuts_at_forks and end.branches > 1 and tape.nodes):
+            tape.unbind_from(first_new)
+            self.cut(refusal.reason if refusal else "the function takes too many paths to compile each of them whole")
+            return self.record(function, args, options) if effect is None else function(*args, **options)
         assert type(found) is Effect
         if node is None:
             tape.unbind_from(first_new)
             results = [tensors[operand] if kind == "same" else None for kind, operand in found.outline.sources]
             return found.outline.container(results) if found.outline.container else results[0]
-        if self.tree.cuts_at_forks and end.branches > 1 and tape.nodes:
-            tape.unbind_from(first_new)
-            self.cut("the function takes too many paths to compile each of them whole")
-            return self.record(function, args, options) if effect is None else function(*args, **options)
         for index in node.outline.written:
             base = tape.bases[node.operands[index]]
             if base in tape.externals and base not in tape.written:
@@ -242,61 +285,6 @@ class Recorder(TorchFunctionMode):
         if tape.packed and effect is None:
             packed.carry_marks(tape, node)
         return tape.append(node, found, numbers, tensors)
-
-    def _match(self, function: Function, args: Any, options: Options, effect: Effect | None, first_new: int) -> Match:
-        """Finds the call's node, or adds one. Its externals are bound already, and `first_new` is their first slot."""
-        tokens: list[Any] = []
-        tensors: list[Any] = []
-        numbers: list[Any] = []
-        encode((args, options), tokens, tensors, numbers)
-        tape, tracks_gradients = self.tape, torch.is_grad_enabled()
-        slots = [slot for slot in map(tape.slot_of, tensors) if slot is not None]
-        names = [self.catalog.names.get(id(tape.externals[slot])) for slot in range(first_new, len(tape.metas))]
-        key = function, tracks_gradients, torch.is_autocast_enabled(self._device_type), *tokens, *slots, *names
-        edge = tape.end.edges.get(key) or tape.end.add_edge(key, function, len(slots))
-        if edge is None:
-            return Match(Refusal("a list of tensors keeps changing its length"), None, numbers)
-        metas = [tape.metas[slot] for slot in slots]
-        case = (*metas,) if function in ARITHMETIC else (*metas, *numbers, *(effect.metas if effect else ()))
-        if case not in edge.outcomes:
-            found = effect or self._probe(function, tuple(tokens), options, metas, slots, numbers, tracks_gradients)
-            node = self._node_for(edge, found, function, tuple(tokens), slots, len(numbers))
-            if len(edge.outcomes) > _MOST_OUTCOMES:
-                edge.outcomes.clear()
-            edge.outcomes[case] = found, node
-        return Match(*edge.outcomes[case], numbers)
-
-    def _probe(
-        self,
-        function: Function,
-        tokens: tuple[Any, ...],
-        options: Options,
-        metas: Any,
-        slots: list[int],
-        numbers: list[Any],
-        tracks_gradients: bool,
-    ) -> Effect | Refusal:
-        if self.catalog.keeps_sparse and (options.get("sparse") or options.get("sparse_grad")):
-            return Refusal("the optimizer takes sparse gradients")
-        if options.get("requires_grad") or options.get("pin_memory"):
-            return Refusal("a new leaf of autograd's graph, or pinned memory")
-        return effect_of(function, tokens, metas, slots, numbers, tracks_gradients, self.catalog.device)
-
-    def _node_for(
-        self, edge: Edge, effect: Effect | Refusal, function: Function, tokens: Any, slots: list[int], count: int
-    ) -> Node | None:
-        if isinstance(effect, Refusal) or effect.outline.is_idle:
-            return None
-        if effect.outline not in edge.nodes:
-            tape = self.tape
-            free = iter(range(len(tape.metas), len(tape.metas) + len(effect.metas)))
-            results = tuple(next(free) if s.kind in ("fresh", "view") else None for s in effect.outline.sources)
-            numbers, site = slice(len(tape.numbers), len(tape.numbers) + count), self.catalog.sites.current()
-            node = Node(edge, function, tokens, tuple(slots), results, numbers, effect.outline, site)
-            edge.nodes[effect.outline] = node
-            tape.end.branches += 1
-            self.tree.size += 1
-        return edge.nodes[effect.outline]
 
     def _obstacle(self, node: Node, args: Any, options: Options) -> Refusal | None:
         """What keeps a call off this tape, though it could be traced."""
@@ -310,12 +298,16 @@ class Recorder(TorchFunctionMode):
             return Refusal("the function seeds or restores a generator, whose numbers only PyTorch can repeat")
         for index in outline.written:
             base = tape.bases[node.operands[index]]
-            if (
-                base in tape.externals
-                and base not in tape.written
-                and not self._aliases.may_write(tape.externals[base])
-            ):
+            target = tape.externals.get(base)
+            if target is None:
+                continue
+            if base in tape.guarded:
+                return Refusal(_NUMPYS)
+            if base not in tape.written and not self._aliases.may_write(target):
                 return Refusal("a write to a parameter, or to a tensor that shares memory with another")
+            # A compiled write would count as a new version of what an earlier op has saved.
+            if node.operands[index] in node.data_aliases and (self.cause or target.requires_grad or target in READERS):
+                return Refusal("a write through .data")
         if tape.packed and not packed.is_recordable(tape, node, args, options):
             return Refusal(packed.REASON)
         return None
@@ -324,11 +316,11 @@ class Recorder(TorchFunctionMode):
         """A view of memory that NumPy can write, and a write to it, must be real. Other calls read it as it is now."""
         operands = tensors_within((args, options))
         shared = operands if len(operands) == 1 else functions.write_targets(function, args, options)
-        if effect is None and any(type(x) is not Placeholder and self._is_volatile(x) for x in shared):
-            return self.run_in_pytorch(function, args, options, "a tensor whose memory NumPy can write")
+        if effect is None and any(type(x) is not Placeholder and self.exposure.is_volatile(x) for x in shared):
+            return self.run_in_pytorch(function, args, options, _NUMPYS)
 
         def steadied(tensor: Tensor) -> Tensor:
-            return tensor.clone() if type(tensor) is not Placeholder and self._is_volatile(tensor) else tensor
+            return tensor.clone() if type(tensor) is not Placeholder and self.exposure.is_volatile(tensor) else tensor
 
         args, options = map_tensors(steadied, (tuple(args), options))
         return self.record(function, args, options, effect)
@@ -354,6 +346,8 @@ class Recorder(TorchFunctionMode):
             if storage_of(x) in storages and any(y is x or (y is not None and share_memory(x, y)) for y in written)
         ]
         if any(id(tape.externals[s]) in self.catalog.metas or tape.metas[s].requires_grad for s in doomed):
+            return False
+        if any(overwrites.is_saved(tape, slot) for slot in doomed):
             return False
         bases.update(doomed)
         pending = len(real) < len(operands) or doomed
@@ -381,13 +375,12 @@ class Recorder(TorchFunctionMode):
             args, options = map_tensors(held_value, (tuple(args), options))
             if targets := [x for x in map(held_value, targets) if x.layout == torch.strided]:
                 self._before_write(targets)
-                self.steady.difference_update(map(id, targets))
-            counted = self.counter.flops if self.counter else 0
-            with self.counting():
+                if function in functions.EXPOSING:
+                    self.exposure.note_handed_out(targets)
+            with self.counting(refusal.reason):
                 result = functions.call_in_pytorch(function, args, options)
         refusal.is_doubtful = False
-        has_gradient = any(x.grad_fn is not None for x in tensors_within(result)) and torch.is_grad_enabled()
-        if has_gradient or (self.counter and self.counter.flops > counted):
+        if any(x.grad_fn is not None for x in tensors_within(result)) and torch.is_grad_enabled():
             self.note_cause(refusal.reason)
         return result
 
@@ -395,7 +388,7 @@ class Recorder(TorchFunctionMode):
         if any(storage_of(tensor) in self.catalog.storages for tensor in targets):
             self.note_touched_model()
         self.listener.before_write(targets)
-        self.pieces.spare(targets)
+        READERS.spare(targets)
 
     def cut(self, reason: str, compiles: bool = True) -> None:
         tape = self.tape
@@ -407,25 +400,26 @@ class Recorder(TorchFunctionMode):
 
     def flush(self, wanted: Collection[int] = (), compiles: bool = True) -> Values:
         """Runs the tape. The values have the `wanted` slots."""
-        tape, values = self.tape, None
+        tape, values, reason = self.tape, None, None
         if not tape.nodes:
             self._begin_tape()
             return tape.externals
         # What `Packings` holds would count as kept.
         self.packings = None  # type: ignore[assignment]
         with self.suspended(), torch.inference_mode(False), _torch_private.unobserved():
+            self._heed_numpy()
             if tape.written:
                 self.listener.before_write([tape.externals[slot] for slot in tape.written])
             if compiles and tape.has_matrix_op and not any(node.outline.sums_ranks for node in tape.nodes):
                 try:
-                    values, piece = self.pieces.run(tape, self.tree, wanted)
-                    if piece is not None:
-                        self.inner_uses.note(piece, values)
+                    if tape.end.data_writes and overwrites.overwrites_saved(tape, [*tape.live(), *wanted]):
+                        raise NotCompiledError(overwrites.REASON)
+                    values = self.pieces.run(tape, self.tree, wanted)
                 except NotCompiledError as failure:
-                    self.listener.before_split(self.note_cause(str(failure)))
+                    self.listener.before_split(self.note_cause(reason := str(failure)))
             if values is None:
-                self.pieces.spare(tape.externals[slot] for slot in tape.written)
-                with self.counting():
+                READERS.spare(tape.externals[slot] for slot in tape.written)
+                with self.counting(reason):
                     values = tape.run(range(len(tape.nodes)), tape.inputs(), tape.live())
         self._begin_tape()
         return values

@@ -119,7 +119,8 @@ class Scripts:
         end = tape.end
         assert isinstance(end, Node)
         if end.scripts is None:
-            end.scripts, tree.has_new_path = Scripts(device), True
+            end.scripts = Scripts(device)
+            tree.note_new_path(tape.count_products())
         return end.scripts
 
     def ever_kept(self, slots: Collection[int]) -> list[int]:

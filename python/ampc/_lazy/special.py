@@ -13,7 +13,7 @@ from ampc._capture.nested import map_tensors
 from ampc._capture.sites import DATA_DEPENDENT_NUMBER, DATA_DEPENDENT_SHAPE
 from ampc._lazy import functions, packed
 from ampc._lazy.arguments import tensors_within
-from ampc._lazy.assertions import asserted_truth, require
+from ampc._lazy.assertions import asserted_truth, may_be_caught, require
 from ampc._lazy.effects import Refusal
 from ampc._lazy.functions import Function, getter, setter
 from ampc._lazy.placeholder import Placeholder, exchange, held_value
@@ -50,11 +50,13 @@ def _peek(recorder: "Recorder", operands: list[Tensor]) -> list[Tensor]:
 def _constant_truth(recorder: "Recorder", tensor: Placeholder) -> bool | None:
     """That of a tensor which follows from the recorded numbers alone. On a GPU, working it out again would wait."""
     tape, slot = recorder.tape, tensor.ampc_slot
-    key = slot, tape.numbers.copy(), tape.metas.copy()
+    if not tape.is_constant(slot) or not tape.is_light([slot]):
+        return None
+    positions, _ = tape.short_cone([slot]) or tape.cone([slot])
+    key = slot, tape.metas[slot], [tape.numbers[tape.nodes[position].numbers] for position in positions]
     assert isinstance(tape.end, Node)
     if tape.end.truth is None or tape.end.truth[0] != key:
-        is_known = tape.is_constant(slot) and tape.is_light([slot])
-        tape.end.truth = key, bool(_peek(recorder, [tensor])[0]) if is_known else None
+        tape.end.truth = key, bool(_peek(recorder, [tensor])[0])
     return tape.end.truth[1]
 
 
@@ -72,7 +74,7 @@ def _read(recorder: "Recorder", function: Function, args: Any, options: Options)
     if function is Tensor.__bool__ and type(args[0]) is Placeholder and args[0].numel() == 1:
         # The frames are this one, the recorder's, and the one that tests the tensor.
         expected = asserted_truth(sys._getframe(2))
-        if expected is not None:
+        if expected is not None and not may_be_caught(recorder.call.__code__):
             recorder.record(require, (args[0], expected), {})
             return expected
     return recorder.run_in_pytorch(function, args, options, DATA_DEPENDENT_NUMBER)
@@ -81,7 +83,7 @@ def _read(recorder: "Recorder", function: Function, args: Any, options: Options)
 @_handles(_torch_private.is_all_true, *functions.named("_is_all_true", Tensor))
 def _validate(recorder: "Recorder", function: Function, args: Any, options: Options) -> Any:
     """PyTorch uses this only to check arguments, as those of a distribution, so the check can wait."""
-    if type(args[0]) is not Placeholder:
+    if type(args[0]) is not Placeholder or may_be_caught(recorder.call.__code__):
         return recorder.run_in_pytorch(function, args, options, DATA_DEPENDENT_NUMBER)
     recorder.record(function, args, options)
     return torch.ones((), dtype=torch.bool, device="cpu")
@@ -138,7 +140,8 @@ def _set_requires_grad(recorder: "Recorder", function: Function, args: Any, opti
 def _look_at_graph(recorder: "Recorder", function: Function, args: Any, options: Options) -> Any:
     tensor, name = args[0], functions.name_of(function)
     if type(tensor) is not Placeholder or not tensor.requires_grad:
-        return function(tensor)
+        found = function(tensor)
+        return recorder.listener.earlier_gradient(tensor) if name == "grad" and found is None else found
     if name == "grad_fn":
         # A piece would be one node, which neither a hook nor an edge could tell from the op's own.
         reason = "Python looks at autograd's graph"
@@ -163,7 +166,7 @@ def _watch_gradient(recorder: "Recorder", function: Function, args: Any, options
         recorder.cut(reason)
     recorder.note_touched_model()
     with recorder.suspended():
-        return getattr(recorder.inner_uses, function.__name__)(*args, **options)
+        return function(held_value(tensor), *args[1:], **options)
 
 
 @_handles(Tensor.register_post_accumulate_grad_hook)
@@ -184,14 +187,10 @@ def _with_graph(recorder: "Recorder", outputs: list[Tensor], inputs: list[Tensor
     can_repeat = not any(node.outline.is_random or node.outline.sums_ranks for node in nodes)
     if can_repeat and bases.isdisjoint(tape.written) and not any(type(x) is Placeholder for x in inputs):
         live = {slot: x for slot, x in tape.live().items() if tape.bases[slot] in bases}
-        with recorder.suspended(), recorder.counting():
+        with recorder.suspended(), recorder.counting(reason):
             tape.evaluate(list(live), live, tracks_gradients=True)
     else:
         recorder.cut(reason, compiles=False)
-
-
-def _retaining(recorder: "Recorder", options: Options) -> Options:
-    return options | {"retain_graph": True} if recorder.pieces.has_replicas else options
 
 
 @_handles(torch.autograd.grad)
@@ -199,8 +198,8 @@ def _grad(recorder: "Recorder", function: Function, args: Any, options: Options)
     outputs, inputs = args
     ends = tensors_within((outputs, options.get("grad_outputs")))
     _with_graph(recorder, ends, tensors_within(inputs), "torch.autograd.grad")
-    with recorder.suspended(), recorder.counting():
-        return recorder.inner_uses.grad(outputs, inputs, **_retaining(recorder, options))
+    with recorder.suspended():
+        return function(*args, **options)
 
 
 @_handles(Tensor.backward, torch.autograd.backward)
@@ -208,9 +207,10 @@ def _backward(recorder: "Recorder", function: Function, args: Any, options: Opti
     reason = "a backward pass within the function"
     recorder.listener.before_split(recorder.note_cause(reason))
     recorder.listener.before_backward()
-    recorder.cut(reason, compiles=False)
+    # In a step, only the last backward pass has the loss scale.
+    recorder.cut(reason, compiles=not recorder.pieces.pieces.has_verdict)
     with recorder.suspended():
-        recorder.inner_uses.backward(function, args[0], _retaining(recorder, options))
+        function(*args, **options)
 
 
 @_handles(_torch_private.make_dual)

@@ -1,7 +1,8 @@
 """The calls that have been recorded and have not run yet, with this call's tensors and numbers."""
 
 import weakref
-from collections.abc import Collection, Iterable, Sequence
+from collections import Counter
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from sys import getrefcount
 from typing import Any
 from weakref import getweakrefcount
@@ -62,6 +63,10 @@ class Tape:
         self.draws: dict[int, list[Tensor]] = {}
         # For a slot that holds rows of a packed sequence, the sequences' lengths.
         self.packed: dict[int, Tensor] = {}
+        # For each external that NumPy may write, its values when it was met.
+        self.guarded: Values = {}
+        self.has_met_numpy_write = False
+        self._products, self._counted = Counter[Hashable](), 0
         # Views that keep autograd's way to the externals which have been frozen since.
         self._tracked: Values = {}
         # The nodes whose spare placeholders Python has been given since `live` last looked, and the other placeholders.
@@ -80,6 +85,7 @@ class Tape:
         """Forgets the externals of a call that was not recorded after all."""
         while len(self.metas) > first:
             self.slots.pop(id(self.externals.pop(len(self.metas) - 1)), None)
+            self.guarded.pop(len(self.metas) - 1, None)
             del self.metas[-1], self.bases[-1], self.external_metas[-1]
 
     def release(self, tensor: Tensor) -> None:
@@ -93,6 +99,20 @@ class Tape:
         """Before PyTorch writes an external. The calls so far read a copy, and later ones bind it anew."""
         self.slots.pop(id(self.externals[slot]), None)
         self.externals[slot] = self.externals[slot].detach().clone()
+        self.guarded.pop(slot, None)
+
+    def heed_numpy(self, slots: Iterable[int]) -> None:
+        """As `snapshot`, for those of the guarded externals that turn out to have been written."""
+        for slot in self.guarded.keys() & slots:
+            tensor, before = self.externals[slot], self.guarded[slot]
+            if not torch.equal(tensor, before) and not torch.allclose(tensor, before, 0, 0, equal_nan=True):
+                self.slots.pop(id(tensor), None)
+                self.externals[slot], self.has_met_numpy_write = self.guarded.pop(slot), True
+
+    def count_products(self) -> Counter[Hashable]:
+        self._products.update(node.product for node in self.nodes[self._counted :] if node.product)
+        self._counted = len(self.nodes)
+        return self._products
 
     def input(self, slot: int, requires_grad: bool) -> Tensor:
         """An external, which requires a gradient if it did when it was met."""
@@ -282,6 +302,7 @@ class Tape:
     ) -> Values:
         """Works those slots out in PyTorch. It writes no external, and its draws hold for the rest of the tape too."""
         positions, met = self.short_cone(slots) or self.cone(slots)
+        self.heed_numpy(met)
         values = self.inputs_to_spare(met) if self.written else self._inputs_among(met)
         return self.run(positions, values, fill, tracks_gradients=tracks_gradients, keeps_draws=True)
 
@@ -311,20 +332,21 @@ class Tape:
                         view = view[...] if any(view is operand for operand in operands) else view
                         values[slot] = make_real(fill[slot], view) if slot in fill else view
 
-    def settle(self, bases: Values, wanted: Collection[int] = (), *, detached: bool = False) -> Values:
-        """Makes each live placeholder real, given the values of the bases. The result also has the `wanted` slots."""
-        live, values = self.live(), self.inputs()
-        if detached:
-            values = {slot: tensor.detach() for slot, tensor in values.items()}
+    def as_in_pytorch(self, slot: int, value: Tensor) -> Tensor:
+        """A program's output with PyTorch's type and strides, and without the padding of a packed sequence."""
+        if slot in self.packed:
+            lengths = self.packed[slot]
+            by_time = value.unflatten(0, (-1, len(lengths)))
+            value = by_time[torch.arange(len(by_time), device="cpu")[:, None] < lengths]
+        return self.metas[slot].lay_out(value)
+
+    def settle(self, bases: Values) -> None:
+        """Makes each live placeholder real, with no gradient, given the values of the bases."""
+        live, values = self.live(), {slot: tensor.detach() for slot, tensor in self.inputs().items()}
         for slot, value in bases.items():
-            if slot in self.packed:
-                lengths = self.packed[slot]
-                by_time = value.unflatten(0, (-1, len(lengths)))
-                value = by_time[torch.arange(len(by_time), device="cpu")[:, None] < lengths]
-            value = self.metas[slot].lay_out(value)
+            value = self.as_in_pytorch(slot, value)
             values[slot] = make_real(live[slot], value) if slot in live else value
-        self.derive_views(values, [*live, *wanted], live)
-        return values
+        self.derive_views(values, live, live)
 
     def abandon(self) -> None:
         """After an error, gives the placeholders that Python holds their values. It changes nothing else."""

@@ -1,14 +1,15 @@
 """The calls that a function has made so far. Recordings that begin alike share their first nodes."""
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ampc._ir.graph import Site
 from ampc._lazy.arguments import Tokens
 from ampc._lazy.effects import Effect, Outline, Refusal
-from ampc._lazy.functions import Function
+from ampc._lazy.functions import DATA, Function
+from ampc._lazy.loops import Loops
 from ampc._lazy.placeholder import Placeholder
 
 if TYPE_CHECKING:
@@ -53,12 +54,16 @@ class Fork:
     latest_key: list[Any] | None = field(default=None, kw_only=True)
     latest_match: Match = field(default=Match(Refusal(""), None, []), kw_only=True)
     branches: int = field(default=0, kw_only=True)
+    # Of the recording so far: the slots that `.data` has given, with their views, and the position and the target of
+    # each write to one of those. Autograd sees no such write.
+    data_aliases: frozenset[int] = field(default=frozenset(), kw_only=True)
+    data_writes: tuple[tuple[int, int], ...] = field(default=(), kw_only=True)
     _lengths: defaultdict[Function, set[int]] = field(default_factory=lambda: defaultdict(set), kw_only=True)
 
-    def add_edge(self, key: Hashable, function: Function, operand_count: int) -> Edge | None:
+    def add_edge(self, key: Hashable, function: Function, operand_count: int, follows_loop: bool) -> Edge | None:
         """None for a function of ever more tensors, as in the `stack` of a growing list, which never repeats."""
         lengths = self._lengths[function]
-        if operand_count not in lengths and len(lengths) >= _MOST_LENGTHS:
+        if operand_count not in lengths and len(lengths) >= (1 if follows_loop else _MOST_LENGTHS):
             return None
         lengths.add(operand_count)
         return self.edges.setdefault(key, Edge())
@@ -78,11 +83,13 @@ class Node(Fork):
     numbers: slice
     outline: Outline
     site: Site
+    # For a matrix op, what it has in common with itself in another iteration of a loop.
+    product: Hashable | None = None
     # Of the recordings that end here.
     scripts: "Scripts | None" = None
     cones: dict[Hashable, Any] = field(default_factory=dict)
     # The latest test of a constant after this call: all that it depends on, and its outcome.
-    truth: tuple[object, bool | None] | None = None
+    truth: tuple[object, bool] | None = None
     # Its latest results and the effect that they follow, unless Python has kept one. New ones would double its cost.
     spares: tuple[Placeholder, ...] = ()
     spare_effect: Effect | None = None
@@ -98,16 +105,26 @@ class Node(Fork):
         slots = [slot if kind == "fresh" else self.operands[at] for slot, (kind, at) in pairs if slot is not None]
         self.sources = tuple(slots) if len(slots) == len(self.results) and not outline.written else ()
 
+    def follow(self, before: Fork, position: int) -> None:
+        aliases, operands = before.data_aliases, self.operands
+        pairs = zip(self.results, self.outline.sources, strict=True)
+        views = [(slot, operands[at]) for slot, (kind, at) in pairs if slot is not None and kind == "view"]
+        new = [slot for slot, source in views if self.function == DATA or source in aliases]
+        writes = tuple((position, operands[index]) for index in self.outline.written if operands[index] in aliases)
+        self.data_aliases, self.data_writes = aliases.union(new) if new else aliases, before.data_writes + writes
+
 
 class Tree:
     """It stays bounded: once too many calls have taken new paths, recordings end wherever paths part."""
 
-    def __init__(self) -> None:
-        self.root, self.size = Fork(), 0
+    def __init__(self, loops: Loops | None = None) -> None:
+        self.root, self.size, self.loops = Fork(), 0, loops or Loops()
         self.cuts_at_forks = False
         self.has_new_path = False
         # Whether the function has ever given PyTorch's generator another seed.
         self.sets_seed = False
+        # Whether it has ever written to the batch through NumPy.
+        self.writes_through_numpy = False
         self._allowance = float(_BURST)
 
     def begin_call(self) -> None:
@@ -116,3 +133,19 @@ class Tree:
         self.cuts_at_forks |= self._allowance < 1
         if self.size > _MOST_NODES:
             self.root, self.size = Fork(), 0
+
+    def _roll(self, product: Hashable) -> None:
+        self.loops.rolled.add(product)
+        self.root, self.size = Fork(), 0
+
+    def begins_iteration(self, product: Hashable, earlier: int) -> bool:
+        """Whether a tape that holds the product so many times must end before the next."""
+        if product not in self.loops.rolled and self.loops.is_too_long(product, earlier + 1):
+            self._roll(product)
+        return earlier > 0 and product in self.loops.rolled
+
+    def note_new_path(self, products: Mapping[Hashable, int]) -> None:
+        self.has_new_path = True
+        shortened = self.loops.first_shortened(products)
+        if shortened is not None and shortened not in self.loops.rolled:
+            self._roll(shortened)

@@ -1,0 +1,39 @@
+"""NumPy reads and writes a tensor's memory at once, where a tape would do so later."""
+
+from collections.abc import Iterable
+
+from torch import Tensor, nn
+
+from ampc._lazy.catalog import Catalog
+from ampc._lazy.tree import Tree
+
+
+def may_be_numpys(tensor: Tensor) -> bool:
+    """`numpy` and `from_numpy` both leave a storage that cannot be resized. So do files and a loader's workers."""
+    return not tensor.untyped_storage().resizable()
+
+
+class Exposure:
+    """A *volatile* tensor is copied for each call that reads it, and PyTorch makes its views and its writes.
+
+    Most batches have such memory and no array that writes it. So a batch is only *guarded*: the tape keeps its values,
+    and compares them. Once they have differed, the function's batches are volatile too.
+    """
+
+    def __init__(self, catalog: Catalog, tree: Tree) -> None:
+        self._catalog, self._tree = catalog, tree
+        self._batch: set[int] = set()
+
+    def note_batch(self, tensors: Iterable[Tensor]) -> None:
+        if not self._tree.writes_through_numpy:
+            self._batch.update(map(id, tensors))
+
+    def note_handed_out(self, tensors: Iterable[Tensor]) -> None:
+        self._batch.difference_update(map(id, tensors))
+
+    def is_guarded(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._batch and not tensor.requires_grad and may_be_numpys(tensor)
+
+    def is_volatile(self, tensor: Tensor) -> bool:
+        is_steady = id(tensor) in self._batch or id(tensor) in self._catalog.steady or isinstance(tensor, nn.Parameter)
+        return not is_steady and not tensor.requires_grad and may_be_numpys(tensor)
