@@ -11,7 +11,8 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import torch
 
 from ampc import _checkpoint, _standalone
-from ampc._check import CheckReport, compare_with_eager
+from ampc._check.compare import compare_with_eager
+from ampc._check.report import CheckReport
 from ampc._checkpoint import Checkpoint
 from ampc._controls import COUNTER
 from ampc._errors import Error, error_at_user_line

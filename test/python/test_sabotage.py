@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 from simulator import FaultError
-from support import Weights, compiled_gradients, eager_gradients, relative_error
+from support import Weights, compiled_gradients, eager_gradients, relative_error, sgd_step
 
 import ampc
 from benchmarks.workloads import gpt
@@ -92,6 +92,15 @@ def test_transposing_a_square_operand(product, card):
     card["transposeOperand"] = product
     with pytest.raises(AssertionError, match="gradients differ"):
         check_square_products()
+
+
+@pytest.mark.parametrize("opt_level", ["O0", "O2"])
+@pytest.mark.parametrize("product", [1, 2, 3])
+def test_check_finds_a_transposed_operand(product, opt_level, card):
+    model = Weights(*torch.randn(3, 8, 8))
+    step = sgd_step(lambda model: (model.w[0] @ model.w[1] * model.w[2]).sum(), model, opt_level=opt_level)
+    card["transposeOperand"] = product
+    assert "DIFFERS" in str(step.check())
 
 
 def test_every_order_gives_the_same_bits(card):

@@ -96,3 +96,4 @@ def test_dropout_against_the_same_masks(name, device):
     loss_fn, model, batch = build(name, device, dropout=0.2)
     report = sgd_step(loss_fn, model, opt_level="O0").check(*batch)
     assert report, report
+    assert report.tolerance == 1e-4, report

@@ -58,6 +58,7 @@ def test_gradients_and_buffers(name):
     loss_fn, model, batch = ZOO[name]()
     report = sgd_step(loss_fn, model.train(), opt_level="O0").check(*batch)
     assert report, report
+    assert report.tolerance == 1e-4, report
 
 
 def test_hooks_that_a_model_adds_on_its_first_call_take_no_second_trace():

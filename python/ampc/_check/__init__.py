@@ -1,0 +1,1 @@
+"""Compares a compiled step with eager fp32."""

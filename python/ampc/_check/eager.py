@@ -1,0 +1,72 @@
+"""Has PyTorch run a step's recorded calls: as they are, under a dispatch mode, or under autocast."""
+
+import contextlib
+from collections.abc import Collection, Generator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ampc._lazy.pieces import PieceRun
+from ampc._lazy.recorder import Recorder
+from ampc._lazy.scripts import Scripts
+from ampc._lazy.tape import Tape, Values
+from ampc._lazy.tree import Tree
+from ampc._loss_call import LossCall
+from ampc._reference import same_random_numbers
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """How PyTorch computes one pass."""
+
+    # Surrounds all of its work, in both directions.
+    mode: contextlib.AbstractContextManager[Any] = field(default_factory=contextlib.nullcontext)
+    autocast: torch.dtype | None = None
+    scale: float = 1
+
+    def _positions(self, tape: Tape, device_type: str) -> Generator[int, None, None]:
+        """Autocast is on while each is taken, but where the user has asked for f32."""
+        for position, node in enumerate(tape.nodes):
+            is_on = self.autocast is not None and not node.site.pinned
+            with torch.autocast(device_type, self.autocast, enabled=is_on, cache_enabled=False):
+                yield position
+
+    def run(
+        self, tape: Tape, inputs: Values, device: torch.device, key: tuple[int, int, Sequence[int]], fills: bool = False
+    ) -> Values:
+        """`key` has the seed, the counter and the streams of the program. `fills` makes the placeholders real."""
+        live = tape.live() if fills else None
+        with self.mode, same_random_numbers(*key), contextlib.closing(self._positions(tape, device.type)) as positions:
+            return tape.run(positions, inputs, live)
+
+
+class _EagerPieces(PieceRun):
+    """Cuts the call where a step does, and gives each piece the numbers that its program would draw."""
+
+    arithmetic: Arithmetic
+
+    def run(self, tape: Tape, tree: Tree, wanted: Collection[int]) -> tuple[Values, None]:
+        scripts, inputs = Scripts.of(tape, tree, self.pieces.device), tape.inputs()
+        bases = {tape.bases[slot] for slot in (*tape.live(), *wanted)} - tape.externals.keys()
+        script, others = scripts.script_for(tape, tuple(scripts.ever_kept(bases)))
+        captured, passes = self.pieces.compile(script, scripts, [*inputs.values(), *others])
+        key = int(self._seed(len(self.programs))), 0, captured.streams
+        self.programs.append(passes.program)
+        return self.arithmetic.run(tape, inputs, self.pieces.device, key, fills=True), None
+
+
+class _EagerRecorder(Recorder):
+    pieces: _EagerPieces
+
+    def counting(self) -> contextlib.AbstractContextManager[Any]:
+        """A recorder enters this around all that PyTorch runs between pieces."""
+        return self.pieces.arithmetic.mode
+
+
+def leave_to_pytorch(call: LossCall, arithmetic: Arithmetic) -> None:
+    """For a call that has not been recorded yet."""
+    run, recorder = call.pieces, call.recorder
+    call.pieces = pieces = _EagerPieces(run.pieces, run.number, run._seed)
+    pieces.arithmetic = arithmetic
+    call.recorder = _EagerRecorder(recorder.tree, recorder.catalog, pieces, call)
