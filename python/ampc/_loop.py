@@ -66,6 +66,8 @@ class Loop:
         self.latest_batch: tuple[Any, ...] | None = None
         self.latest_loss: Tensor | None = None
         self.latest: Planned | list[Program] | None = None
+        # Why that call was not one program.
+        self.latest_cause = ""
         self.start_afresh()
 
     def start_afresh(self) -> None:

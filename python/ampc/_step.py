@@ -78,6 +78,7 @@ class Step:
             if loop.settings.fullgraph or loop.peers.has_compared:
                 cause = cause or call.recorder.cause
             result = cause or run_whole(loop, call)
+            loop.latest_cause = str(call.recorder.cause or (result if isinstance(result, Error) else ""))
             if isinstance(result, Error):
                 return run_in_pieces(loop, call, result)
             self._repeats.note(loop, call)
@@ -107,19 +108,20 @@ class Step:
         return list(self._loop.verdicts.triage.log)
 
     @_one_at_a_time
-    def explain(self, *, quiet: bool = False) -> Explanation:
-        """Prints each type and its reason, the kernels and the memory, for the latest batch. It changes nothing.
+    def explain(self, *, quiet: bool = False, full: bool = False) -> Explanation:
+        """Prints a summary, the types, the kernels and the memory, for the latest batch. It changes nothing.
 
-        `save` on the result writes a page. With `quiet`, nothing is printed.
+        That takes two screens at most. `full` prints every layer and kernel, and `quiet` nothing. `save` on the
+        result writes a page.
         """
         loop, overflows = self._loop, self.overflows
         history, dtype = loop.verdicts.history, str(loop.settings.dtype).removeprefix("torch.")
         title = f"ampc: {type(loop.model.inventory.model).__name__} at {loop.settings.opt_level} in {dtype}"
         facts = Facts(title, overflows=overflows, marks=list(history.marks), calls=history.calls)
-        facts.compiled_share = loop.report.compiled_share
-        for source, options in self._latest_modules():
-            facts.add_program(source, options)
-        return shown(Explanation(facts, lambda: read_spreads(self._measure(), history.marks[-1].scale)), quiet)
+        facts.compiled_share, facts.cause = loop.report.compiled_share, loop.latest_cause
+        facts.has_update = not isinstance(loop.latest, list)
+        facts.add_programs(self._latest_modules())
+        return shown(Explanation(facts, lambda: read_spreads(self._measure(), history.marks[-1].scale), full), quiet)
 
     def _given_or_latest(self, batch: tuple[Any, ...], complaint: str) -> tuple[Any, ...]:
         if batch:

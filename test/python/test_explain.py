@@ -33,7 +33,7 @@ class Page(HTMLParser):
 def test_the_text_has_types_kernels_and_memory(device, capsys):
     step = sgd_step(classify, mlp(device), precision={"4": torch.float32})
     step(*make_batch(device))
-    report = step.explain()
+    report = step.explain(full=True)
     text = capsys.readouterr().out
     assert text == f"{report}\n"
     assert re.search(r"\n  0 +support\.py:\d+ +matmul +bf16 +bf16 +matrix operands and results are 16-bit\n", text)
@@ -109,3 +109,89 @@ def test_the_compiled_share_of_other_ways_in(way):
         compiled, arguments = torch.compile(predict, backend="ampc", options={"opt_level": "O2"}), [model]
     for _ in range(2):
         assert ampc.explain(compiled, *arguments, torch.randn(5, 4), quiet=True).compiled_share == 0.25
+
+
+def assert_within_two_screens(report):
+    lines = str(report).splitlines()
+    assert len(lines) <= 80
+    assert max(map(len, lines)) <= 120
+
+
+def summary(report):
+    """The text before the first table, on one line."""
+    return " ".join(" ".join(str(report).split("\n\n")[:3]).split())
+
+
+def test_repeated_layers_share_a_row_and_an_exception_has_its_own(capsys):
+    model = nn.ModuleDict({"h": nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(10)))})
+    step = sgd_step(lambda model, x: model.h(x).sum(), model, precision={"h.6": torch.float32})
+    step(torch.randn(4, 8))
+    report = step.explain()
+    text = capsys.readouterr().out
+    assert text == f"{report}\n"
+    assert re.search(r"\n  h\.\{0-5,7-9\}\.0 +\S+ +matmul +9 +90\.0% +bf16 +bf16\n", text)
+    assert re.search(r"\n  h\.6\.0 +\S+ +matmul +1 +10\.0% +f32 +f32\n +why: pinned to f32\n", text)
+    assert re.search(r"Compiled 100% .* one program 16-bit 90\.0% .* Memory .* To act on: .*h\.6\.0", summary(report))
+    assert len(report.matrix_ops) == 10
+    full = str(step.explain(quiet=True, full=True))
+    assert all(f"\n  h.{index}.0 " in full for index in range(10))
+
+    words = " ".join(Page(report._repr_html_()).words[1:])
+    assert words.startswith(summary(report).replace("on: -", "on"))
+
+
+def test_a_model_that_does_not_fold_stays_within_two_screens():
+    names = [f"{'a_long_name_' * 12}{first}{second}" for first in "abcdefgh" for second in "abcdefgh"]
+    model = nn.ModuleDict({name: nn.Linear(4, 4, bias=False) for name in names})
+    with torch.no_grad():
+        for name in names[:12]:
+            model[name].weight.mul_(1e4)
+
+    def loss_fn(model, x):
+        return sum(layer(x).tanh().mean() for layer in model.values())
+
+    pinned = {name: torch.float32 for name in names[-20:]}
+    step = sgd_step(loss_fn, model, dtype=torch.float16, loss_scale=1, precision=pinned)
+    x = torch.randn(3, 4) * 100
+    step(x)
+    step(*spoiled([x]))
+    report = step.explain(quiet=True)
+    assert_within_two_screens(report)
+    assert "NaN or infinity in batch[0]" in summary(report)
+    assert str(report).count("more rows") == 3
+    assert all(name in str(step.explain(quiet=True, full=True)) for name in names)
+
+
+@pytest.mark.filterwarnings("ignore::ampc.FallbackWarning")
+@pytest.mark.parametrize("first_use", ["__call__", "check"])
+def test_a_step_in_many_pieces(first_use):
+    def loss_fn(model, x):
+        for _ in range(50):
+            x = model(x).tanh()
+            x = x if x.sum() < 1e9 else -x
+        return (x.double() @ torch.ones(4, 200, dtype=torch.float64)).mean()
+
+    step = sgd_step(loss_fn, nn.Linear(4, 4))
+    getattr(step, first_use)(torch.randn(3, 4))
+    report = step.explain(quiet=True)
+    assert_within_two_screens(report)
+    assert report.compiled_share == 0.5
+    assert re.search(r"Compiled 50\.0% .* in 50 pieces.* To act on: .* at test_explain\.py:\d+: ", summary(report))
+
+
+def test_a_plain_step_asks_for_nothing_and_o0_for_16_bits():
+    for opt_level, advice in ("O2", "Nothing to act on."), ("O0", 'opt_level="O2"'):
+        step = sgd_step(classify, mlp("cpu"), opt_level=opt_level)
+        step(*make_batch("cpu"))
+        assert advice in summary(step.explain(quiet=True))
+
+
+def test_the_lines_that_pytorch_ran_are_named():
+    def run():
+        return head(body(torch.randn(5, 4)))
+
+    body, head = ampc.compile_forward(nn.Linear(4, 6)), nn.Linear(6, 12)
+    report = ampc.explain(run, quiet=True)
+    assert_within_two_screens(report)
+    assert f"test_explain.py:{run.__code__.co_firstlineno + 1} (75.0%)" in summary(report)
+    assert "operands and results are 16-bit" in str(ampc.explain(run, quiet=True, full=True))

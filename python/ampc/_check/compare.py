@@ -28,6 +28,7 @@ from ampc._controls import COUNTER, SCALE, SEED
 from ampc._errors import Error
 from ampc._gradients import differentiate
 from ampc._inventory import Inventory
+from ampc._lazy.flops import FlopCounter
 from ampc._lazy.pieces import Pieces
 from ampc._library import Role, Symptom, Verdict
 from ampc._loop import Loop
@@ -156,8 +157,11 @@ class _InPieces:
         loop, scale = self._loop, self._loop.model.session.controls.scale
         while True:
             call = lone_call(loop, scale=scale)
+            call.recorder.counter = FlopCounter()
             values, lower = self._run(call, Arithmetic()), _lower_scale(loop.settings, scale)
-            loop.latest = call.pieces.programs
+            # For `explain`.
+            loop.latest, loop.latest_cause = call.pieces.programs, str(call.recorder.cause or obstacle(call) or "")
+            loop.report.note(call.recorder, call.pieces.programs, None)
             if values.has_finite_gradients or lower >= scale or not math.isfinite(values.loss) or not self._is_curable:
                 return values, scale
             scale = lower

@@ -10,13 +10,13 @@ from typing import TypeVar
 from ampc._errors import Error
 from ampc._explain import page
 from ampc._explain.facts import Facts, Spread
-from ampc._explain.tables import as_text, tables_of
+from ampc._explain.text import brief_text, full_text
 
 _Report = TypeVar("_Report")
 
 
 class Explanation:
-    """Each type and its reason, the kernels and the memory. It prints as text, and shows in a notebook as a page.
+    """A summary, each type and its reason, the kernels and the memory. It prints as text, and a notebook shows a page.
 
     Attributes:
         matrix_ops, commands, memory: The rows behind the tables.
@@ -24,10 +24,10 @@ class Explanation:
         compiled_share: The share of the matrix FLOPs that ran in ampc. The other attributes describe those alone.
     """
 
-    def __init__(self, facts: Facts, measure: Callable[[], list[Spread]]) -> None:
+    def __init__(self, facts: Facts, measure: Callable[[], list[Spread]], full: bool = False) -> None:
         self.matrix_ops, self.commands, self.memory = facts.matrix_ops, facts.commands, facts.memory
         self.narrow_share, self.compiled_share = facts.narrow_share, facts.compiled_share
-        self._facts, self._measure = facts, measure
+        self._facts, self._measure, self._is_full = facts, measure, full
 
     @functools.cached_property
     def _spreads(self) -> list[Spread] | str:
@@ -44,7 +44,7 @@ class Explanation:
         return page.fragment(self._facts, self._spreads)
 
     def __repr__(self) -> str:
-        return "\n\n".join([self._facts.title, *map(as_text, tables_of(self._facts))])
+        return full_text(self._facts) if self._is_full else brief_text(self._facts)
 
 
 def shown(report: _Report, quiet: bool) -> _Report:

@@ -1,13 +1,25 @@
 """The compiler's account of a program, and a replay's of its values."""
 
+import functools
 import math
-from collections.abc import Iterable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from ampc._history import Mark
 from ampc._overflow import Overflow
 from ampc._runtime import explain, users_line
+
+_Row = TypeVar("_Row")
+
+
+def grouped(rows: Iterable[_Row], key: Callable[[_Row], Hashable]) -> list[list[_Row]]:
+    """In the order of their first rows."""
+    groups: dict[Hashable, list[_Row]] = defaultdict(list)
+    for row in rows:
+        groups[key(row)].append(row)
+    return list(groups.values())
 
 
 @dataclass(frozen=True)
@@ -85,9 +97,23 @@ class Facts:
     calls: int = 0
     # Of the forward pass's matrix FLOPs, how many ran in ampc and not in PyTorch.
     compiled_share: float = 1.0
+    # Why a step is not one program, and the matrix FLOPs that PyTorch ran by source line, as far as those are known.
+    cause: str = ""
+    flops_in_pytorch: Counter[str] = field(default_factory=Counter)
+    # Whether the programs are a whole step, and not pieces or regions.
+    has_update: bool = False
+    program_count: int = 0
+    is_at_o0: bool = True
 
-    def add_program(self, source: str, options: str) -> None:
-        found = explain(source, options)
+    def add_programs(self, modules: Iterable[tuple[str, str]]) -> None:
+        """Given the text and the options of each. A loop may run one many times."""
+        explained = functools.cache(explain)
+        for source, options in modules:
+            self.program_count += 1
+            self.is_at_o0 &= "opt-level=O0" in options.split()
+            self._add(explained(source, options))
+
+    def _add(self, found: Mapping[str, Any]) -> None:
         self.matrix_ops += [MatrixOp(**fields) for fields in found["matrix_ops"]]
         for fields in found["commands"]:
             # The update and the verdict come from no line of the user's.

@@ -5,7 +5,8 @@ from html import escape
 
 from ampc._explain.charts import exponent_chart, scale_chart
 from ampc._explain.facts import Facts, Spread
-from ampc._explain.tables import Table, size, tables_of
+from ampc._explain.summary import actions_of, figures_of
+from ampc._explain.tables import Table, tables_of
 
 # Every rule is within one class, so that a notebook's own styles stay as they are.
 _STYLE = """
@@ -13,8 +14,9 @@ _STYLE = """
 .ampc h1{font-size:22px;margin:0 0 14px}
 .ampc h2{font-size:16px;margin:26px 0 4px}
 .ampc p{color:#525c6b;margin:0 0 8px}
+.ampc ul{margin:0;padding-left:20px}
 .ampc .figures{display:flex;flex-wrap:wrap;gap:12px}
-.ampc .figures div{border:1px solid #dde2ea;border-radius:6px;padding:8px 14px;color:#525c6b}
+.ampc .figures div{flex:1 1 180px;border:1px solid #dde2ea;border-radius:6px;padding:8px 14px;color:#525c6b}
 .ampc .figures b{display:block;font-size:20px;color:#1c2330}
 .ampc .scroll{max-height:300px;overflow:auto}
 .ampc .chart{overflow-x:auto}
@@ -61,20 +63,13 @@ def _table(table: Table) -> str:
     return f'<h2>{table.title}</h2><p>{escape(table.note)}</p><div class="scroll">{grid}</div>'
 
 
-def _figures(facts: Facts) -> str:
-    mixed, wide = (sum(getattr(part, kind) for part in facts.memory) for kind in ("bytes", "fp32_bytes"))
-    figures = [
-        (f"{facts.narrow_share:.1%}", "of matrix FLOPs in 16 bits"),
-        (
-            f"{sum(op.result_type == 'f32' for op in facts.matrix_ops)} of {len(facts.matrix_ops)}",
-            "matrix ops give f32",
-        ),
-        (size(mixed), f"against {size(wide)} in fp32"),
-    ]
-    if facts.marks:
-        skips = sum(mark.skipped for mark in facts.marks)
-        figures.append((f"{skips} of {facts.calls - facts.marks[0].step}", "steps skipped"))
-    return f'<div class="figures">{"".join(f"<div><b>{big}</b>{small}</div>" for big, small in figures)}</div>'
+def _summary(facts: Facts) -> str:
+    figures = "".join(
+        f"<div>{label}<b>{escape(value)}</b>{escape(rest)}</div>" for label, value, rest in figures_of(facts)
+    )
+    actions = "".join(f"<li>{escape(action)}</li>" for action in actions_of(facts))
+    advice = f"<h2>To act on</h2><ul>{actions}</ul>" if actions else "<h2>Nothing to act on</h2>"
+    return f'<div class="figures">{figures}</div>{advice}'
 
 
 def _history(facts: Facts) -> str:
@@ -98,7 +93,7 @@ def fragment(facts: Facts, spreads: Sequence[Spread] | str) -> str:
     """`spreads` may be the reason why there are none."""
     tables = {table.title: _table(table) for table in tables_of(facts)}
     leading = [tables.pop(title, "") for title in ("Overflows", "Types")]
-    parts = [_figures(facts), _history(facts), *leading, _exponents(spreads), *tables.values()]
+    parts = [_summary(facts), _history(facts), *leading, _exponents(spreads), *tables.values()]
     return f'<div class="ampc"><style>{_STYLE}</style><h1>{escape(facts.title)}</h1>{"".join(parts)}</div>'
 
 

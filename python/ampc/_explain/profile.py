@@ -5,7 +5,9 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from ampc._explain.tables import Table, as_text, size, without_folders
+from ampc._explain.tables import Table
+from ampc._explain.text import as_text
+from ampc._explain.words import size, without_folders
 from ampc._runtime import Timing, users_line
 
 

@@ -1,13 +1,15 @@
 """`ampc.explain`, for the models whose regions no object of the user's leads to."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
-from ampc._errors import error_at_user_line
+from ampc._errors import error_at_user_line, frames, is_users
 from ampc._explain.explanation import Explanation, shown
 from ampc._explain.facts import Facts, Spread, read_spreads
+from ampc._explain.words import counted
 from ampc._lazy.flops import FlopCounter
 from ampc._lazy.pieces import matrix_flops
 from ampc._region_watch import PROCESS, Call, overflows
@@ -29,24 +31,40 @@ class _Recorder:
         )
 
 
-def explain(function: Callable[..., Any], *arguments: Any, quiet: bool = False) -> Explanation:
+class _FlopsByLine(FlopCounter):
+    def __init__(self) -> None:
+        super().__init__()
+        self.lines: Counter[str] = Counter()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        before = self.flops
+        result = super().__torch_dispatch__(op, types, args, kwargs)
+        if self.flops > before:
+            places = ((frame.f_code.co_filename, frame.f_lineno) for frame in frames())
+            # The code that PyTorch generates for a graph has a name like "<eval_with_key>.3".
+            lines = (f"{file}:{line}" for file, line in places if is_users(file) and not file.startswith("<eval"))
+            self.lines[next(lines, "an unknown line")] += self.flops - before
+        return result
+
+
+def explain(function: Callable[..., Any], *arguments: Any, quiet: bool = False, full: bool = False) -> Explanation:
     """Calls the function once, and explains all that it ran under `torch.compile`, `ampc.amp` or `compile_forward`.
 
-    It prints the explanation unless `quiet`. The page has gradients if the function runs the backward pass too.
+    It prints two screens at most, or with `full` every layer and kernel, or with `quiet` nothing. The page has gradients
+    if the function runs the backward pass too.
     """
     recorder, outer = _Recorder(), PROCESS.observer
     PROCESS.observer = recorder
     try:
-        with FlopCounter() as in_pytorch:
+        with _FlopsByLine() as in_pytorch:
             function(*arguments)
     finally:
         PROCESS.observer = outer
     if not recorder.spreads:
         raise error_at_user_line("the function ran no region of ampc's. For a compiled step, call step.explain()")
-    count = len(recorder.spreads)
-    facts = Facts(f"ampc: {count} compiled piece{'s' * (count > 1)}", overflows=overflows())
+    title = f"ampc: {counted(len(recorder.spreads), 'compiled piece')}"
+    facts = Facts(title, overflows=overflows(), flops_in_pytorch=in_pytorch.lines)
     facts.compiled_share = 1 - in_pytorch.flops / (in_pytorch.flops + recorder.flops or 1)
-    for source, options, _ in recorder.spreads:
-        facts.add_program(source, options)
+    facts.add_programs((source, options) for source, options, _ in recorder.spreads)
     spreads = [spread for each in recorder.spreads.values() for spread in each]
-    return shown(Explanation(facts, lambda: spreads), quiet)
+    return shown(Explanation(facts, lambda: spreads, full), quiet)

@@ -1,15 +1,14 @@
-"""The tables that the text and the page share."""
+"""The tables: in full, and in brief with repeated layers folded."""
 
-import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from ampc._explain.facts import Command, Facts
+from ampc._explain.facts import Command, Facts, MatrixOp, grouped
+from ampc._explain.words import family, folded, percent, size, without_folders
 from ampc._overflow import Overflow
 
-_FOLDER = re.compile(r"(?<![^\s(])/(?:[^/:\n]+/)+(?=[^/:\n]+:\d)")
-_EVENTS_SHOWN = 20
+_ABOUT_TYPES = "Matrix ops are products, convolutions, attention and recurrent layers. All other arithmetic is f32."
 
 
 @dataclass(frozen=True)
@@ -21,40 +20,63 @@ class Table:
     # The columns that hold numbers, and the rows that deserve a look.
     numeric: tuple[int, ...] = ()
     stressed: set[int] = field(default_factory=set)
+    # For a brief table: what is said beneath some rows, and all rows by their claim to room, if that is not their order.
+    remarks: dict[int, str] = field(default_factory=dict)
+    ranking: list[int] = field(default_factory=list)
 
 
-def size(count: float) -> str:
-    unit = next((power for power in (3, 2, 1) if count >= 1024**power), 0)
-    return f"{count / 1024**unit:.{min(unit, 1)}f} {('B', 'KiB', 'MiB', 'GiB')[unit]}"
-
-
-def without_folders(text: str) -> str:
-    return _FOLDER.sub("", text)
+def _unusual(facts: Facts) -> set[MatrixOp]:
+    """Those that have f32 where most have not."""
+    usual = Counter((op.operand_type, op.result_type, op.reason) for op in facts.matrix_ops).most_common(1)
+    wide = (op for op in facts.matrix_ops if op.result_type == "f32")
+    return {op for op in wide if (op.operand_type, op.result_type, op.reason) != usual[0][0]}
 
 
 def _types(facts: Facts) -> Table:
-    ops = facts.matrix_ops
-    usual = Counter((op.operand_type, op.result_type) for op in ops).most_common(1)
+    ops, unusual = facts.matrix_ops, _unusual(facts)
     return Table(
         "Types",
-        f"{facts.narrow_share:.1%} of the matrix FLOPs have 16-bit operands. All other arithmetic is f32.",
+        _ABOUT_TYPES,
         ("module", "source", "op", "operands", "result", "why"),
         [
-            (
-                op.module,
-                without_folders(op.source),
-                op.op,
-                op.operand_type,
-                op.result_type,
-                without_folders(op.reason),
-            )
+            (op.module, without_folders(op.source), op.op, op.operand_type, op.result_type, without_folders(op.reason))
             for op in ops
         ],
-        stressed={
-            row
-            for row, op in enumerate(ops)
-            if op.result_type == "f32" and (op.operand_type, op.result_type) != usual[0][0]
-        },
+        stressed={row for row, op in enumerate(ops) if op in unusual},
+    )
+
+
+def brief_types(facts: Facts) -> Table:
+    total, unusual = sum(op.flops for op in facts.matrix_ops) or 1, _unusual(facts)
+    groups = grouped(
+        facts.matrix_ops, lambda op: (family(op.module), op.source, op.op, op.operand_type, op.result_type, op.reason)
+    )
+    shares, firsts = [sum(op.flops for op in ops) / total for ops in groups], [ops[0] for ops in groups]
+    rows: list[tuple[str, ...]] = [
+        (
+            folded(op.module for op in ops),
+            without_folders(first.source),
+            first.op,
+            str(len(ops)),
+            percent(share),
+            first.operand_type,
+            first.result_type,
+        )
+        for ops, first, share in zip(groups, firsts, shares, strict=True)
+    ]
+    # The reason that most ops have is given once.
+    usual = next((row for row, op in enumerate(firsts) if op.result_type == "f32" and op not in unusual), None)
+    remarks = {
+        row: f"why: {without_folders(op.reason)}" for row, op in enumerate(firsts) if op in unusual or row == usual
+    }
+    return Table(
+        "Types",
+        _ABOUT_TYPES,
+        ("module", "source", "op", "count", "FLOPs", "operands", "result"),
+        rows,
+        numeric=(3, 4),
+        remarks=remarks,
+        ranking=sorted(range(len(rows)), key=lambda row: (row not in remarks, -shares[row])),
     )
 
 
@@ -63,70 +85,67 @@ def _count_calls(commands: Iterable[Command]) -> str:
     return ", ".join(f"{count} {kind}" for kind, count in counts.items())
 
 
-def _kernels(facts: Facts) -> Table:
-    places: dict[tuple[str, str], list[Command]] = defaultdict(list)
-    for command in facts.commands:
-        places[command.module, command.source].append(command)
+def _kernel_table(facts: Facts, places: list[list[Command]], remark: str) -> Table:
+    unplaced = "(the update)" if facts.has_update else "(inputs and outputs)"
     rows: list[tuple[str, ...]] = [
         (
-            module,
-            without_folders(source) or "(the update)",
+            folded(command.module for command in commands),
+            without_folders(commands[0].source) or unplaced,
             str(sum(command.kind == "kernel" for command in commands)),
             _count_calls(commands),
             size(sum(command.bytes for command in commands)),
         )
-        for (module, source), commands in places.items()
+        for commands in places
     ]
     kernels = sum(command.kind == "kernel" for command in facts.commands)
     note = (
-        f"{kernels} launches of generated kernels and {len(facts.commands) - kernels} other commands, in both passes. "
-        "A fused kernel stands under its first op."
+        f"{kernels} generated kernels and {len(facts.commands) - kernels} other commands run, in both passes. {remark}"
     )
     return Table("Kernels", note, ("module", "source", "kernels", "other commands", "moves"), rows, numeric=(2, 4))
 
 
-def _memory(facts: Facts) -> Table:
+def _kernels(facts: Facts) -> Table:
+    places = grouped(facts.commands, lambda command: (command.module, command.source))
+    return _kernel_table(facts, places, "A fused kernel stands under its first op.")
+
+
+def brief_kernels(facts: Facts) -> Table:
+    places = grouped(facts.commands, lambda command: (family(command.module), command.source))
+    places.sort(key=lambda commands: -sum(command.bytes for command in commands))
+    return _kernel_table(facts, places, "These move the most bytes.")
+
+
+def memory(facts: Facts) -> Table:
     parts = [(part.part, part.bytes, part.fp32_bytes) for part in facts.memory if part.bytes or part.fp32_bytes]
-    parts.append(("total", sum(part[1] for part in parts), sum(part[2] for part in parts)))
+    parts += [("total", sum(part[1] for part in parts), sum(part[2] for part in parts))] if parts else []
     rows: list[tuple[str, ...]] = [(name, size(mixed), size(wide)) for name, mixed, wide in parts]
     note = "Against the same code compiled at O0. Libraries' workspaces are left out."
     return Table("Memory", note, ("", "as compiled", "in fp32"), rows, numeric=(1, 2))
 
 
+def _kinds(facts: Facts) -> list[list[Overflow]]:
+    """A long run of skips must not push a repair out of sight."""
+    return grouped(facts.overflows, lambda event: (event.cause, event.place, event.remedy))
+
+
+def _overflow_row(events: list[Overflow]) -> tuple[str, ...]:
+    first = events[0]
+    place = without_folders(first.place) if first.op else ""
+    return str(first.step), str(len(events)), first.cause, place, f"{first.magnitude:.3g}", first.remedy
+
+
 def _overflows(facts: Facts) -> Table:
-    # A long run of skips must not push a repair out of sight.
-    kinds: dict[tuple[str, ...], list[Overflow]] = defaultdict(list)
-    for event in facts.overflows:
-        kinds[event.cause, event.place, event.remedy].append(event)
-    shown = list(kinds.values())[:_EVENTS_SHOWN]
-    rows: list[tuple[str, ...]] = [
-        (
-            str(event.step),
-            str(1 + len(repeats)),
-            event.cause,
-            without_folders(event.place) if event.op else "",
-            f"{event.magnitude:.3g}",
-            event.remedy,
-        )
-        for event, *repeats in shown
-    ]
-    note = f"The first {len(shown)} of {len(kinds)} kinds." if len(shown) < len(kinds) else ""
-    return Table("Overflows", note, ("first step", "times", "cause", "where", "magnitude", "remedy"), rows, (0, 1, 4))
+    headings = "first step", "times", "cause", "where", "magnitude", "remedy"
+    return Table("Overflows", "", headings, list(map(_overflow_row, _kinds(facts))), (0, 1, 4))
+
+
+def brief_overflows(facts: Facts) -> Table:
+    kinds = grouped(facts.overflows, lambda x: (x.cause, x.op, x.in_gradient, family(x.module), x.source, x.remedy))
+    rows = [_overflow_row([replace(each[0], module=folded(x.module for x in each)), *each[1:]]) for each in kinds]
+    remarks = {index: f"remedy: {row[-1]}" for index, row in enumerate(rows)}
+    headings = "first step", "times", "cause", "where", "magnitude"
+    return Table("Overflows", "", headings, [row[:-1] for row in rows], (0, 1, 4), remarks=remarks)
 
 
 def tables_of(facts: Facts) -> list[Table]:
-    return [table for make in (_types, _overflows, _kernels, _memory) if (table := make(facts)).rows]
-
-
-def as_text(table: Table) -> str:
-    lines = [table.headings, *table.rows]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-
-    def align(cells: tuple[str, ...]) -> str:
-        padded = (
-            cell.rjust(width) if column in table.numeric else cell.ljust(width)
-            for column, (cell, width) in enumerate(zip(cells, widths, strict=True))
-        )
-        return f"  {'  '.join(padded)}".rstrip()
-
-    return "\n".join([f"{table.title}. {table.note}".rstrip(), *map(align, lines)])
+    return [table for make in (_types, _overflows, _kernels, memory) if (table := make(facts)).rows]
