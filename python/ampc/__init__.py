@@ -1,7 +1,7 @@
 """Compiles a whole fp32 PyTorch training step into a mixed-precision one."""
 
 from ampc import amp
-from ampc._check.report import CheckReport
+from ampc._check import CheckReport
 from ampc._compile import compile_step
 from ampc._errors import Error, FallbackWarning, OverflowWarning
 from ampc._evaluation import compile_forward

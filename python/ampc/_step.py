@@ -11,8 +11,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import torch
 
 from ampc import _checkpoint, _standalone
-from ampc._check.compare import compare_with_eager
-from ampc._check.report import CheckReport
+from ampc._check import CheckReport, compare_with_eager
 from ampc._checkpoint import Checkpoint
 from ampc._controls import COUNTER
 from ampc._errors import Error, error_at_user_line
@@ -78,7 +77,8 @@ class Step:
             if loop.settings.fullgraph or loop.peers.has_compared:
                 cause = cause or call.recorder.cause
             result = cause or run_whole(loop, call)
-            loop.latest_cause = str(call.recorder.cause or (result if isinstance(result, Error) else ""))
+            first = call.recorder.cause_of_flops or call.recorder.cause
+            loop.latest_cause = str(first or (result if isinstance(result, Error) else ""))
             if isinstance(result, Error):
                 return run_in_pieces(loop, call, result)
             self._repeats.note(loop, call)

@@ -51,14 +51,6 @@ def sparse_values(tensor: Tensor) -> Tensor:
     return tensor._values()
 
 
-def written_operands(op: Any, args: Sequence[Any], options: Mapping[str, Any]) -> list[Tensor]:
-    """Those of an ATen op. A batch norm writes its statistics without declaring it."""
-    declared = op._schema.arguments
-    given = dict(zip((each.name for each in declared), args, strict=False)) | dict(options)
-    names = [x.name for x in declared if (x.alias_info and x.alias_info.is_write) or x.name.startswith("running_")]
-    return [leaf for leaf in tree_leaves([given.get(name) for name in names]) if isinstance(leaf, Tensor)]
-
-
 def is_alias_of(first: Tensor, second: Tensor) -> bool:
     return bool(torch._C._is_alias_of(first, second))  # type: ignore[attr-defined]
 

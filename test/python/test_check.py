@@ -48,6 +48,17 @@ def test_a_frozen_16_bit_base_is_run_in_fp32(dtype, cuts):
     assert step.check(*batch).eager_loss == pytest.approx(expected, rel=1e-6)
 
 
+def test_16_bit_constants_and_draws_at_o0():
+    def loss_fn(model, x):
+        table = (torch.arange(5).bfloat16() / 7).exp()
+        noise = torch.randn(9, 5, dtype=torch.bfloat16) + torch.zeros(5, dtype=torch.float16).add_(x[0, :5]) / 3
+        return (model(x) * table + noise).square().mean()
+
+    report = sgd_step(loss_fn, mlp("cpu"), opt_level="O0").check(torch.randn(9, 7))
+    assert report, report
+    assert report.gradient_error < 1e-5
+
+
 def test_16_bit_code_between_pieces_is_run_in_fp32():
     class Product(torch.autograd.Function):
         @staticmethod

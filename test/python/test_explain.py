@@ -150,7 +150,7 @@ def test_a_model_that_does_not_fold_stays_within_two_screens():
     def loss_fn(model, x):
         return sum(layer(x).tanh().mean() for layer in model.values())
 
-    pinned = {name: torch.float32 for name in names[-20:]}
+    pinned = dict.fromkeys(names[-20:], torch.float32)
     step = sgd_step(loss_fn, model, dtype=torch.float16, loss_scale=1, precision=pinned)
     x = torch.randn(3, 4) * 100
     step(x)

@@ -160,7 +160,8 @@ class _InPieces:
             call.recorder.counter = FlopCounter()
             values, lower = self._run(call, Arithmetic()), _lower_scale(loop.settings, scale)
             # For `explain`.
-            loop.latest, loop.latest_cause = call.pieces.programs, str(call.recorder.cause or obstacle(call) or "")
+            cause = call.recorder.cause_of_flops or call.recorder.cause or obstacle(call)
+            loop.latest, loop.latest_cause = call.pieces.programs, str(cause or "")
             loop.report.note(call.recorder, call.pieces.programs, None)
             if values.has_finite_gradients or lower >= scale or not math.isfinite(values.loss) or not self._is_curable:
                 return values, scale

@@ -153,7 +153,7 @@ class Judgement:
         if theirs and self.rival == AUTOCAST and ours.gradient > self.least_tolerance:
             # The noise of one layer must not excuse a fault in another.
             excesses = (max(x - _TIMES_PYTORCHS * theirs.shares.get(name, 0), 0) for name, x in ours.shares.items())
-            subject = "gradient, beyond twice autocast's error in each parameter"
+            subject = "gradient, counting only what exceeds twice autocast's error in each parameter"
             found.append(Finding(subject, math.hypot(*excesses), None, self.least_tolerance))
         return found
 

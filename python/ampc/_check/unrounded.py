@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from ampc._torch_private import TorchDispatchMode, tree_leaves, tree_map, written_operands
+from ampc._torch_private import TorchDispatchMode, schema_of, tree_leaves, tree_map
 
 _NUDGE = 2.0**-18
 _PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "convolution"}
@@ -29,6 +29,14 @@ def _without_data(value: Any) -> Any:
     return torch.device("meta") if isinstance(value, torch.device) else value
 
 
+def _written_operands(op: Any, args: Any, options: Any) -> list[Tensor]:
+    """A batch norm writes its statistics without declaring it."""
+    declared = schema_of(op).arguments
+    given = dict(zip((each.name for each in declared), args, strict=False)) | options
+    names = [x.name for x in declared if (x.alias_info and x.alias_info.is_write) or x.name.startswith("running_")]
+    return [leaf for leaf in tree_leaves([given.get(name) for name in names]) if isinstance(leaf, Tensor)]
+
+
 class Unrounded(TorchDispatchMode):
     """Keeps an f32 twin of the memory of each 16-bit result, and runs ops on the twins.
 
@@ -40,7 +48,7 @@ class Unrounded(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._twins: WeakKeyDictionary[torch.UntypedStorage, Tensor] = WeakKeyDictionary()
-        self.has_met_16_bits = False
+        self.has_met_16_bits = self.is_paused = False
 
     def _twin(self, tensor: Tensor, creates: bool = False) -> Tensor | None:
         storage = tensor.untyped_storage()
@@ -76,6 +84,13 @@ class Unrounded(TorchDispatchMode):
         leaves = tree_leaves((args, options))
         narrow = [leaf for leaf in leaves if _is_narrow(leaf)]
         self.has_met_16_bits |= bool(narrow)
+        if self.is_paused:
+            return op(*args, **options)
+        if narrow and op.is_view:
+            # Another mode hands on composite ops whole, and `to` or `reshape` may copy.
+            with self:
+                if (result := op.decompose(*args, **options)) is not NotImplemented:
+                    return result
         if not narrow or op.namespace != "aten" or op.is_view or _TAGS_LEFT_ALONE.intersection(op.tags):
             return self._compute(op, args, options)
         if not all(_is_plain(leaf) for leaf in leaves if isinstance(leaf, Tensor)):
@@ -84,7 +99,7 @@ class Unrounded(TorchDispatchMode):
         wide = {id(leaf): self._widened(leaf) for leaf in narrow}
         wide_args, wide_options = tree_map(lambda leaf: wide.get(id(leaf), leaf), (args, options))
         exact = self._compute(op, wide_args, wide_options)
-        written = written_operands(op, args, options)
+        written = _written_operands(op, args, options)
         targets = {id(wide[id(x)]): self._store(x, wide[id(x)]) for x in written if id(x) in wide}
         targets |= {id(x): x for x in written}
         fallback = narrow[0].dtype if isinstance(narrow[0], Tensor) else narrow[0]

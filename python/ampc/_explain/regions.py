@@ -50,8 +50,8 @@ class _FlopsByLine(FlopCounter):
 def explain(function: Callable[..., Any], *arguments: Any, quiet: bool = False, full: bool = False) -> Explanation:
     """Calls the function once, and explains all that it ran under `torch.compile`, `ampc.amp` or `compile_forward`.
 
-    It prints two screens at most, or with `full` every layer and kernel, or with `quiet` nothing. The page has gradients
-    if the function runs the backward pass too.
+    It prints two screens at most, or with `full` every layer and kernel, or with `quiet` nothing. The page has
+    gradients if the function runs the backward pass too.
     """
     recorder, outer = _Recorder(), PROCESS.observer
     PROCESS.observer = recorder

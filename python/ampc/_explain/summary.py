@@ -31,7 +31,7 @@ def _compiled(facts: Facts) -> Figure:
     if facts.has_update:
         shape = "in pieces, of which the last is described here" if facts.cause else "as one program"
     if facts.compiled_share == 1 and not facts.matrix_ops:
-        return Figure("Compiled", "No", f"matrix ops were found, {shape}")
+        return Figure("Compiled", "100%", f"{shape}, with no matrix op")
     rest = "" if facts.compiled_share == 1 else ". PyTorch ran the rest"
     return Figure("Compiled", percent(facts.compiled_share), f"of the matrix FLOPs, {shape}{rest}")
 
@@ -68,7 +68,7 @@ def _listed(names: list[str]) -> str:
 
 def _left_to_pytorch(facts: Facts) -> Iterator[str]:
     if facts.cause:
-        yield f"The step is cut into pieces, which costs speed. The first cause is at {facts.cause}"
+        yield f"The step is cut into pieces, which costs speed. One cause is at {facts.cause}"
     if total := facts.flops_in_pytorch.total():
         outside = 1 - facts.compiled_share
         places = [f"{line} ({percent(outside * n / total)})" for line, n in facts.flops_in_pytorch.most_common()]
@@ -92,8 +92,8 @@ def _left_in_f32(facts: Facts) -> Iterator[str]:
     reasons = sorted(grouped(wide, lambda op: op.reason), key=lambda ops: -sum(op.flops for op in ops))
     for ops in reasons[:_REASONS_NAMED]:
         if (share := sum(op.flops for op in ops) / total) >= _NOTABLE_SHARE:
-            origin = ", by precision= or by a region with autocast off" * (ops[0].reason == _PINNED)
-            yield f"{percent(share)} of the compiled matrix FLOPs stay in f32, in {_modules(ops)}: {ops[0].reason}{origin}"
+            reason = ops[0].reason + ", by precision= or by a region with autocast off" * (ops[0].reason == _PINNED)
+            yield f"{percent(share)} of the compiled matrix FLOPs stay in f32, in {_modules(ops)}: {reason}"
 
 
 def _not_finite(facts: Facts) -> Iterator[str]:

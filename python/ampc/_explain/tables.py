@@ -20,7 +20,7 @@ class Table:
     # The columns that hold numbers, and the rows that deserve a look.
     numeric: tuple[int, ...] = ()
     stressed: set[int] = field(default_factory=set)
-    # For a brief table: what is said beneath some rows, and all rows by their claim to room, if that is not their order.
+    # For a brief table: what is said beneath some rows, and all rows by their claim to room.
     remarks: dict[int, str] = field(default_factory=dict)
     ranking: list[int] = field(default_factory=list)
 
