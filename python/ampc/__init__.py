@@ -1,6 +1,6 @@
 """Compiles a whole fp32 PyTorch training step into a mixed-precision one."""
 
-from ampc import amp
+from ampc import amp, optimizers, parallel
 from ampc._check import CheckReport
 from ampc._compile import compile_step
 from ampc._errors import Error, FallbackWarning, OverflowWarning
@@ -30,5 +30,7 @@ __all__ = [
     "compile_forward",
     "compile_step",
     "explain",
+    "optimizers",
     "overflows",
+    "parallel",
 ]

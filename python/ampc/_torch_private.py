@@ -160,18 +160,10 @@ def without_compile_wrapper(module: nn.Module) -> nn.Module:
     return getattr(module, "_orig_mod", module)
 
 
-def uncompiled_caller(module: nn.Module) -> Callable[..., Any]:
-    """A function that calls the module with its hooks, whatever `replace_call` has done."""
-
-    def call_model(*args: Any, **keywords: Any) -> Any:
-        return module._call_impl(*args, **keywords)
-
-    return call_model
-
-
-def replace_call(module: nn.Module, call: Callable[..., Any]) -> None:
-    """Uses the hook behind `Module.compile`, which copies and pickles of the module leave out."""
-    module._compiled_call_impl = call
+# A module's `__call__` goes to this method, which runs its hooks and its `forward`.
+CALL = "_call_impl"
+# With this, `DataParallel` makes a shallow copy of each module.
+REPLICATE = "_replicate_for_data_parallel"
 
 
 def running_data_parallel() -> DistributedDataParallel | None:
@@ -346,12 +338,24 @@ swap_contents: Callable[[Tensor, Tensor], None] = torch._C._swap_tensor_impl
 # Given a tensor and a message, makes C++ raise that in place of handing out a null pointer to the tensor's memory.
 forbid_memory_access: Callable[[Tensor, str], None] = torch._C._set_storage_access_error_msg
 is_all_true: Callable[[Tensor], Tensor] = torch._is_all_true
+reshape_from_tensor: Callable[[Tensor, Tensor], Tensor] = torch._reshape_from_tensor
 make_dual: Callable[..., Tensor] = torch._make_dual
 
 
 def is_sole_owner(tensor: Tensor) -> bool:
     """Whether nothing in C++ refers to the tensor, as a view or autograd's graph would."""
     return bool(tensor._use_count() == 1)
+
+
+def try_to_swap(first: Tensor, second: Tensor) -> bool:
+    """Fails if C++ refers to either, also weakly, which shows in no other way."""
+    if not is_sole_owner(first) or not is_sole_owner(second):
+        return False
+    try:
+        swap_contents(first, second)
+    except RuntimeError:
+        return False
+    return True
 
 
 # Gives a tensor's two tables of hooks, each of which may be None.
@@ -375,18 +379,41 @@ _mode_count, _saved_tensors_hooks = (
 )
 
 
+def _has_foreign_mode() -> bool:
+    return any(not type(mode).__module__.startswith("ampc.") for mode in _get_current_dispatch_mode_stack())
+
+
 def is_observed() -> bool:
     """Whether a dispatch mode, or hooks for saved tensors, would see an op that ran now. Our own modes do not count."""
-    if not _mode_count():
-        return _saved_tensors_hooks(False) is not None
-    is_foreign = (not type(mode).__module__.startswith("ampc.") for mode in _get_current_dispatch_mode_stack())
-    return any(is_foreign) or _saved_tensors_hooks(False) is not None
+    hooks = _saved_tensors_hooks(False)
+    return (hooks is not None and hooks[1] is not _unpack_plainly) or (_mode_count() > 0 and _has_foreign_mode())
+
+
+def is_traced_or_transformed() -> bool:
+    """Whether a tracer, an exporter, a dispatch mode, `torch.func` or forward-mode differentiation follows the ops."""
+    return (
+        torch.jit.is_tracing()
+        or torch.fx._symbolic_trace.is_fx_symbolic_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or (_mode_count() > 0 and _has_foreign_mode())
+    )
+
+
+def _unpack_plainly(saved: Tensor) -> Tensor:
+    return saved
 
 
 @contextlib.contextmanager
 def _without_observers() -> Iterator[None]:
-    with _disable_current_modes(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+    with _disable_current_modes(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, _unpack_plainly):
         yield
+
+
+def without_saving_hooks() -> contextlib.AbstractContextManager[None]:
+    if _saved_tensors_hooks(False) is None:
+        return contextlib.nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, _unpack_plainly)
 
 
 def unobserved() -> contextlib.AbstractContextManager[None]:
@@ -430,8 +457,22 @@ VARIABLE_CALL: Hook = type(torch.autograd.Variable), "__call__"
 PARAMETER_CREATION: Hook = nn.Parameter, "__new__"
 CPU_GENERATOR: Hook = torch.random, "default_generator"
 CUDA_GENERATOR_ACCESSES: list[Hook] = [(torch.cuda.random, "_lazy_call"), (torch.cuda.random, "_lazy_init")]
+CHECKPOINT_START: Hook = torch.utils.checkpoint._CheckpointFrame, "__init__"
 # The context within which a checkpoint drops what autograd saves.
 CHECKPOINT_CONTEXT: Hook = torch.utils.checkpoint, "_checkpoint_hook"
+
+
+# Replaces the calls within a graph of TorchScript's by their bodies.
+inline_calls: Callable[[Any], None] = torch._C._jit_pass_inline
+
+
+def script_op_of(node: Any) -> tuple[Callable[..., Any] | None, list[Any]]:
+    """The op that a node of such a graph calls, if Python can call it, and its declared arguments."""
+    if node.schema() == "(no schema)" or "..." in node.schema():
+        return None, []
+    schema = torch._C.parse_schema(node.schema())
+    packet = getattr(getattr(torch.ops, schema.name.partition("::")[0]), schema.name.partition("::")[2], None)
+    return getattr(packet, schema.overload_name or "default", None), schema.arguments
 
 
 def is_checkpoint_plumbing(function: type) -> bool:

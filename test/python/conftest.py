@@ -3,6 +3,8 @@ import ranks
 import simulator
 import torch
 
+from ampc.amp._state import STATE
+
 _NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
@@ -35,6 +37,13 @@ def device(request):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _amp_uninitialized():
+    yield
+    STATE.deactivate()
+    STATE.__init__()
 
 
 @pytest.fixture(scope="module")

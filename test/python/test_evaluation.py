@@ -78,7 +78,9 @@ def test_python_runs_in_every_call_and_may_read_values(device, recwarn):
 def test_a_transformer_in_evaluation_is_compiled(way):
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1).eval()
     x, padding = torch.randn(2, 5, 8), torch.arange(5) >= torch.tensor([[5], [3]])
-    expected = encoder(x, src_key_padding_mask=padding)
+    # PyTorch's fast path zeroes the padding, and is off under autocast as with gradients.
+    with torch.set_grad_enabled(way == "torch.compile"):
+        expected = encoder(x, src_key_padding_mask=padding)
     if way == "compile_forward":
         compiled = ampc.compile_forward(encoder)
     else:

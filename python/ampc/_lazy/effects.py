@@ -67,8 +67,6 @@ class Effect:
 @dataclass(eq=False)
 class Refusal:
     reason: str
-    # Whether the call may simply be wrong, so that PyTorch will raise an error too.
-    is_doubtful: bool = False
 
 
 def _adopt_nothing(_: Tensor) -> Block:
@@ -174,7 +172,7 @@ def _probe(
     except Error as error:
         return Refusal(without_place(error))
     except Exception as error:  # Whatever it is, PyTorch gets to run the call.
-        return Refusal(f"ampc cannot trace {name_of(function)}: {error}", is_doubtful=True)
+        return Refusal(f"ampc cannot trace {name_of(function)}: {error}")
 
 
 def effect_of(

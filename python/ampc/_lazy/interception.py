@@ -11,6 +11,7 @@ from torch import nn
 
 from ampc import _torch_private
 from ampc._errors import frames
+from ampc._lazy import torchscript
 from ampc._lazy.encoders import zeroing_padding
 from ampc._switches import CountedSwitch
 
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
     from ampc._lazy.recorder import Recorder
 
 _ABSENT = object()
+# They start threads, or hand C++ the outputs' graph.
+PARALLEL_WRAPPERS = nn.DataParallel, nn.parallel.DistributedDataParallel
 
 
 class _Thread(threading.local):
@@ -33,11 +36,25 @@ def listening() -> "Recorder | None":
     return None if recorder is None or recorder.is_suspended else recorder
 
 
+def aside(reason: str) -> contextlib.AbstractContextManager[None]:
+    """Surrounds code that no recorder may see."""
+    return recorder.opaque(reason) if (recorder := listening()) else contextlib.nullcontext()
+
+
 def _opaque(function: Callable[..., Any], reason: str) -> Callable[..., Any]:
     def call(*args: Any, **options: Any) -> Any:
-        recorder = listening()
-        with recorder.opaque(reason) if recorder else contextlib.nullcontext():
+        with aside(reason):
             return function(*args, **options)
+
+    return call
+
+
+def _interpreting(call_script: Callable[..., Any]) -> Callable[..., Any]:
+    opaque = _opaque(call_script, "TorchScript with more than tensor ops, plain containers, branches and loops")
+
+    def call(function: Any, /, *args: Any, **options: Any) -> Any:
+        run = torchscript.interpreted(function, args, options) if listening() else None
+        return run() if run else opaque(function, *args, **options)
 
     return call
 
@@ -45,9 +62,7 @@ def _opaque(function: Callable[..., Any], reason: str) -> Callable[..., Any]:
 def _opaque_context(context: Callable[..., Any]) -> Callable[..., Any]:
     @contextlib.contextmanager
     def enter(*args: Any) -> Iterator[Any]:
-        recorder = listening()
-        outer = recorder.opaque("a transform of torch.func") if recorder else contextlib.nullcontext()
-        with outer, context(*args) as level:
+        with aside("a transform of torch.func"), context(*args) as level:
             yield level
 
     return enter
@@ -128,6 +143,17 @@ def _unless_recording(context: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args: recorder.checkpointing() if (recorder := listening()) else context(*args)
 
 
+def _on_real_inputs(create: Callable[..., None]) -> Callable[..., None]:
+    """A checkpoint is about to hand its inputs to C++, after which none could become real in place."""
+
+    def call(*args: Any, **options: Any) -> None:
+        if (recorder := listening()) and recorder.pieces.heeds_checkpoints and torch.is_grad_enabled():
+            recorder.flush()
+        create(*args, **options)
+
+    return call
+
+
 @functools.cache
 def _replacements() -> list[tuple[_torch_private.Hook, object]]:
     private, higher_order = _torch_private, _torch_private.higher_order_context()
@@ -136,8 +162,10 @@ def _replacements() -> list[tuple[_torch_private.Hook, object]]:
         (private.VARIABLE_CALL, _new_variable),
         (private.PARAMETER_CREATION, _on_real_data(getattr(*private.PARAMETER_CREATION))),
         (private.CPU_GENERATOR, _WatchedGenerator()),
+        (private.CHECKPOINT_START, _on_real_inputs(getattr(*private.CHECKPOINT_START))),
         (private.CHECKPOINT_CONTEXT, _unless_recording(getattr(*private.CHECKPOINT_CONTEXT))),
-        *((hook, _opaque(getattr(*hook), "TorchScript")) for hook in private.SCRIPT_CALLS),
+        *((hook, _interpreting(getattr(*hook))) for hook in private.SCRIPT_CALLS),
+        *(((kind, "forward"), _opaque(kind.forward, kind.__name__)) for kind in PARALLEL_WRAPPERS),
         *((hook, _opaque_context(getattr(*hook))) for hook in private.transform_contexts()),
         (higher_order, _left_to_dynamo(getattr(*higher_order))),
         *((hook, _watched(getattr(*hook))) for hook in private.CUDA_GENERATOR_ACCESSES),

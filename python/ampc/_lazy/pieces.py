@@ -20,7 +20,6 @@ from ampc._lazy.tree import Tree
 from ampc._overflow import Cause
 from ampc._passes import Passes
 from ampc._plans import MAX_PLANS, Plan, Plans, shapes_of
-from ampc._reference import same_random_numbers
 from ampc._region import write_back
 from ampc._region_watch import PROCESS, Call
 from ampc._runtime import Program, explain, target_of
@@ -110,8 +109,6 @@ class PieceRun:
         self.programs: list[Program] = []
         # Whether a forward pass has failed where f32 would not have, and could not be repaired.
         self.has_overflowed = False
-        # For `check`: runs each piece in PyTorch, with the numbers that its program would draw.
-        self.is_reference = False
         # Whether the next piece runs its forward pass again in its backward pass.
         self.recomputes = False
 
@@ -159,9 +156,6 @@ class PieceRun:
         slots, values = list(tape.externals), tape.inputs()
         captured, call, outputs, kept = self._forward(script, scripts, [*values.values(), *others])
         self.programs.append(call.passes.program)
-        if self.is_reference:
-            with same_random_numbers(int(call.seed or 0), 0, captured.streams):
-                return tape.run(range(len(tape.nodes)), values, live)
         PROCESS.observe(call)
         written = [slots[captured.positions[index]] for index in captured.written]
         piece = None

@@ -79,12 +79,11 @@ def new_placeholder(meta: Meta, tape: "Tape", slot: int) -> Placeholder:
 
 def make_real(placeholder: Placeholder, value: Tensor) -> Tensor:
     """Moves `value`, with its place in autograd's graph, into the placeholder. Returns the tensor that now has it."""
-    if not _torch_private.is_sole_owner(placeholder):
+    # C++ may refer to the value too, as a profiler does, but not to a new alias of it.
+    swap = _torch_private.try_to_swap
+    if not swap(placeholder, value) and not swap(placeholder, value[...]):
         placeholder.ampc_tape, placeholder.ampc_value = None, value
         return value
-    if not _torch_private.is_sole_owner(value):
-        value = value[...]
-    _torch_private.swap_contents(placeholder, value)
     del placeholder.ampc_tape, placeholder.ampc_slot
     placeholder.__class__ = Tensor  # type: ignore[assignment]
     return placeholder

@@ -97,11 +97,11 @@ class Recorder(TorchFunctionMode):
         self.packings = packed.Packings(self)
         self.tape_count += 1
 
-    def call(self, function: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    def call(self, function: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
         """The user's code sees autocast on, as libraries ask before they mark an f32 region. No op does."""
         outer, kind, settings = interception.THREAD.recorder, self._device_type, self.pieces.pieces.settings
         with (
-            outer.opaque("another compiled function") if interception.listening() else contextlib.nullcontext(),  # type: ignore[union-attr]
+            interception.aside("another compiled function"),
             autocast_flag(kind, settings.opt_level != "O0" and not self.starts_pinned),
             autocast_type(kind, settings.dtype),
             interception.PATCHES,
@@ -169,7 +169,6 @@ class Recorder(TorchFunctionMode):
         if not run.heeds_checkpoints or run.recomputes:
             yield
             return
-        self.flush()
         run.recomputes = True
         try:
             yield
@@ -245,8 +244,10 @@ class Recorder(TorchFunctionMode):
             return self._record_on_copies(function, args, options, effect)
         except UnrecordableError as obstacle:
             tape.unbind_from(first_new)
-            if not tensors_within((args, options)):
+            if not (operands := tensors_within((args, options))):
                 return function(*args, **options)
+            if any(held_value(tensor) is not tensor for tensor in operands):
+                return self.record(function, *map_tensors(held_value, (tuple(args), options)), effect)
             return self.run_in_pytorch(function, args, options, obstacle.reason(functions.name_of(function)))
         if not tensors and function not in FACTORIES:
             return function(*args, **options)
@@ -360,28 +361,26 @@ class Recorder(TorchFunctionMode):
             tape.snapshot(slot)
         return True
 
-    def run_in_pytorch(self, function: Function, args: Any, options: Options, why: str | Refusal) -> Any:
-        refusal = why if isinstance(why, Refusal) else Refusal(why)
+    def run_in_pytorch(self, function: Function, args: Any, options: Options, reason: str) -> Any:
         if function in functions.TAKING_A_TEMPLATE and args and type(args[0]) is Placeholder:
             meta = meta_of(args[0])
             args = meta.blank() if function.__name__.startswith("new_") else meta.empty(), *args[1:]
         operands, targets = tensors_within((args, options)), functions.write_targets(function, args, options)
-        self.listener.before_read(self.tape, operands, refusal.reason)
+        self.listener.before_read(self.tape, operands, reason)
         with autocast_flag(self._device_type, False):
             if not self.tape.nodes:
                 self._begin_tape()
             elif not self._make_real(operands, targets):
-                self.cut(refusal.reason, compiles=not refusal.is_doubtful)
+                self.cut(reason)
             args, options = map_tensors(held_value, (tuple(args), options))
             if targets := [x for x in map(held_value, targets) if x.layout == torch.strided]:
                 self._before_write(targets)
                 if function in functions.EXPOSING:
                     self.exposure.note_handed_out(targets)
-            with self.counting(refusal.reason):
+            with self.counting(reason):
                 result = functions.call_in_pytorch(function, args, options)
-        refusal.is_doubtful = False
         if any(x.grad_fn is not None for x in tensors_within(result)) and torch.is_grad_enabled():
-            self.note_cause(refusal.reason)
+            self.note_cause(reason)
         return result
 
     def _before_write(self, targets: Sequence[Tensor]) -> None:

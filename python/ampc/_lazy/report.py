@@ -12,15 +12,17 @@ _CALLS_PER_COUNT = 64
 
 
 class ShareReport:
-    def __init__(self, subject: str) -> None:
-        self._subject, self._calls, self._has_warned = subject, 0, False
+    def __init__(self, subject: str, expects_whole: bool = True) -> None:
+        """Unless it `expects_whole`, pieces are worth a warning only where PyTorch runs matrix work between them."""
+        self._subject, self._expects_whole, self._calls, self._has_warned = subject, expects_whole, 0, False
         # Of the latest call that was counted.
         self._programs: list[Program] = []
         self._flops_in_pytorch = 0
 
     def wants_count(self) -> bool:
         self._calls += 1
-        return not self._has_warned or self._calls < _CALLS_PER_COUNT or self._calls % _CALLS_PER_COUNT == 0
+        awaits_cause = self._expects_whole and not self._has_warned
+        return awaits_cause or self._calls < _CALLS_PER_COUNT or self._calls % _CALLS_PER_COUNT == 0
 
     @property
     def compiled_share(self) -> float:
@@ -32,6 +34,7 @@ class ShareReport:
         if recorder.counter is None:
             return
         self._programs, self._flops_in_pytorch = programs, recorder.counter.flops
+        cause = cause if self._expects_whole else recorder.cause_of_flops
         if cause is not None and not self._has_warned:
             self._has_warned = True
             text = (

@@ -107,6 +107,21 @@ def _construct_like(recorder: "Recorder", function: Function, args: Any, options
     return _construct(recorder, torch.tensor, data, settings)
 
 
+@_handles(torch.where)
+def _where(recorder: "Recorder", function: Function, args: Any, options: Options) -> Any:
+    """PyTorch takes a mask of bytes, but not on tensors without data."""
+    if len(args) > 1 and getattr(args[0], "dtype", None) == torch.uint8:
+        args = recorder.record(Tensor.bool, args[:1], {}), *args[1:]
+    return recorder.record(function, args, options)
+
+
+@_handles(_torch_private.reshape_from_tensor)
+def _reshape_from_tensor(recorder: "Recorder", function: Function, args: Any, options: Options) -> Any:
+    if len(args) != 2:
+        return recorder.record(function, args, options)
+    return recorder.record(Tensor.reshape, (args[0], _read(recorder, Tensor.tolist, args[1:], {})), {})
+
+
 @_handles(*functions.RESHAPING_IN_PLACE)
 def _reshape_in_place(recorder: "Recorder", function: Function, args: Any, options: Options) -> Any:
     tensor = args[0]
@@ -300,5 +315,5 @@ def refused(recorder: "Recorder", function: Function, args: Any, options: Option
     elif refusal.reason == DATA_DEPENDENT_SHAPE and function in functions.INDEXING:
         changed = _with_positions(recorder, args)
     if changed is None:
-        return recorder.run_in_pytorch(function, args, options, refusal)
+        return recorder.run_in_pytorch(function, args, options, refusal.reason)
     return recorder.record(function, changed, options)

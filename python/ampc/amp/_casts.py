@@ -1,35 +1,19 @@
 """Chooses by hand the precision of a function, such as a custom op that the compiler cannot see into."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
 from ampc._errors import error_at_user_line
-from ampc._torch_private import tree_leaves, tree_map_only
-from ampc.amp._policy import NARROW, Policy
+from ampc.amp._policy import NARROW, Policy, cast, tensors_in
 from ampc.amp._state import STATE
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
-
-
-def _tensors(values: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
-
-
-def cast(values: _T, dtype: torch.dtype) -> _T:
-    """Converts the 16- and 32-bit floats within the values. If none needs it, the very containers come back."""
-
-    def needs_it(tensor: Tensor) -> bool:
-        return tensor.dtype != dtype and tensor.dtype in (torch.float32, *NARROW)
-
-    if not any(needs_it(tensor) for tensor in _tensors(values)):
-        return values
-    converted: _T = tree_map_only(Tensor, lambda tensor: tensor.to(dtype) if needs_it(tensor) else tensor, values)
-    return converted
 
 
 def _with_operands(
@@ -37,7 +21,7 @@ def _with_operands(
 ) -> Callable[_P, _T]:
     @functools.wraps(function)
     def call(*args: _P.args, **options: _P.kwargs) -> _T:
-        policy, tensors = STATE.policy, _tensors((args, options))
+        policy, tensors = STATE.policy, tensors_in((args, options))
         if policy is None or policy.opt_level == "O0" or not tensors:
             return function(*args, **options)
         dtype = choose(policy, tensors)
@@ -89,3 +73,10 @@ def register_float_function(module: Any, name: str) -> None:
 def register_promote_function(module: Any, name: str) -> None:
     """Replaces `module.name` with its `promote_function`."""
     _register(promote_function, module, name)
+
+
+@contextlib.contextmanager
+def disable_casts() -> Iterator[None]:
+    """The matrix ops within this stay in float32, forward and backward."""
+    with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+        yield

@@ -129,14 +129,19 @@ class Gradients:
         bad_loss = torch.stack([carried.bad_loss for _, carried in scaled]).any()
         scaler = scaled[0][1].scaler
         findings = [gradients._finding_after(carried, non_finite) for gradients, carried in scaled]
-        if STATE.ranks is None:
+        ranks = STATE.agreeing_ranks()
+        if ranks is None and any(hasattr(gradients._optimizer, "synchronize") for gradients in together):
+            # Horovod's ranks share only the gradients, so nothing else may decide the scale.
+            is_excused = blames_loss = torch.zeros_like(non_finite)
+            scaler.is_excused, scaler.heeds_diagnoses = False, False
+        elif ranks is None:
             blames_loss = bad_loss & (not scaler.is_blamed)
         else:
             # Under no_sync the gradients are this rank's own, and a loss or a diagnosis always is.
             PROCESS.settle()
             flags = [non_finite, is_excused | scaler.is_excused, bad_loss, torch.full_like(bad_loss, scaler.is_blamed)]
             flags += [flag for finding in findings for flag in (finding.skip, finding.bad_loss)]
-            non_finite, is_excused, bad_loss, is_blamed, *rest = STATE.ranks.maximum(torch.stack(flags).int()).bool()
+            non_finite, is_excused, bad_loss, is_blamed, *rest = ranks.maximum(torch.stack(flags).int()).bool()
             blames_loss = bad_loss & ~is_blamed
             agreed = zip(findings, rest[::2], rest[1::2], strict=True)
             findings = [Finding(own.scaler, own.scale, *pair) for own, *pair in agreed]

@@ -13,10 +13,12 @@ from torch.optim import Optimizer
 
 from ampc import _optimizer, _torch_private
 from ampc._errors import error_at_user_line
+from ampc._lazy.interception import aside
 from ampc._result import Outcome
 from ampc.amp._buffers import StagedBuffers
 from ampc.amp._fused import FusedUpdate
 from ampc.amp._gradients import Finding, Gradients, parameters_of
+from ampc.amp._state import STATE
 
 _ATTRIBUTE = "_ampc_guard"
 
@@ -45,7 +47,7 @@ class Guard:
 
         @functools.wraps(type(optimizer).step)
         def step(_: Optimizer, *args: Any, **options: Any) -> Any:
-            with self._lock:
+            with self._lock, aside("optimizer.step()"):
                 return (self._own_step if self._is_superseded else self._step)(*args, **options)
 
         function = torch.compiler.disable(step)
@@ -63,10 +65,13 @@ class Guard:
         """Leaves the gradients unscaled, even if the latest backward pass put that off."""
         if self.gradients.is_in_backward:
             raise error_at_user_line(f"{caller} is within amp.scale_loss, where gradients are scaled. Move it below")
-        Gradients.unscale([self.gradients])
+        with aside(caller):
+            Gradients.unscale([self.gradients])
 
     def _take_finding(self) -> Finding | None:
         self.settle("optimizer.step()")
+        if any(parameter.grad is not None for parameter in parameters_of(self._optimizer)):
+            STATE.warn_unless_compiled()
         finding, self.gradients.finding = self.gradients.finding, None
         return finding
 

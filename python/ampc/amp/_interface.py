@@ -1,6 +1,7 @@
 """The calls that a training loop makes."""
 
 import contextlib
+import itertools
 import warnings
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,13 +14,14 @@ from torch.optim import Optimizer
 
 from ampc._errors import error_at_user_line, user_line
 from ampc._foreign_scalers import APEX_KEY, read_scalers
+from ampc._lazy.interception import aside
 from ampc._ranks import Ranks
 from ampc._region_watch import PROCESS
 from ampc._repairs import Repairs
 from ampc._settings import LossScale, require
 from ampc.amp._gradients import Gradients, parameters_of
 from ampc.amp._guard import Guard, find_guard
-from ampc.amp._models import check_model, compile_in_place
+from ampc.amp._models import ServedModel, check_model
 from ampc.amp._policy import choose_policy, count, flag
 from ampc.amp._scaler import Backward, Scaler
 from ampc.amp._state import STATE
@@ -27,7 +29,7 @@ from ampc.amp._state import STATE
 _Models = TypeVar("_Models", bound=nn.Module | Sequence[nn.Module])
 _Optimizers = TypeVar("_Optimizers", bound=Optimizer | Sequence[Optimizer])
 _T = TypeVar("_T")
-_REPAIRS_KEY, _REPAIRS_VERSION = "ampc_repairs", 1
+_REPAIRS_KEY, _REPAIRS_VERSION = "ampc_repairs", 2
 
 
 def _listed(name: str, given: Any, kind: type[_T]) -> list[_T]:
@@ -68,12 +70,12 @@ def initialize(
     """Compiles the models and guards the optimizers, in place, and returns them as they were given.
 
     The keywords are Apex's, and may be strings. Parameters and batch norm stay float32 whatever they say.
-    `repair` is as for `compile_step`. The ranks of `process_group` agree on each skip and scale; under
-    `DistributedDataParallel` it need not be given. If this raises an error, nothing has changed.
+    `repair` is as for `compile_step`. The ranks of `process_group` agree on each skip and scale. By default
+    those of a `DistributedDataParallel` do, or else all. If this raises an error, nothing has changed.
     """
     result = models if optimizers is None else (models, optimizers)
     if not flag("enabled", enabled):
-        STATE.is_initialized, STATE.policy, STATE.scalers = True, None, []
+        STATE.start(None, [])
         return result
     flag("keep_batchnorm_fp32", keep_batchnorm_fp32)
     flag("master_weights", master_weights)
@@ -88,7 +90,7 @@ def initialize(
         repair=repair,
     )
     scalers = [Scaler(loss_id, policy.loss_scale) for loss_id in range(count("num_losses", num_losses, 1))]
-    is_verbose = count("verbosity", verbosity, 0) > 0
+    verbosity = count("verbosity", verbosity, 0)
     ranks = None if process_group is None else Ranks(process_group)
     all_models = _listed("models", models, nn.Module)
     all_optimizers = _listed("optimizers", [] if optimizers is None else optimizers, Optimizer)
@@ -96,11 +98,11 @@ def initialize(
         check_model(model)
 
     PROCESS.forget_loaded_repairs()
-    for model in all_models:
-        compile_in_place(model, policy, STATE)
+    STATE.start(policy, scalers, ranks)
+    STATE.verbosity = verbosity
+    STATE.models.update(ServedModel(model, policy, STATE) for model in all_models)
     for optimizer in all_optimizers:
-        Guard(optimizer, STATE.buffers, is_verbose)
-    STATE.is_initialized, STATE.policy, STATE.scalers, STATE.ranks = True, policy, scalers, ranks
+        Guard(optimizer, STATE.buffers, verbosity > 0)
     return result
 
 
@@ -127,13 +129,19 @@ def _announced(backward: Backward) -> Iterator[None]:
 
 @contextlib.contextmanager
 def scale_loss(
-    loss: Tensor, optimizers: Optimizer | Sequence[Optimizer], loss_id: int = 0, delay_unscale: bool = False
+    loss: Tensor,
+    optimizers: Optimizer | Sequence[Optimizer],
+    loss_id: int = 0,
+    model: nn.Module | None = None,
+    delay_unscale: bool = False,
+    delay_overflow_check: bool = False,
 ) -> Iterator[Tensor]:
     """Gives the loss to call `backward` on, and then unscales and checks the optimizers' gradients.
 
     If one is not finite, the next `step` of each does nothing. A loss that is not finite skips nothing by itself.
     `delay_unscale` saves two passes over the gradients, by leaving them scaled until the next `scale_loss`,
-    `master_params` or `step` without it.
+    `master_params` or `step` without it. `model` and `delay_overflow_check` change nothing, as the check never waits
+    for the device.
     """
     STATE.require_initialized("scale_loss")
     if STATE.policy is None:
@@ -146,16 +154,19 @@ def scale_loss(
     together = [_guard_of(optimizer).gradients for optimizer in _listed("optimizers", optimizers, Optimizer)]
     if any(gradients.is_in_backward for gradients in together):
         raise error_at_user_line("one amp.scale_loss is within another of the same optimizer. Put it after")
-    PROCESS.settle()
-    scaled = Gradients.scale(together, STATE.scalers[loss_id], loss)
-    try:
-        with _announced(Backward(STATE.scalers[loss_id], loss)):
-            yield scaled
-    finally:
-        for gradients in together:
-            gradients.is_in_backward = False
-        if not delay_unscale:
-            Gradients.unscale(together)
+    # The loop itself may be a method of the model.
+    with aside("amp.scale_loss"):
+        STATE.warn_unless_compiled()
+        PROCESS.settle()
+        scaled = Gradients.scale(together, STATE.scalers[loss_id], loss)
+        try:
+            with _announced(Backward(STATE.scalers[loss_id], loss)):
+                yield scaled
+        finally:
+            for gradients in together:
+                gradients.is_in_backward = False
+            if not delay_unscale:
+                Gradients.unscale(together)
 
 
 def master_params(optimizer: Optimizer) -> Iterator[Tensor]:
@@ -181,11 +192,17 @@ def _read_repairs(state: Mapping[str, Any]) -> dict[str, Repairs]:
     saved = state.get(APEX_KEY.format(0), {}).get(_REPAIRS_KEY, {"version": _REPAIRS_VERSION, "regions": {}})
     if (
         not isinstance(saved, Mapping)
-        or saved.get("version") != _REPAIRS_VERSION
+        or saved.get("version") not in (1, _REPAIRS_VERSION)
         or not isinstance(saved.get("regions"), Mapping)
     ):
         raise error_at_user_line("cannot load this state: its repairs are damaged, or are a newer ampc's")
-    return {key: Repairs.load(repairs) for key, repairs in saved["regions"].items()}
+    regions = {key: Repairs.load(repairs) for key, repairs in saved["regions"].items()}
+    if saved["version"] == 1:
+        # Its keys are those of Dynamo's graphs, and do not tell to which model each belongs.
+        repairs = [pair for region in regions.values() for pair in region.save().items()]
+        for model, (op, repair) in itertools.product(STATE.models, repairs):
+            regions.setdefault(model.key, Repairs()).add(op, repair)
+    return regions
 
 
 def load_state_dict(state: Mapping[str, Any]) -> None:

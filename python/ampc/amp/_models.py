@@ -1,17 +1,27 @@
-"""Compiles a model in place, so that its class, attributes and `state_dict` stay as they are."""
+"""Serves a model however the loop enters it. The outermost way in records all that runs within it."""
 
-from typing import Any
+import contextlib
+import hashlib
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 from ampc import _torch_private
 from ampc._errors import error_at_user_line
+from ampc._forward import Forward
+from ampc._lazy.interception import PARALLEL_WRAPPERS, listening
+from ampc._lazy.report import ShareReport
 from ampc._ranks import Ranks
-from ampc.amp._casts import cast
-from ampc.amp._policy import NARROW, Policy
-from ampc.amp._state import State
+from ampc._settings import Settings
+from ampc._torch_private import CALL
+from ampc.amp._entries import add_entries, remove_entries
+from ampc.amp._policy import NARROW, Policy, cast
+
+if TYPE_CHECKING:
+    from ampc.amp._state import State
 
 
 def check_model(model: nn.Module) -> None:
@@ -22,23 +32,65 @@ def check_model(model: nn.Module) -> None:
             )
 
 
-def compile_in_place(model: nn.Module, policy: Policy, state: State) -> None:
-    if isinstance(model, DistributedDataParallel):
-        model = model.module
-    options: dict[str, Any] = {"opt_level": policy.opt_level, "dtype": policy.dtype, "repair": policy.repair}
+def _unwrapped(model: nn.Module) -> nn.Module:
+    """The module behind a proxy that poses as it, and within the wrappers of `torch.compile` and of parallelism."""
+    model = _torch_private.without_compile_wrapper(next(model.modules()))
+    return _unwrapped(model.module) if isinstance(model, PARALLEL_WRAPPERS) else model
 
-    # Dynamo starts no graph in PyTorch's own code, such as that of a Sequential.
-    call_model = _torch_private.uncompiled_caller(model)
-    # It also limits the graphs of each code object, which other models should not use up.
-    call_model.__code__ = call_model.__code__.replace()
-    forward = torch.compile(call_model, backend="ampc", options=options)
 
-    def call(*args: Any, **keywords: Any) -> Any:
-        args, keywords = cast((args, keywords), torch.float32)
+class _Call(threading.local):
+    # What ends with the outermost call, until a module's forward pass has begun within it.
+    awaiting_forward: contextlib.ExitStack | None = None
+
+
+class ServedModel:
+    def __init__(self, model: nn.Module, policy: Policy, state: "State") -> None:
+        self._model, self._policy, self._state, self._call = _unwrapped(model), policy, state, _Call()
+        names = repr([name for name, _ in self._model.named_parameters()])
+        # The same in every run of one model.
+        self.key = f"model {hashlib.sha256(names.encode()).hexdigest()[:16]}"
+        settings = Settings(policy.opt_level, policy.dtype, None, None, 1, {}, policy.repair)
+        self.forward = Forward(self._model, settings, ShareReport("the model", expects_whole=False), self.key)
+        self._modules = {id(x): x for x in self._model.modules() if not isinstance(x, PARALLEL_WRAPPERS)}
+        for module in self._modules.values():
+            add_entries(module, self._serve)
+
+    def release(self) -> None:
+        for module in self._modules.values():
+            remove_entries(module)
+
+    def _with_casts(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **options: Any) -> Any:
+            args, options = cast((args, options), torch.float32)
+            return cast(method(*args, **options), self._policy.output_dtype or torch.float32)
+
+        return call
+
+    def _serve(self, module: nn.Module, name: str, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        method, recorder = getattr(type(module), name).__get__(module), listening()
+        if recorder is None and _torch_private.is_traced_or_transformed():
+            return method(*args, **options)
+        if recorder is None:
+            return self._record(module, name, args, options)
+        if (stack := self._call.awaiting_forward) and name in (CALL, "forward"):
+            # What another method writes to running statistics, as in loading them, must never be undone.
+            self._call.awaiting_forward = None
+            with recorder.suspended():
+                stack.enter_context(self._state.buffers.watching(self._model))
+        return (self._with_casts(method) if name == "forward" and module is self._model else method)(*args, **options)
+
+    def _record(self, module: nn.Module, name: str, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
         wrapper = _torch_private.running_data_parallel()
-        if state.ranks is None and wrapper is not None:
-            state.ranks = Ranks(wrapper.process_group)
-        with state.buffers.watching(model):
-            return cast(forward(*args, **keywords), policy.output_dtype or torch.float32)
+        if self._state.ranks is None and wrapper is not None:
+            self._state.ranks = Ranks(wrapper.process_group)
+        outer, is_own = self._call.awaiting_forward, id(module) in self._modules
 
-    _torch_private.replace_call(model, call)
+        def enter(*args: Any, **options: Any) -> Any:
+            return self._serve(module, name, args, options)
+
+        with contextlib.ExitStack() as stack:
+            self._call.awaiting_forward = stack if is_own else None
+            try:
+                return self.forward(enter, args, options, None if is_own else module)
+            finally:
+                self._call.awaiting_forward = outer

@@ -1,23 +1,44 @@
 """What the keywords of `initialize` ask of the compiler and the scalers."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
 from ampc._errors import error_at_user_line
 from ampc._settings import LossScale, require, require_level, require_scale
+from ampc._torch_private import tree_leaves, tree_map_only
 
+_T = TypeVar("_T")
 NARROW = (torch.float16, torch.bfloat16)
 
 
 @dataclass(frozen=True)
 class Policy:
+    # As it was given, and as it is compiled.
+    apex_level: str
     opt_level: str
     dtype: torch.dtype
     loss_scale: LossScale | float
     output_dtype: torch.dtype | None
     repair: bool
+
+
+def tensors_in(values: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
+
+
+def cast(values: _T, dtype: torch.dtype) -> _T:
+    """Converts the 16- and 32-bit floats within the values. If none needs it, the very containers come back."""
+
+    def needs_it(tensor: Tensor) -> bool:
+        return tensor.dtype != dtype and tensor.dtype in (torch.float32, *NARROW)
+
+    if not any(needs_it(tensor) for tensor in tensors_in(values)):
+        return values
+    converted: _T = tree_map_only(Tensor, lambda tensor: tensor.to(dtype) if needs_it(tensor) else tensor, values)
+    return converted
 
 
 def _given(value: Any) -> Any:
@@ -94,6 +115,7 @@ def choose_policy(
     if scale is None:
         scale = "dynamic" if opt_level in ("O1", "O2") else 1.0
     return Policy(
+        apex_level=opt_level,
         opt_level="O2" if cast in NARROW else "O1" if casts_ops else "O0",
         dtype=cast if cast in NARROW else torch.float16,
         loss_scale=_scale_rule(scale, _given(min_loss_scale), _given(max_loss_scale)),

@@ -23,6 +23,8 @@ class Scaler:
         self.is_excused = False
         # Whether one has found that the scale is too high, whatever the loss was.
         self.is_blamed = False
+        # Whether one that comes after its adjustment may take that back.
+        self.heeds_diagnoses = True
         self._before = self.scale, self._clean_steps
         # What the latest adjustment would have followed but for its loss, unless it was called off.
         self._latest: tuple[Tensor, Tensor] | None = None
@@ -62,7 +64,7 @@ class Scaler:
         """Calls that adjustment off, or takes it back if it is the latest."""
         if adjustment == self.adjustments:
             self.is_excused = True
-        elif adjustment == self.adjustments - 1:
+        elif adjustment == self.adjustments - 1 and self.heeds_diagnoses:
             (self.scale, self._clean_steps), self._latest = self._before, None
 
     def blame(self, adjustment: int) -> None:

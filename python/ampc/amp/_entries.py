@@ -1,0 +1,79 @@
+"""Puts a function of ours on each way into a module: its call, and each of its methods.
+
+They are attributes of the instance, so its class, its `state_dict` and all other modules stay as they are. Copies and
+pickles leave them out.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import nn
+
+from ampc._torch_private import CALL, REPLICATE
+
+# Given the module, the name of its method, and the arguments.
+Serve = Callable[[nn.Module, str, tuple[Any, ...], dict[str, Any]], Any]
+
+
+class _Entry:
+    """It poses as the method, for those who read its signature or script its source."""
+
+    def __init__(self, serve: Serve, kind: type, name: str) -> None:
+        self._serve, self._name, self.__wrapped__ = serve, name, getattr(kind, name)
+        self.__doc__ = self.__wrapped__.__doc__
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("__wrapped__"), name)
+
+    def __call__(self, module: nn.Module, /, *args: Any, **options: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return getattr(type(module), self._name)(module, *args, **options)
+        return self._serve(module, self._name, args, options)
+
+
+def _is_ours(value: object) -> bool:
+    return type(value) is MethodType and isinstance(value.__func__, _Entry)
+
+
+def _state_without_entries(module: nn.Module, *_: object) -> Any:
+    held = {name: value for name, value in vars(module).items() if _is_ours(value)}
+    state = type(module).__getstate__(module)  # type: ignore[no-untyped-call]
+    return {name: x for name, x in state.items() if name not in held} if isinstance(state, dict) else state
+
+
+def _replicate(module: nn.Module, *_: object) -> nn.Module:
+    replica: nn.Module = getattr(type(module), REPLICATE)(module)
+    vars(replica).update({name: MethodType(x.__func__, replica) for name, x in vars(module).items() if _is_ours(x)})
+    return replica
+
+
+def _methods(kind: type) -> Iterator[str]:
+    """`forward`, and the methods that the user's classes add to a module's. A generator would outlive its call."""
+    names = {name for owner in kind.__mro__ if not owner.__module__.startswith("torch.") for name in vars(owner)}
+    for name in ("forward", *sorted(names.difference(dir(nn.Module)))):
+        method = inspect.getattr_static(kind, name)
+        if type(method) is FunctionType and not name.startswith("__"):
+            is_resumed = inspect.isgeneratorfunction(method) or inspect.iscoroutinefunction(method)
+            yield from () if is_resumed else (name,)
+
+
+def remove_entries(module: nn.Module) -> None:
+    for name in [name for name, value in vars(module).items() if _is_ours(value)]:
+        del vars(module)[name]
+
+
+def has_entries(module: nn.Module) -> bool:
+    return _is_ours(vars(module).get(CALL))
+
+
+def add_entries(module: nn.Module, serve: Serve) -> None:
+    remove_entries(module)
+    kind, table = type(module), vars(module)
+    entries = {CALL: _Entry(serve, kind, CALL), REPLICATE: _Entry(_replicate, kind, REPLICATE)}
+    if not isinstance(module, torch.jit.ScriptModule):
+        entries |= {name: _Entry(serve, kind, name) for name in _methods(kind) if name not in table}
+        entries["__getstate__"] = _Entry(_state_without_entries, kind, "__getstate__")
+    table.update({name: MethodType(entry, module) for name, entry in entries.items()})
