@@ -1,5 +1,5 @@
 # What `cmake --install` copies. All of it can be moved anywhere. The wheel holds
-# the runtime component.
+# the runtime and openmp components.
 
 include(CMakePackageConfigHelpers)
 
@@ -13,6 +13,15 @@ install(TARGETS ampc-cpu ampc-cuda DESTINATION lib COMPONENT runtime)
 install(TARGETS ${tools} DESTINATION bin COMPONENT runtime)
 file(REAL_PATH ${AMPC_DNNL_LIBRARY} onednn)
 install(FILES ${onednn} DESTINATION lib RENAME libdnnl.so.3 COMPONENT runtime)
+
+# For amp-run, on a host that has no libgomp. The copy keeps its soname, so a
+# process that has loaded PyTorch's uses that one. It is installed only on
+# request, as in a shared prefix it would hide the system's.
+execute_process(OUTPUT_VARIABLE openmp OUTPUT_STRIP_TRAILING_WHITESPACE
+  COMMAND ${CMAKE_CXX_COMPILER} -print-file-name=libgomp.so.1)
+get_filename_component(openmp ${openmp} REALPATH)
+install(FILES ${openmp} DESTINATION lib RENAME libgomp.so.1 COMPONENT openmp
+        EXCLUDE_FROM_ALL)
 
 install(DIRECTORY include/ampc-c DESTINATION include COMPONENT headers)
 install(EXPORT ampc NAMESPACE ampc:: FILE ampc-config.cmake

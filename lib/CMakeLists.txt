@@ -11,7 +11,7 @@ add_subdirectory(Tools)
 
 # One library holds the only copy of LLVM; the tools are thin mains over it.
 get_property(parts GLOBAL PROPERTY AMPC_PARTS)
-add_library(ampc SHARED Glibc.cpp)
+add_library(ampc SHARED Portability.cpp)
 target_link_libraries(ampc PRIVATE ${parts} ${AMPC_LLVM_ARCHIVES}
                       -l:libzstd.a -l:libz.a ${CMAKE_DL_LIBS})
 # The build ID is the version of the machine code in the disk cache.

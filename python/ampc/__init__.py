@@ -14,6 +14,9 @@ from ampc._result import StepResult
 from ampc._settings import LossScale
 from ampc._step import Step
 
+# pyproject.toml and CMakeLists.txt read it from here.
+__version__ = "0.1.0"
+
 __all__ = [
     "Cause",
     "CheckReport",

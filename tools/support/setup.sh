@@ -48,33 +48,66 @@ pip_install() {
   "$venv/bin/uv" pip install --quiet --compile-bytecode --system-certs --python "$venv/bin/python" "$@"
 }
 
-set_up_python() {
-  local requirements=$support/requirements.txt installed=$venv/requirements.txt
-  [[ -x $venv/bin/python ]] && cmp -s "$requirements" "$installed" && return
+require_platform() {
   [[ $(uname -sm) == "Linux x86_64" ]] || fail "ampc needs Linux on x86-64, and this is $(uname -sm)"
+}
+
+is_venv_current() {
+  [[ -x $venv/bin/python ]] && cmp -s "$support/requirements.txt" "$venv/requirements.txt"
+}
+
+# make_venv PYTHON
+make_venv() {
+  local check='import ensurepip, sys; sys.exit(sys.version_info < (3, 11))'
+  "$1" -c "$check" 2>/dev/null || apt_install python3-venv
+  "$1" -c "$check" 2>/dev/null || fail "install Python 3.11 or later with its venv module, as $1"
+  "$1" -m venv "$venv"
+}
+
+set_up_python() {
+  local requirements=$support/requirements.txt
+  is_venv_current && return
+  require_platform
   if [[ ! -x $venv/bin/python || ! -x $venv/bin/uv ]]; then
-    apt_install ca-certificates python3-venv
-    python3 -c 'import ensurepip, sys; sys.exit(sys.version_info < (3, 11))' ||
-      fail "install Python 3.11 or later with its venv module, as python3"
-    python3 -m venv "$venv"
+    apt_install ca-certificates
+    make_venv python3
     "$venv/bin/python" -m pip install --quiet "$(grep '^uv==' "$requirements")"
   fi
   say "installing PyTorch and the other Python packages into .venv"
   pip_install -r "$requirements"
-  cp "$requirements" "$installed"
+  cp "$requirements" "$venv"
+}
+
+# set_up_native_packages PYTHON: uses pip, since this is for `pip install`, whose user has configured that.
+set_up_native_packages() {
+  is_venv_current && return
+  make_venv "$1"
+  say "installing oneDNN and the CUDA headers into $venv"
+  "$venv/bin/python" -m pip install --quiet --no-deps --no-compile \
+    -r "$support/requirements-native.in" -c "$support/requirements.txt"
+  cp "$support/requirements.txt" "$venv"
 }
 
 site_packages() {
   "$venv/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 }
 
-set_up_toolchain() {
+set_up_compiler() {
+  require_platform
   apt_install libmlir-22-dev mlir-22-tools llvm-22-dev llvm-22-tools clang-22 lld-22 \
     libzstd-dev zlib1g-dev libgomp1 ccache cmake ninja-build
-  require "Install CMake 3.25 or later, Ninja, ccache, libgomp, the static zstd and zlib libraries, and LLVM 22
+  local library advice="Install CMake 3.25 or later, Ninja, ccache, libgomp, the static zstd and zlib libraries, and LLVM 22
 with Clang, LLD, MLIR, FileCheck and their static libraries (on Ubuntu, from apt.llvm.org: libmlir-22-dev
-mlir-22-tools llvm-22-dev llvm-22-tools clang-22 lld-22). Set LLVM_PREFIX if LLVM is not in $llvm." \
-    cmake ninja ccache "$llvm"/bin/{clang++,ld.lld,mlir-tblgen,FileCheck} "$llvm/lib/cmake/mlir"
+mlir-22-tools llvm-22-dev llvm-22-tools clang-22 lld-22). Set LLVM_PREFIX if LLVM is not in $llvm."
+  require "$advice" cmake ninja ccache "$llvm"/bin/{clang++,ld.lld,mlir-tblgen,FileCheck} "$llvm/lib/cmake/mlir"
+  # Or the linker would say so at the very end. Clang prints a path for a library that it finds, and else the name.
+  for library in libgomp.so.1 libz.a libzstd.a; do
+    require "$advice" "$("$llvm/bin/clang++" -print-file-name=$library)"
+  done
+}
+
+set_up_toolchain() {
+  set_up_compiler
   set_up_python
 }
 
@@ -105,13 +138,20 @@ configure() {
   cmake -S "$root" -B "$build" -G Ninja --log-level=WARNING \
     -DCMAKE_C_COMPILER="$llvm/bin/clang" -DCMAKE_CXX_COMPILER="$llvm/bin/clang++" \
     -DCMAKE_CXX_COMPILER_LAUNCHER=ccache \
-    -DMLIR_DIR="$llvm/lib/cmake/mlir" -DLLVM_DIR="$llvm/lib/cmake/llvm" -DCMAKE_PREFIX_PATH="$venv" "$@" >&2
+    -DMLIR_DIR="$llvm/lib/cmake/mlir" -DLLVM_DIR="$llvm/lib/cmake/llvm" \
+    -DCMAKE_PREFIX_PATH="$venv" -DAMPC_VENV="$venv" "$@" >&2
+}
+
+# Gives python/ampc the layout that it has in the wheel.
+link_build() {
+  ln -sfn ../../build/bin "$root/python/ampc/bin"
+  ln -sfn ../../build/lib "$root/python/ampc/lib"
 }
 
 # Makes the build usable from .venv with nothing installed, so that edits take effect at once.
 expose_build() {
   ln -sf ../../build/bin/{amp-opt,amp-run,amp-translate} "$venv/bin/"
-  ln -sfn ../../build/lib "$root/python/ampc/lib"
+  link_build
   local packages
   packages=$(site_packages)
   echo "$root/python" >"$packages/ampc.pth"

@@ -30,7 +30,10 @@ if(AMPC_SANITIZE)
   # That check reads a signature before each function, and JIT code has none.
   target_compile_options(ampc-cpu PRIVATE -fno-sanitize=function)
 endif()
-target_link_libraries(ampc-cpu PRIVATE ${AMPC_DNNL_LIBRARY} -l:libgomp.so.1)
+# The f16 conversions come from libgcc.a: the shared libgcc has them only from
+# GCC 12.
+target_link_libraries(ampc-cpu PRIVATE
+  ${AMPC_DNNL_LIBRARY} -l:libgomp.so.1 -l:libgcc.a)
 target_link_options(ampc-cpu PRIVATE
   LINKER:--gc-sections LINKER:--no-undefined
   LINKER:--version-script=${PROJECT_SOURCE_DIR}/lib/exports.map)

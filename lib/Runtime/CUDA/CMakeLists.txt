@@ -1,11 +1,11 @@
 # Only the headers are needed: the libraries are loaded at run time.
-file(GLOB venv_headers
-     ${PROJECT_SOURCE_DIR}/.venv/lib/python3*/site-packages/nvidia/cu13/include)
+set(AMPC_VENV ${PROJECT_SOURCE_DIR}/.venv CACHE PATH
+    "The virtual environment that holds NVIDIA's headers")
+file(GLOB site_packages ${AMPC_VENV}/lib/python3*/site-packages)
 find_path(AMPC_CUDA_INCLUDE_DIR cublasLt.h REQUIRED
-          HINTS ${venv_headers} /usr/local/cuda/include
+          HINTS ${site_packages}/nvidia/cu13/include /usr/local/cuda/include
           DOC "The folder of cuda.h and cublasLt.h")
 
-file(GLOB site_packages ${PROJECT_SOURCE_DIR}/.venv/lib/python3*/site-packages)
 find_path(AMPC_CUDNN_INCLUDE_DIR cudnn.h REQUIRED
           HINTS ${site_packages}/nvidia/cudnn/include
           DOC "The folder of cuDNN 9's headers")
