@@ -1,8 +1,10 @@
 """Records a forward pass whose loss and update are someone else's, and runs it in pieces."""
 
+import contextlib
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from ampc import _torch_private
 from ampc._capture.sites import Sites
 from ampc._inventory import Inventory
 from ampc._lazy.arguments import tensors_within
+from ampc._lazy.interception import THREAD
 from ampc._lazy.loops import Loops
 from ampc._lazy.piece import Gradients, Piece
 from ampc._lazy.pieces import PieceRun, Pieces
@@ -24,6 +27,18 @@ from ampc._settings import Settings
 
 # A loop of more iterations is never unrolled, since its first call would take long to compile.
 _LONGEST_UNROLLED = 32
+_IS_PINNED = ContextVar("is_pinned", default=False)
+
+
+@contextlib.contextmanager
+def pinned() -> Iterator[None]:
+    """The matrix ops within this stay in f32, whether their call is being recorded already or has yet to begin."""
+    token = _IS_PINNED.set(True)
+    try:
+        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+            yield
+    finally:
+        _IS_PINNED.reset(token)
 
 
 class _WatchedRun(PieceRun):
@@ -90,9 +105,9 @@ class Forward:
         tree.begin_call()
         recorder = Recorder(tree, catalog, _WatchedRun(pieces, self), Listener(), self._report.wants_count())
         recorder.exposure.note_batch(batch)
-        # A checkpoint recomputes within a disabled autocast where its first pass had none.
-        is_marked = _torch_private.is_within_autocast() and not _torch_private.is_in_backward_pass()
-        recorder.starts_pinned = is_marked and not torch.is_autocast_enabled(device.type)
+        # Only a region within another recorded call counts: loops open a disabled autocast when their own is off.
+        is_marked = THREAD.recorder is not None and _torch_private.is_within_autocast()
+        recorder.starts_pinned = _IS_PINNED.get() or (is_marked and not torch.is_autocast_enabled(device.type))
         # Hooks for saved tensors, as those of a checkpoint, ask that activations be given up.
         recorder.pieces.recomputes = _torch_private.is_observed()
         return recorder

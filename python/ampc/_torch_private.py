@@ -392,7 +392,9 @@ def is_observed() -> bool:
 def is_traced_or_transformed() -> bool:
     """Whether a tracer, an exporter, a dispatch mode, `torch.func` or forward-mode differentiation follows the ops."""
     return (
-        torch.jit.is_tracing()
+        torch._C._get_tracing_state() is not None
+        # This also holds while a trace is checked.
+        or torch.jit._trace._trace_module_map is not None
         or torch.fx._symbolic_trace.is_fx_symbolic_tracing()
         or torch._C._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0
@@ -433,7 +435,7 @@ def is_in_backward_pass() -> bool:
 # These are about the running backward pass.
 current_backward_pass: Callable[[], int] = torch._C._current_graph_task_id
 backward_pass_keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
-after_backward_pass: Callable[[Callable[[], object]], None] = torch.autograd.Variable._execution_engine.queue_callback
+after_backward_pass: Callable[[Any], None] = torch.autograd.Variable._execution_engine.queue_callback
 
 
 def backward_pass_has_inputs() -> bool:
@@ -475,6 +477,10 @@ def script_op_of(node: Any) -> tuple[Callable[..., Any] | None, list[Any]]:
     return getattr(packet, schema.overload_name or "default", None), schema.arguments
 
 
+def is_exported_to_torchscript(method: object) -> bool:
+    return torch._jit_internal.get_torchscript_modifier(method) == torch._jit_internal.FunctionModifiers.EXPORT
+
+
 def is_checkpoint_plumbing(function: type) -> bool:
     """PyTorch 2.11 saves a checkpoint's inputs with a custom Function."""
     return bool(type.__getattribute__(function, "__name__") == "_NoopSaveInputs")
@@ -487,6 +493,19 @@ def transform_contexts() -> list[Hook]:
         (vmap, "vmap_increment_nesting"),
         (transforms, "grad_increment_nesting"),
         (transforms, "jvp_increment_nesting"),
+    ]
+
+
+def exporters() -> list[Hook]:
+    """Those through which `torch.jit.trace`, `torch.fx`, `torch.export` and ONNX's exporters run a model."""
+    native = "_create_graph_by_tracing", "_create_function_from_trace", "_create_function_from_trace_with_dict"
+    return [
+        *((torch._C, name) for name in native),
+        (torch._C.ScriptModule, "_create_method_from_trace"),
+        (torch._C.ScriptModule, "_create_method_from_trace_with_dict"),
+        (torch.jit._trace, "_check_trace"),
+        (torch.fx.Tracer, "trace"),
+        (torch.export, "export"),
     ]
 
 

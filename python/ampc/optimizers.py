@@ -45,7 +45,7 @@ class FusedAdam(Adam):
                 group.setdefault(key, default)
             for moments in filter(None, map(state["state"].get, group["params"])):
                 moments.setdefault("step", count)
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
 
 
 class _UncorrectedAdam(FusedAdam):

@@ -11,7 +11,7 @@ __all__ = ["DistributedDataParallel", "SyncBatchNorm", "convert_syncbn_model", "
 SyncBatchNorm = nn.SyncBatchNorm
 
 
-def _sum(group: dist.ProcessGroup, bucket: dist.GradBucket) -> Future[Tensor]:
+def _sum(group: dist.ProcessGroup, bucket: Any) -> Future[Tensor]:
     summed: Future[list[Tensor]] = dist.all_reduce(bucket.buffer(), group=group, async_op=True).get_future()
     return summed.then(lambda done: done.value()[0])
 

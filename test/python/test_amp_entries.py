@@ -40,6 +40,13 @@ class Net(nn.Module):
     def load_statistics(self, mean):
         self.trunk[1].running_mean.copy_(mean)
 
+    @torch.jit.export
+    def width(self) -> int:
+        return self.mix.size(0)
+
+    def apply_to_self(self, function, x):
+        return function(self, x * 1)
+
     def fit(self, optimizer, batches):
         for x in batches:
             update(self.loss(x), optimizer)
@@ -164,13 +171,17 @@ EXPORTS = {
 }
 
 
+@pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
+@pytest.mark.parametrize("by_a_method", [False, True])
 @pytest.mark.parametrize("way", EXPORTS)
-def test_copies_and_exports_are_plain_f32(way):
+def test_copies_and_exports_are_plain_f32(way, by_a_method):
     model, x = Net().eval(), torch.randn(5, 8)
     expected = model(x)
     amp.initialize(model, opt_level="O2")
     assert not torch.equal(model(x), expected)
-    torch.testing.assert_close(EXPORTS[way](model, x)(x), expected, rtol=1e-6, atol=1e-6)
+    example = torch.randn(5, 8)
+    exported = model.apply_to_self(EXPORTS[way], example) if by_a_method else EXPORTS[way](model, example)
+    torch.testing.assert_close(exported(x), expected, rtol=1e-6, atol=1e-6)
 
 
 def test_onnx_export():

@@ -21,7 +21,9 @@ def test_casts_can_be_disabled(device):
     amp.initialize(model)
     with amp.disable_casts():
         assert relative_error(model(x), expected) < 1e-6
-    assert relative_error(model(x), expected) > 1e-5
+    # As in Apex, a loop whose own autocast is off still gets 16 bits.
+    with torch.autocast(device.type, enabled=False):
+        assert relative_error(model(x), expected) > 1e-5
 
 
 def test_the_private_state_shows_and_sets_the_scale():

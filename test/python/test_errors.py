@@ -19,7 +19,7 @@ class Reverse(torch.autograd.Function):
         return -gradient
 
 
-SCRIPT = torch.jit.CompilationUnit("def swish(x):\n  return x * torch.sigmoid(x)\n")
+SCRIPT = torch.jit.CompilationUnit("def swish(x):\n  print(x.dim())\n  return x * torch.sigmoid(x)\n")
 
 # What `fullgraph=True` refuses. Each is given the model and its output.
 CAPTURES = [

@@ -137,6 +137,16 @@ def test_apex_backs_off_and_widens_at_its_floor(device):
     assert all(gradient.isfinite().all() for gradient in gradients(model).values())
 
 
+def test_repairs_of_format_1_load(device):
+    """Release eca2239 saved these."""
+    repairs = {"version": 1, "regions": {"7367f342efa2c1d5": {"up#0": "widen-result"}}}
+    model, optimizer = initialized(Net().to(device), loss_scale=64)
+    amp.load_state_dict({"loss_scaler0": {"loss_scale": 64.0, "unskipped": 0, "ampc_repairs": repairs}})
+    report = ampc.explain(amp_step, model, optimizer, inputs(device), quiet=True)
+    assert [(op.module, op.result_type) for op in report.matrix_ops] == [("up", "f32"), ("heads.0", "f16")]
+    assert ampc.overflows() == []
+
+
 def test_apex_checkpoints_hold_the_repairs(device):
     amp_step(*initialized(Net().to(device), loss_scale=64), inputs(device))
     saved = through_a_file(amp.state_dict())
@@ -149,7 +159,7 @@ def test_apex_checkpoints_hold_the_repairs(device):
     report = ampc.explain(amp_step, model, optimizer, inputs(device), quiet=True)
     assert [(op.module, op.result_type) for op in report.matrix_ops] == [("up", "f32"), ("heads.0", "f16")]
     assert (ampc.overflows(), amp.state_dict()) == ([], saved)
-    saved["loss_scaler0"]["ampc_repairs"]["version"] = 2
+    saved["loss_scaler0"]["ampc_repairs"]["version"] = 3
     with pytest.raises(ampc.Error, match="newer ampc"):
         amp.load_state_dict(saved)
 

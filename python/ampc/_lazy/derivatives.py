@@ -45,11 +45,11 @@ def find_dependencies(tape: Tape, outputs: Collection[int], live: Collection[int
     for position, node in enumerate(tape.nodes):
         tracked = [slot for slot in node.operands if metas[slot].requires_grad and node.site.tracks_gradients]
         reached = set[int]().union(*(gated.get(slot, behind[bases[slot]]) for slot in tracked))
-        for slot, (kind, operand) in zip(node.results, node.outline.sources, strict=True):
-            if slot is not None and kind == "fresh":
-                behind[slot] = reached
-            elif slot is not None and node.operands[operand] in gated:
-                gated[slot] = gated[node.operands[operand]]
+        for result, (kind, operand) in zip(node.results, node.outline.sources, strict=True):
+            if result is not None and kind == "fresh":
+                behind[result] = reached
+            elif result is not None and node.operands[operand] in gated:
+                gated[result] = gated[node.operands[operand]]
         for base in (bases[node.operands[index]] for index in node.outline.written):
             behind[base] = behind[base] | reached
         gated |= {slot: {slot} for slot in closing.get(position, ())}

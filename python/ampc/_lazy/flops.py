@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ampc._torch_private import FakeTensor, TorchDispatchMode, is_in_backward_pass
 
@@ -25,6 +25,12 @@ def _flops(name: str, args: Any, result: Any) -> int:
     return 0
 
 
+def _guess(args: Any, result: Any) -> int:
+    """Another library's op, such as a deformable convolution, is taken for a product with its weight."""
+    weights = [each for each in args if isinstance(each, nn.Parameter) and each.dim() > 1]
+    return 2 * result.numel() * weights[0].shape[1:].numel() if weights and isinstance(result, Tensor) else 0
+
+
 class FlopCounter(TorchDispatchMode):
     """It leaves out backward passes and traces."""
 
@@ -42,5 +48,6 @@ class FlopCounter(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
         if not is_in_backward_pass() and not any(isinstance(each, FakeTensor) for each in args[:3]):
-            self.flops += _flops(op.__name__.partition(".")[0], args, result)
+            is_aten = getattr(op, "namespace", "aten") == "aten"
+            self.flops += _flops(op.__name__.partition(".")[0], args, result) if is_aten else _guess(args, result)
         return result

@@ -68,20 +68,42 @@ def _opaque_context(context: Callable[..., Any]) -> Callable[..., Any]:
     return enter
 
 
+@contextlib.contextmanager
+def _unrecorded(reason: str) -> Iterator[None]:
+    """As `aside`, for code that needs Dynamo, or must find no mode of ours."""
+    recorder = THREAD.recorder
+    unstacked = _torch_private.without_mode(recorder) if recorder else contextlib.nullcontext()
+    with aside(reason), unstacked, torch.compiler.set_stance("default"):
+        yield
+
+
 def _left_to_dynamo(context: Callable[..., Any]) -> Callable[..., Any]:
     """Even in eager PyTorch these ops need Dynamo, which finds the tensors that their functions close over."""
 
     @contextlib.contextmanager
     def enter() -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            if recorder := listening():
-                stack.enter_context(recorder.opaque("an op that takes functions, as torch.cond does"))
-            if THREAD.recorder is not None:
-                stack.enter_context(_torch_private.without_mode(THREAD.recorder))
-            with torch.compiler.set_stance("default"), context():
-                yield
+        with _unrecorded("an op that takes functions, as torch.cond does"), context():
+            yield
 
     return enter
+
+
+def _exporting(export: Callable[..., Any]) -> Callable[..., Any]:
+    """A model's own method may export it."""
+
+    def call(*args: Any, **options: Any) -> Any:
+        if (recorder := listening()) is None:
+            return export(*args, **options)
+        recorder.flush()
+        # Its work is no part of the model's.
+        counter, recorder.counter = recorder.counter, None
+        try:
+            with _unrecorded("an export"):
+                return export(*args, **options)
+        finally:
+            recorder.counter = counter
+
+    return call
 
 
 def _look_up(function: type, name: str) -> Any:
@@ -170,6 +192,7 @@ def _replacements() -> list[tuple[_torch_private.Hook, object]]:
         (higher_order, _left_to_dynamo(getattr(*higher_order))),
         *((hook, _watched(getattr(*hook))) for hook in private.CUDA_GENERATOR_ACCESSES),
         ((nn.TransformerEncoder, "forward"), zeroing_padding(nn.TransformerEncoder.forward, listening)),
+        *((hook, _exporting(getattr(*hook))) for hook in private.exporters()),
         private.eager_stance(),
     ]
 

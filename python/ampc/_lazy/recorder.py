@@ -247,7 +247,8 @@ class Recorder(TorchFunctionMode):
             if not (operands := tensors_within((args, options))):
                 return function(*args, **options)
             if any(held_value(tensor) is not tensor for tensor in operands):
-                return self.record(function, *map_tensors(held_value, (tuple(args), options)), effect)
+                args, options = map_tensors(held_value, (tuple(args), options))
+                return self.record(function, args, options, effect)
             return self.run_in_pytorch(function, args, options, obstacle.reason(functions.name_of(function)))
         if not tensors and function not in FACTORIES:
             return function(*args, **options)

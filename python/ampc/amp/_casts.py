@@ -1,14 +1,15 @@
 """Chooses by hand the precision of a function, such as a custom op that the compiler cannot see into."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
 from ampc._errors import error_at_user_line
+from ampc._forward import pinned
 from ampc.amp._policy import NARROW, Policy, cast, tensors_in
 from ampc.amp._state import STATE
 
@@ -28,7 +29,7 @@ def _with_operands(
         args, options = cast((args, options), dtype)
         if not sets_precision:
             return cast(function(*args, **options), torch.float32)
-        with torch.autocast(tensors[0].device.type, dtype=policy.dtype, enabled=dtype in NARROW):
+        with torch.autocast(tensors[0].device.type, policy.dtype) if dtype in NARROW else pinned():
             return cast(function(*args, **options), torch.float32)
 
     return call
@@ -75,8 +76,6 @@ def register_promote_function(module: Any, name: str) -> None:
     _register(promote_function, module, name)
 
 
-@contextlib.contextmanager
-def disable_casts() -> Iterator[None]:
+def disable_casts() -> AbstractContextManager[None]:
     """The matrix ops within this stay in float32, forward and backward."""
-    with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-        yield
+    return pinned()

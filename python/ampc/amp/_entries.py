@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ampc._torch_private import CALL, REPLICATE
+from ampc._torch_private import CALL, REPLICATE, is_exported_to_torchscript
 
 # Given the module, the name of its method, and the arguments.
 Serve = Callable[[nn.Module, str, tuple[Any, ...], dict[str, Any]], Any]
@@ -25,6 +25,8 @@ class _Entry:
         self._serve, self._name, self.__wrapped__ = serve, name, getattr(kind, name)
         self.__doc__ = self.__wrapped__.__doc__
 
+    __class__ = property(lambda _: FunctionType)
+
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("__wrapped__"), name)
 
@@ -35,12 +37,12 @@ class _Entry:
 
 
 def _is_ours(value: object) -> bool:
-    return type(value) is MethodType and isinstance(value.__func__, _Entry)
+    return type(value) is MethodType and type(value.__func__) is _Entry
 
 
 def _state_without_entries(module: nn.Module, *_: object) -> Any:
     held = {name: value for name, value in vars(module).items() if _is_ours(value)}
-    state = type(module).__getstate__(module)  # type: ignore[no-untyped-call]
+    state = type(module).__getstate__(module)
     return {name: x for name, x in state.items() if name not in held} if isinstance(state, dict) else state
 
 
@@ -76,4 +78,5 @@ def add_entries(module: nn.Module, serve: Serve) -> None:
     if not isinstance(module, torch.jit.ScriptModule):
         entries |= {name: _Entry(serve, kind, name) for name in _methods(kind) if name not in table}
         entries["__getstate__"] = _Entry(_state_without_entries, kind, "__getstate__")
-    table.update({name: MethodType(entry, module) for name, entry in entries.items()})
+    # `dir` would list such a method twice, and TorchScript would refuse to define it again.
+    table.update({name: MethodType(x, module) for name, x in entries.items() if not is_exported_to_torchscript(x)})
