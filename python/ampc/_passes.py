@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ampc._controls import COUNTER, SEED
 from ampc._library import BackwardPlan, CTensor, Role, Symptom, library
-from ampc._runtime import Batch, Finding, Program, Slot, Trainer, describe, usable
+from ampc._runtime import Batch, Finding, Program, Slot, Trainer, dense_copy, describe, usable
 
 
 class _Shared:
@@ -36,6 +36,14 @@ def _gradient_descriptors(slots: Sequence[Slot]) -> ctypes.Array[CTensor]:
 def _point(descriptors: ctypes.Array[CTensor], tensors: Sequence[Tensor | None]) -> None:
     for descriptor, tensor in zip(descriptors, tensors, strict=True):
         descriptor.data = None if tensor is None else tensor.data_ptr()
+
+
+def with_memory(tensor: Tensor) -> Tensor:
+    """A copy of a tensor whose elements are not at its address, as a sparse one's or a zero gradient's are not."""
+    if tensor.layout != torch.strided:
+        return tensor.to_dense()
+    has_memory = tensor.data_ptr() and not tensor.is_neg()
+    return tensor if has_memory else dense_copy(tensor, tensor.dtype, tensor.device)
 
 
 class Passes:
@@ -73,7 +81,7 @@ class Passes:
     def forward(self, inputs: Sequence[Tensor], seed: Tensor | None) -> tuple[list[Tensor], list[Tensor | None], bool]:
         """The outputs, what `backward` needs, and whether all that is checked was finite."""
         program, trainer = self.program, self._shared.trainer
-        inputs = [usable(tensor, slot, self._device) for tensor, slot in zip(inputs, self._inputs, strict=True)]
+        inputs = [usable(with_memory(x), slot, self._device) for x, slot in zip(inputs, self._inputs, strict=True)]
         outputs = [self._new(slot.shape, slot.dtype) for slot in self._outputs]
         saved = self._new((self._saved_bytes,), torch.uint8)
         with self._shared.lock:
@@ -95,7 +103,7 @@ class Passes:
             x if x is None else usable(x, slot, self._device) for x, slot in zip(inputs, self._inputs, strict=True)
         ]
         given = [
-            None if gradient is None else usable(gradient, slot, self._device)
+            None if gradient is None else usable(with_memory(gradient), slot, self._device)
             for gradient, slot in zip(gradients, self._outputs, strict=True)
         ]
         with self._shared.lock:

@@ -13,9 +13,10 @@ from ampc._capture.region import Captured, capture_region, wants_gradient
 from ampc._capture.symbols import Symbols
 from ampc._errors import Error, error_at_user_line
 from ampc._ir.text import Shape
-from ampc._passes import Passes
+from ampc._passes import Passes, with_memory
 from ampc._plans import Plan, Plans, Trace, shapes_of
 from ampc._region_watch import PROCESS, Call, RegionWatch
+from ampc._rerun import Rerun, needs_pytorch
 from ampc._runtime import target_of
 from ampc._settings import Settings
 from ampc._source import bare_module_text
@@ -28,35 +29,63 @@ class CaptureError(Error):
     """The function could not be captured or compiled. Nothing has run."""
 
 
+def _save(ctx: Any, kept: Sequence[Tensor | None], inputs: Sequence[Tensor]) -> None:
+    """Saves what the compiled backward pass reads, and holds the other inputs for a rerun."""
+    saved, *read = kept
+    # The f32 copy of a 16-bit weight would outlive the weight, which FSDP frees between the passes.
+    read = [x if copy is not None and x.dtype != copy.dtype else copy for x, copy in zip(inputs, read, strict=True)]
+    spare = [None if x is copy else x for x, copy in zip(inputs, read, strict=True)]
+    if _torch_private.has_saved_tensors_hooks():
+        ctx.spare = None
+        ctx.save_for_backward(saved, *read, *spare)
+    else:
+        # Autograd would refuse any backward pass after a write to one that it had saved.
+        ctx.spare = [x if x is None else (x, _torch_private.version_of(x)) for x in spare]
+        ctx.save_for_backward(saved, *read)
+
+
+def _saved_inputs(ctx: Any, tensors: Sequence[Any]) -> list[Tensor]:
+    count = len(ctx.devices)
+    read, spare = tensors[1 : count + 1], tensors[count + 1 :]
+    if ctx.spare is not None:
+        if any(_torch_private.version_of(x) != version for x, version in filter(None, ctx.spare)):
+            raise error_at_user_line(
+                "this gradient needs an input of a compiled call that has since been changed in place. Change a clone"
+            )
+        spare = [held and held[0] for held in ctx.spare]
+    return [copy if x is None else x for x, copy in zip(spare, read, strict=True)]
+
+
 class _Node(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, run: _Run, watch: RegionWatch | None, captured: Captured, *inputs: Tensor
-    ) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, run: _Run, watch: RegionWatch | None, rerun: Rerun, *inputs: Tensor) -> tuple[Tensor, ...]:
         outputs, kept, call = run(inputs)
         PROCESS.observe(call)
         ctx.passes, ctx.devices = call.passes, [tensor.device for tensor in inputs]
-        # A replay needs every input, which would otherwise be freed sooner.
+        ctx.rerun, ctx.seed = rerun, call.seed
+        # A replay needs every input, which a checkpoint would otherwise free.
         ctx.watch, ctx.call = watch, call if watch or PROCESS.observer else None
-        ctx.save_for_backward(*kept)
+        _save(ctx, kept, inputs)
         ctx.set_materialize_grads(False)
-        flags = zip(outputs, captured.differentiable_outputs, strict=True)
+        flags = zip(outputs, rerun.captured.differentiable_outputs, strict=True)
         ctx.mark_non_differentiable(*(output for output, is_differentiable in flags if not is_differentiable))
         return tuple(outputs)
 
     @staticmethod
     @_torch_private.hidden_from_dynamo
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise error_at_user_line(
-                "ampc cannot differentiate a backward pass, as create_graph=True asks. Run that part of the loss, "
-                "such as a gradient penalty, under torch.compiler.set_stance('force_eager')"
-            )
-        found, call, ctx.call = ctx.passes.backward(ctx.saved_tensors, gradients), ctx.call, None
-        if call:
-            PROCESS.observe(call, gradients)
-        if call and ctx.watch:
-            ctx.watch.note_backward(call, gradients, found)
+        tensors, call, ctx.call = ctx.saved_tensors, ctx.call, None
+        if torch.is_grad_enabled() or any(x is not None and needs_pytorch(x) for x in gradients):
+            found = ctx.rerun.gradients(_saved_inputs(ctx, tensors), ctx.seed, gradients)
+        else:
+            gradients = tuple(x if x is None else with_memory(x) for x in gradients)
+            found = ctx.passes.backward(tensors[: len(ctx.devices) + 1], gradients)
+            if call:
+                PROCESS.observe(call, gradients)
+            if call and ctx.watch:
+                ctx.watch.note_backward(call, gradients, found)
+        if not _torch_private.keeps_graph():
+            ctx.spare = None
         placed = zip(found, ctx.devices, strict=True)
         return None, None, None, *(None if gradient is None else gradient.to(device) for gradient, device in placed)
 
@@ -75,9 +104,11 @@ def write_back(targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:
 
 def _before_writes(inputs: Sequence[Tensor], written: Sequence[int]) -> list[Tensor]:
     """The inputs, with copies of those that the call is about to overwrite."""
-    copies = {index: torch.empty_like(inputs[index]) for index in written}
+    untracked = [index for index in written if not inputs[index].requires_grad]
+    copies = {index: torch.empty_like(inputs[index]) for index in untracked}
     if copies:
         _torch_private.copy_each(list(copies.values()), [inputs[index] for index in copies])
+    copies |= {index: inputs[index].clone() for index in written if index not in copies}
     return [copies.get(index, tensor) for index, tensor in enumerate(inputs)]
 
 
@@ -96,13 +127,15 @@ class Region:
     def __init__(
         self,
         function: Callable[..., Any],
+        in_pytorch: Callable[..., Any],
         opt_level: str,
         dtype: torch.dtype = torch.bfloat16,
         *,
         repair: bool = True,
         key: str = "",
     ) -> None:
-        """`key` names the region's repairs in a checkpoint."""
+        """`in_pytorch` does the same on tensors with data. `key` names the region's repairs in a checkpoint."""
+        self._in_pytorch = in_pytorch
         self._function, self._settings = function, Settings(opt_level, dtype, None, None, 1, {}, repair)
         self._watch = RegionWatch(key, repair)
         self._is_watched = self._settings.can_overflow
@@ -166,18 +199,21 @@ class Region:
             if is_healthy:
                 self._watch.triage.note_success()
             return outputs, kept, call
-        return outputs, kept, Call(number, call.passes, _before_writes(inputs, captured.written), seed, is_healthy)
+        return outputs, kept, Call(number, call.passes, inputs, seed, is_healthy)
 
     def __call__(self, *arguments: Any) -> Any:
         tensors: list[Tensor] = []
         structure = _tree.flatten(arguments, tensors)
+        if any(map(needs_pytorch, tensors)):
+            return self._in_pytorch(*arguments)
         device = device_of(tensors)
         trace = self._trace(structure, tensors, device)
         captured, run = trace.captured, functools.partial(self._run, trace, shapes_of(tensors), device)
         inputs = captured.inputs(tensors)
         if any(captured.differentiable_outputs):
             watch = self._watch if self._is_watched else None
-            outputs = _Node.apply(run, watch, captured, *inputs)
+            rerun = Rerun(self._in_pytorch, structure, tensors, captured)
+            outputs = _Node.apply(run, watch, rerun, *_before_writes(inputs, captured.written))
         else:
             outputs, _, call = run(inputs)
             PROCESS.observe(call)

@@ -1,5 +1,6 @@
 """What makes a compiled step one replica of a data-parallel run. See docs/distributed.md."""
 
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -101,8 +102,19 @@ def _through(wrapper: DistributedDataParallel, loss_fn: LossFunction) -> LossFun
     return call
 
 
+def _refuse_fsdp(model: nn.Module) -> None:
+    # No model can be sharded before this has been imported.
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    if fsdp and any(isinstance(each, fsdp.FSDPModule | fsdp.FullyShardedDataParallel) for each in model.modules()):
+        raise error_at_user_line(
+            "this model is sharded by FSDP, which swaps its parameters within each pass, so a step cannot update them. "
+            'Keep your loop, and call model.compile(backend="ampc")'
+        )
+
+
 def unwrap(loss_fn: LossFunction, model: nn.Module, group: Any) -> tuple[LossFunction, nn.Module, Replica | None]:
     """The loss function and the model of this process alone, and its replica if there is a process group."""
+    _refuse_fsdp(model)
     # What torch.compile returns holds the wrapper.
     if isinstance(inner := _torch_private.without_compile_wrapper(model), DistributedDataParallel):
         model = inner

@@ -59,6 +59,16 @@ def is_functorch_wrapper(tensor: Tensor) -> bool:
     return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
+def is_batched(tensor: Tensor) -> bool:
+    """Whether it stands for many, as a gradient does under `is_grads_batched` or `vmap`."""
+    return torch._C._functorch.is_legacy_batchedtensor(tensor) or is_functorch_wrapper(tensor)
+
+
+def has_tangent(tensor: Tensor) -> bool:
+    dual = torch.autograd.forward_ad
+    return dual._current_level >= 0 and dual.unpack_dual(tensor).tangent is not None
+
+
 def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
     torch._foreach_copy_(targets, sources)
 
@@ -81,6 +91,7 @@ functional_batch_norm: Callable[..., list[Tensor]] = torch.ops.aten._native_batc
 # Fails unless a tensor of one element is true, without reading it on the host.
 assert_async: Callable[[Tensor, str], None] = torch._assert_async
 has_function_mode: Callable[[], bool] = torch._C._is_torch_function_mode_enabled
+without_dispatch_modes: Callable[[], contextlib.AbstractContextManager[object]] = _disable_current_modes
 without_function_modes: Callable[[], contextlib.AbstractContextManager[object]] = torch._C.DisableTorchFunction
 
 
@@ -101,6 +112,31 @@ def python_kernels() -> contextlib.AbstractContextManager[object]:
 def schema_of(op: Any) -> torch.FunctionSchema:
     schema: torch.FunctionSchema = op._schema
     return schema
+
+
+@functools.cache
+def is_cast_by_autocast(op: Any, device_type: str) -> bool:
+    key = "AutocastCUDA" if device_type == "cuda" else "AutocastCPU"
+    return op.namespace == "aten" and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+
+
+def keeps_graph() -> bool:
+    """Whether the backward pass that is running has `retain_graph`."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def has_saved_tensors_hooks() -> bool:
+    return _saved_tensors_hooks(False) is not None
+
+
+def next_node_number() -> int:
+    """Autograd numbers its nodes in the order in which a thread makes them."""
+    return torch.autograd._get_sequence_nr()
+
+
+def running_node_number() -> int | None:
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
 
 
 def is_within_custom_function() -> bool:
@@ -234,12 +270,13 @@ def mark_step_as_tracked(step: Callable[..., Any]) -> None:
 
 # What Dynamo's graphs call
 
-enter_autocast: Callable[..., Any] = torch.amp.autocast_mode._enter_autocast
+# How Dynamo spells `x.data`. No function mode sees it.
+get_data: Callable[[Tensor], Tensor] = torch._C._autograd._get_data_attr
 log_api_usage: Callable[[str], None] = torch._C._log_api_usage_once
 # With these a graph enters and leaves `autocast`, `no_grad` and `inference_mode`.
 MODE_SWITCHES = frozenset(
     {
-        enter_autocast,
+        torch.amp.autocast_mode._enter_autocast,
         torch.amp.autocast_mode._exit_autocast,
         set_grad_enabled,
         torch.autograd.grad_mode._enter_inference_mode,
@@ -252,6 +289,13 @@ TRANSFORM_ENTRIES = frozenset(
 )
 CHECKPOINT_CALLS = frozenset({"tag_activation_checkpoint", "wrap_activation_checkpoint"})
 CUSTOM_FUNCTION_CALL = "autograd_function_apply"
+
+
+def is_numpy_call(target: object) -> bool:
+    """Dynamo turns NumPy's arrays and numbers into tensors, and wraps each call on them."""
+    from torch._dynamo import utils
+
+    return isinstance(target, utils.numpy_to_tensor_wrapper | utils.numpy_method_wrapper | utils.numpy_operator_wrapper)
 
 
 def evaluate_size(expression: Any, values: Mapping[Any, Any]) -> Any:

@@ -68,7 +68,8 @@ def test_workloads_over_changing_shapes(name, device, runs):
     workload.model.loss_type = "ForCausalLM"  # Without it transformers logs, which breaks the graph.
     batches = [[x.to(device) for x in batch_of(workload, *shape)] for shape in [(2, 12), (3, 15), (4, 13)]]
     assert_as_eager(workload.model.to(device), workload.loss_fn, *batches)
-    assert len(runs) == 3
+    # GPT-2 returns the logits that its loss is made of, so a piece ends there.
+    assert len(runs) == (6 if name == "gpt" else 3)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -77,8 +78,8 @@ def test_the_type_comes_from_autocast(dtype, device):
     expected, compiled = gradients(model, classify(model, *batch)), torch.compile(model, backend="ampc")
     with torch.autocast(device.type, dtype):
         logits = compiled(batch[0])
-    assert logits.dtype == torch.float32
-    error = relative_error(gradients(model, F.cross_entropy(logits, batch[1])), expected)
+    assert logits.dtype == dtype
+    error = relative_error(gradients(model, F.cross_entropy(logits.float(), batch[1])), expected)
     assert torch.finfo(dtype).eps / 20 < error < torch.finfo(dtype).eps
     assert relative_error(gradients(model, classify(compiled, *batch)), expected) < 1e-5
 
@@ -150,20 +151,6 @@ def test_unknown_ops_run_in_pytorch_and_are_named(function, subject, device, run
     assert len(runs) >= 4
 
 
-@allows_fallback
-def test_unknown_ops_get_f32_under_autocast():
-    seen = []
-
-    @torch.compiler.disable
-    def look(y):
-        seen.append(y.dtype)
-        return y
-
-    with torch.autocast("cpu", torch.bfloat16):
-        torch.compile(Function(lambda model, y: model.second(look(y).lgamma())), backend="ampc")(torch.randn(9, 7))
-    assert seen == [torch.float32]
-
-
 def write_through_a_view(model, y):
     y[:, :2].mul_(3)
     return model.second(y).add_(y).relu_()
@@ -230,15 +217,6 @@ def test_a_weight_that_changes_before_the_backward_pass_is_noticed():
         model[-1].weight.add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
-
-
-def test_a_second_derivative_is_refused_with_a_way_round():
-    model, x = mlp("cpu"), torch.randn(9, 7, requires_grad=True)
-    compiled = torch.compile(model, backend="ampc")
-    with pytest.raises(ampc.Error, match="force_eager"):
-        torch.autograd.grad(sine(compiled, x), x, create_graph=True)
-    with torch.compiler.set_stance("force_eager"):
-        assert torch.autograd.grad(sine(compiled, x), x, create_graph=True)[0].requires_grad
 
 
 def test_an_index_out_of_range_names_its_line(device):

@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any, cast
 
 import torch
@@ -24,11 +25,17 @@ from ampc._capture.trusted import TRUSTED
 from ampc._errors import Error, UnsupportedError, error_at_user_line
 from ampc._ir.graph import Graph, Site
 from ampc._ir.sizes import example, is_symbolic, plain
-from ampc._ir.value import Value
+from ampc._ir.value import Value, with_gradient
 from ampc._ops import RULES, SHAPED
 from ampc._ops.creation import CREATORS
 from ampc._ops.views import VIEWS
-from ampc._torch_private import FakeTensor, TorchDispatchMode, decomposition_of, without_function_modes
+from ampc._torch_private import (
+    FakeTensor,
+    TorchDispatchMode,
+    decomposition_of,
+    is_cast_by_autocast,
+    without_function_modes,
+)
 
 aten = torch.ops.aten
 Op = Any
@@ -37,6 +44,27 @@ Options = dict[str, Any]
 # Composite ops that have a rule, but whose overloads differ in their arguments until PyTorch has lowered them.
 _LOWER_FIRST = {"var", "std", "var_mean", "std_mean", "where", "max", "min"}
 _DATA_DEPENDENT = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_SIXTEEN_BITS = (torch.float16, torch.bfloat16)
+_ROUNDS_CASTS = ContextVar("rounds_casts", default=False)
+
+
+@contextlib.contextmanager
+def rounding_casts(enabled: bool) -> Iterator[None]:
+    """Within this, a cast to 16 bits rounds. Elsewhere it changes only the type that Python sees."""
+    token = _ROUNDS_CASTS.set(enabled)
+    try:
+        yield
+    finally:
+        _ROUNDS_CASTS.reset(token)
+
+
+def _mixes_types_under_autocast(op: Op, operands: Sequence[Tensor]) -> bool:
+    dtypes = {x.dtype for x in operands if x.is_floating_point()}
+    return len(dtypes) > 1 and torch.float64 not in dtypes and is_cast_by_autocast(op, operands[0].device.type)
+
+
+def _widened(operands: Any) -> Any:
+    return map_tensors(lambda x: x.float() if x.dtype in _SIXTEEN_BITS else x, operands)
 
 
 def _varies(value: Any) -> bool:
@@ -196,6 +224,9 @@ class Tracer(TorchDispatchMode):
             traced = _varies([*args, *options.values()])
         if traced and options.get("out") is not None:
             return self._write(options.pop("out"), self._retrace(op.overloadpacket, args, options))
+        if _mixes_types_under_autocast(op, tensors_in((args, options))):
+            # Autocast would have given them one type, which PyTorch's checks insist on.
+            args, options = self._retrace(_widened, [(args, options)], {})
         own = DECOMPOSITIONS.get(name) or (TRACED_DECOMPOSITIONS.get(name) if traced else None)
         stays_whole = _out_of_place(name) in RULES and name not in _LOWER_FIRST
         for decomposition in (own, None if stays_whole else op.decompose):
@@ -294,6 +325,9 @@ class Tracer(TorchDispatchMode):
             values = RULES[name](*[shape] * (name in SHAPED), *given, **named)
         for result, value in zip(results, values if isinstance(values, tuple) else [values], strict=True):
             fitted = _fit(value, result)
+            if name in ("_to_copy", "copy") and result.dtype in _SIXTEEN_BITS and _ROUNDS_CASTS.get():
+                rounded = fitted.detach().convert("truncf", result.dtype).convert("extf", torch.float32)
+                fitted = with_gradient(rounded, fitted)
             if id(result) not in self._aliases:
                 block = Block(fitted if self.graph.site.tracks_gradients else fitted.detach())
                 self._register(result, Alias(block, result))

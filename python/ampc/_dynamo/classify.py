@@ -1,5 +1,6 @@
 """Decides for each node whether ampc or PyTorch runs it, and finds the memory that it reads and writes."""
 
+import dataclasses
 import enum
 import operator
 from dataclasses import dataclass, field
@@ -8,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ampc._dynamo import nodes, report
-from ampc._dynamo.normalize import Normalized
-from ampc._dynamo.options import SIXTEEN_BITS
-from ampc._dynamo.probe import Prober
+from ampc._dynamo import nodes, report, scalars
+from ampc._dynamo.normalize import Normalized, mode
+from ampc._dynamo.options import SIXTEEN_BITS, Options
+from ampc._dynamo.probe import Findings, Prober
 from ampc._torch_private import CUSTOM_FUNCTION_CALL, tree_leaves, version_of
 
 # These watch the gradient of their first operand, so autograd must see every use of it.
@@ -33,7 +34,13 @@ class Role:
     kind: Kind
     writes: set[object] = field(default_factory=set)
     multiplies_matrices: bool = False
+    # The type of the operands of any matrix op of a compiled node.
+    dtype: torch.dtype = torch.float32
+    # Whether it is a cast to 16 bits whose rounding shows.
+    rounds: bool = False
     is_observed: bool = False
+    # Whether the caller gets it, and so may ask for its gradient.
+    is_returned: bool = False
 
 
 def _changes_metadata(node: Node) -> bool:
@@ -54,20 +61,20 @@ def _subject(node: Node) -> str:
 
 
 class _Classifier:
-    def __init__(self, normalized: Normalized) -> None:
-        self._graph, self._device, self._mixed = normalized.graph, normalized.device, normalized.mixed
+    def __init__(self, normalized: Normalized, options: Options) -> None:
+        self._graph, self._device, self._options = normalized.graph, normalized.device, options
         self._prober = Prober()
         self.roles: dict[Node, Role] = {}
         # Dynamo's examples show only the last shape of a tensor whose shape changes in place.
         self._reshaped: set[object] = set()
         for node in filter(_changes_metadata, self._graph.nodes):
             self._reshaped |= nodes.storages(node.all_input_nodes[0])
-            report.fallback(_subject(node), "it changes what a tensor is, in place", nodes.places(node), self._mixed)
+            report.fallback(_subject(node), "it changes what a tensor is, in place", nodes.places(node))
         self._observed = {node.all_input_nodes[0] for node in self._graph.nodes if nodes.name(node) in _OBSERVERS}
 
-    def _eager(self, node: Node, reason: str | None = None, in_f32: bool = True) -> Role:
+    def _eager(self, node: Node, reason: str | None = None) -> Role:
         if reason is not None:
-            report.fallback(_subject(node), reason, nodes.places(node), in_f32)
+            report.fallback(_subject(node), reason, nodes.places(node))
         # It has not been tried, so it may write to any operand. Those that nothing wrote to are known to be safe.
         changed = (x for x in node.all_input_nodes if any(map(_was_written, nodes.tensors(x))))
         return Role(Kind.EAGER, set().union(*map(nodes.storages, changed)))
@@ -77,10 +84,9 @@ class _Classifier:
         results = nodes.tensors(node)
         tensors = results + nodes.operand_tensors(node)
         if not all(map(nodes.is_plain, tensors)):
-            return self._eager(node, "ampc needs plain dense tensors", in_f32=False)
-        foreign = {torch.float64, *(() if self._mixed else SIXTEEN_BITS)}
-        if kept := [x.dtype for x in results if x.dtype in foreign or x.is_complex()]:
-            return self._eager(node, f"the model asks for {kept[0]}", in_f32=False)
+            return self._eager(node, "ampc needs plain dense tensors")
+        if kept := [x.dtype for x in results if x.dtype == torch.float64 or x.is_complex()]:
+            return self._eager(node, f"the model asks for {kept[0]}")
         leaves = tree_leaves([nodes.example(operand) for operand in (node, *node.all_input_nodes)])
         numbers = [n for x in leaves for n in (x.shape if isinstance(x, Tensor) else [x])]
         if any(isinstance(number, nodes.SYMBOLIC) and nodes.hint(number) is None for number in numbers):
@@ -91,14 +97,40 @@ class _Classifier:
         # An empty operand is no input of a piece, so it would miss its gradient of zero.
         needed = [*results, *(x for x in tensors if x.requires_grad)]
         is_empty = any(nodes.hint(size) == 0 for x in needed for size in x.shape)
-        if is_elsewhere or is_empty or any(x.dtype in foreign for x in tensors) or node.meta.get("exact_types"):
+        # Arithmetic rounds a scalar, such as one of NumPy's, to the type of the other operand.
+        scales = [x for x in tensors if not x.dim() and not x.requires_grad and any(y.dim() for y in results)]
+        is_double = any(x.dtype == torch.float64 and not any(x is scale for scale in scales) for x in tensors)
+        if is_elsewhere or is_empty or is_double or node.meta.get("stays_eager"):
             return self._eager(node)
         touched = set().union(*map(nodes.storages, (node, *node.all_input_nodes)))
         return self._eager(node) if touched & self._reshaped else None
 
+    def _probe(self, node: Node) -> Findings:
+        """An op that cannot take a scalar as a tensor, as for a size, gets it as a number."""
+        findings, given = self._prober(node), (node.args, node.kwargs)
+        candidates = [x for x in node.all_input_nodes if scalars.is_host_scalar(x) and node.args[:1] != (x,)]
+        if findings.refusal is None or not candidates:
+            return findings
+        reads = [scalars.read_before(scalar, node) for scalar in candidates]
+        for scalar, read in zip(candidates, reads, strict=True):
+            node.replace_input_with(scalar, read)
+        if (with_numbers := self._prober(node)).refusal is None:
+            self.roles.update((read, Role(Kind.EAGER)) for read in reads)
+            return with_numbers
+        node.args, node.kwargs = given
+        for read in reads:
+            self._graph.erase_node(read)
+        return findings
+
+    def _dtype(self, node: Node, findings: Findings) -> torch.dtype:
+        """Outside autocast, a matrix op of a 16-bit model keeps its type."""
+        narrow = [x.dtype for x in nodes.tensors(node) if x.dtype in SIXTEEN_BITS]
+        is_own = mode(node).dtype == torch.float32 and findings.multiplies_matrices and self._options.opt_level != "O0"
+        return narrow[0] if narrow and is_own else mode(node).dtype
+
     def _role(self, node: Node) -> Role:
         operands, results = node.all_input_nodes, nodes.tensors(node)
-        if node.op in ("placeholder", "get_attr") or node.meta.get("is_body"):
+        if node.op in ("placeholder", "get_attr") or node.meta.get("is_body") or scalars.is_host_scalar(node):
             return Role(Kind.EAGER)
         if node.target is operator.getitem and not isinstance(nodes.example(operands[0]), Tensor):
             return Role(self.roles[operands[0]].kind)
@@ -114,14 +146,14 @@ class _Classifier:
             return self._eager(node, "ampc compiles neither its body nor its backward pass")
         if unfit := self._unfit(node):
             return unfit
-        findings = self._prober(node)
+        findings, operands = self._probe(node), node.all_input_nodes
         writes = set().union(*(nodes.storages(operands[position]) for position in findings.written))
         if findings.refusal is not None:
             report.fallback(_subject(node), findings.refusal, nodes.places(node))
             return Role(Kind.EAGER if results or writes else Kind.FENCE, writes)
         if results and not writes and nodes.storages(node) <= set().union(*map(nodes.storages, operands)):
             return Role(Kind.EAGER if node in self._observed else Kind.DERIVED)
-        return Role(Kind.COMPILED, writes, findings.multiplies_matrices)
+        return Role(Kind.COMPILED, writes, findings.multiplies_matrices, self._dtype(node, findings), findings.narrows)
 
     def _forward_same_tensor(self, node: Node) -> None:
         """Later nodes refer to the operand itself, if the node returns it, as `relu_` or an idle `to` does."""
@@ -134,20 +166,18 @@ class _Classifier:
             if node in self._observed:
                 self._observed.add(same)
 
-    def _keep_shared_writes_eager(self) -> None:
-        """A piece takes its inputs for separate tensors, so it must not write to memory that two of them may share."""
-        seen: set[object] = set()
-        shared: set[object] = set()
-        for node, role in self.roles.items():
-            if role.kind != Kind.DERIVED and node.users and isinstance(nodes.example(node), Tensor):
-                shared |= seen & nodes.storages(node)
-                seen |= nodes.storages(node)
-        for node, role in self.roles.items():
-            is_part = node.target is operator.getitem and not isinstance(nodes.example(node.all_input_nodes[0]), Tensor)
-            if role.kind == Kind.COMPILED and is_part:
-                role.kind = self.roles[node.all_input_nodes[0]].kind
-            elif role.kind == Kind.COMPILED and role.writes & shared:
-                role.kind = Kind.EAGER
+    def _is_rounded_anyway(self, node: Node, dtype: torch.dtype) -> bool:
+        """Whether only matrix ops of that type read it. Rounding first would hide attention from the compiler."""
+
+        def rounds(user: Node) -> bool:
+            role = self.roles.get(user)
+            if role is None or role.kind not in (Kind.COMPILED, Kind.DERIVED):
+                return True  # What leaves a piece is cast.
+            if role.kind == Kind.DERIVED or (nodes.name(user) in ("dropout", "contiguous") and not role.writes):
+                return self._is_rounded_anyway(user, dtype)
+            return role.multiplies_matrices and role.dtype == dtype
+
+        return all(map(rounds, node.users))
 
     def run(self) -> dict[Node, Role]:
         for node in self._graph.nodes:
@@ -156,10 +186,42 @@ class _Classifier:
                 self._forward_same_tensor(node)
         for node in self._observed:
             self.roles[node].is_observed = True
-        self._keep_shared_writes_eager()
+        _keep_shared_writes_eager(self.roles)
+        for node, role in self.roles.items():
+            if role.rounds and not role.writes and isinstance(result := nodes.example(node), Tensor):
+                role.rounds = result.dtype not in SIXTEEN_BITS or not self._is_rounded_anyway(node, result.dtype)
         return self.roles
 
 
-def classify(normalized: Normalized) -> dict[Node, Role]:
+def _keep_shared_writes_eager(roles: dict[Node, Role]) -> None:
+    """A piece takes its inputs for separate tensors, so it must not write to memory that two of them may share."""
+    seen: set[object] = set()
+    shared: set[object] = set()
+    for node, role in roles.items():
+        if role.kind != Kind.DERIVED and node.users and isinstance(nodes.example(node), Tensor):
+            shared |= seen & nodes.storages(node)
+            seen |= nodes.storages(node)
+    for node, role in roles.items():
+        is_part = node.target is operator.getitem and not isinstance(nodes.example(node.all_input_nodes[0]), Tensor)
+        if role.kind == Kind.COMPILED and is_part:
+            role.kind = roles[node.all_input_nodes[0]].kind
+        elif role.kind == Kind.COMPILED and role.writes & shared:
+            role.kind = Kind.EAGER
+
+
+def classify(normalized: Normalized, options: Options) -> dict[Node, Role]:
     """The role of each node but the output, in order. Warns of the ops that ampc does not know."""
-    return _Classifier(normalized).run()
+    return _Classifier(normalized, options).run()
+
+
+def with_results_exposed(roles: dict[Node, Role], output: Node) -> dict[Node, Role]:
+    """Marks the results that the graph also uses. Autograd must see those uses, to give their whole gradient."""
+    roles = {node: dataclasses.replace(role) for node, role in roles.items()}
+    for node in output.all_input_nodes:
+        if nodes.requires_grad(node) and any(user is not output and nodes.requires_grad(user) for user in node.users):
+            roles[node].is_returned = True
+            if roles[node].kind == Kind.DERIVED:
+                # Those uses must go through the very view that is returned.
+                roles[node].kind = Kind.EAGER
+    _keep_shared_writes_eager(roles)
+    return roles

@@ -8,17 +8,13 @@ from torch import Tensor
 from torch.fx import Node
 
 from ampc._capture.sites import within_module
+from ampc._capture.tracer import rounding_casts
 from ampc._dynamo import nodes
-from ampc._dynamo.classify import Kind, Role
+from ampc._dynamo.classify import Role
 from ampc._dynamo.normalize import Normalized, mode
-from ampc._dynamo.options import SIXTEEN_BITS
 from ampc._torch_private import is_alias_of, set_grad_enabled, tree_leaves
 
 Values = dict[Node, Any]
-
-
-def in_f32(value: Any) -> Any:
-    return value.float() if isinstance(value, Tensor) and value.dtype in SIXTEEN_BITS else value
 
 
 class Evaluator:
@@ -27,14 +23,10 @@ class Evaluator:
         self.device = normalized.device
         self.written: set[object] = set().union(*(role.writes for role in roles.values()))
         self._functions = {node: nodes.function_of(node) for node in roles if node.op != "placeholder"}
-        self._widened: dict[Node, set[Node]] = {}
+        self._dtypes = {node: x.dtype for node in roles if isinstance(x := nodes.example(node), Tensor)}
         self._unshared: set[Node] = set()
-        for node, role in roles.items():
+        for node in roles:
             own, operands = nodes.storages(node), node.all_input_nodes
-            if normalized.mixed and role.kind != Kind.DERIVED and not node.meta.get("exact_types"):
-                # A copy cannot stand in for a tensor that the node views or writes.
-                kept = own | role.writes
-                self._widened[node] = {operand for operand in operands if not nodes.storages(operand) & kept}
             read = set().union(*map(nodes.storages, operands))
             if isinstance(nodes.example(node), Tensor) and not own & read and (own | read) & self.written:
                 # Dynamo saw a copy here, which other types or strides may turn into a view.
@@ -45,21 +37,22 @@ class Evaluator:
             values[node] = self._call(node, values, traced)
         return values[node]
 
-    def _call(self, node: Node, values: Values, traced: bool) -> Any:
-        widened = () if traced else self._widened.get(node, ())
-
-        def operand(source: Node) -> Any:
-            value = self.value(source, values, traced)
-            set_grad_enabled(mode(node).grad)
-            return in_f32(value) if source in widened else value
-
-        args, kwargs = nodes.arguments(node, operand)
+    def _trace(self, node: Node, args: Any, kwargs: Any) -> Any:
+        """The result has the type that it has in PyTorch, which does not bind how the compiler stores it."""
+        role, dtype = self.roles[node], self._dtypes.get(node)
         set_grad_enabled(mode(node).grad)
-        if traced:
-            torch.set_autocast_enabled(self.device.type, mode(node).dtype != torch.float32)
-            with within_module(nodes.module_of(node)):
+        torch.set_autocast_enabled(self.device.type, role.dtype != torch.float32)
+        with within_module(nodes.module_of(node)):
+            with rounding_casts(role.rounds):
                 result = self._functions[node](*args, **kwargs)
+            return result if dtype is None or result.dtype == dtype else result.to(dtype)
+
+    def _call(self, node: Node, values: Values, traced: bool) -> Any:
+        args, kwargs = nodes.arguments(node, lambda source: self.value(source, values, traced))
+        if traced:
+            result = self._trace(node, args, kwargs)
         else:
+            mode(node).switches.set_flags()
             result = self._functions[node](*args, **kwargs)
         if node in self._unshared:
             operands = (leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor))

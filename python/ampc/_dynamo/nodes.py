@@ -34,6 +34,10 @@ def operand_tensors(node: Node) -> list[Tensor]:
     return [tensor for operand in node.all_input_nodes for tensor in tensors(operand)]
 
 
+def requires_grad(node: Node) -> bool:
+    return any(tensor.requires_grad for tensor in tensors(node))
+
+
 def is_number(node: Node) -> bool:
     return isinstance(example(node), (int, float, *SYMBOLIC))
 
@@ -55,6 +59,11 @@ def storages(node: Node) -> set[object]:
 def hint(number: Any) -> Any:
     """Its value in the call that Dynamo traced, or None if it depends on data. This adds no guard."""
     return number.node.hint if isinstance(number, SYMBOLIC) else number
+
+
+def symbol_of(number: Any) -> Any:
+    """The symbol that the number is, if it is just that."""
+    return number.node.expr if isinstance(number, torch.SymInt) and number.node.expr.is_Symbol else None
 
 
 def memory_order(tensor: Tensor) -> tuple[int, ...] | None:

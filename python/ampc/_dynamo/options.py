@@ -10,14 +10,9 @@ import torch
 from ampc._dynamo.shared import SharedRegion
 from ampc._region import Region
 from ampc._settings import require, require_level
+from ampc._torch_private import is_within_autocast
 
 SIXTEEN_BITS = (torch.float16, torch.bfloat16)
-
-
-def _is_within_autocast() -> bool:
-    """Whether a `torch.autocast` block is open, be it enabled or not."""
-    torch.autocast_increment_nesting()
-    return bool(torch.autocast_decrement_nesting())
 
 
 @dataclass(frozen=True)
@@ -49,13 +44,15 @@ class Options:
         """The type of the operands of a matrix op that is called now."""
         if torch.is_autocast_enabled(device_type):
             dtype = self.dtype or torch.get_autocast_dtype(device_type)
-        elif self.overrides and not _is_within_autocast():
+        elif self.overrides and not is_within_autocast():
             dtype = self.dtype or torch.bfloat16
         else:
             return torch.float32
         return torch.float32 if self.opt_level == "O0" else dtype
 
-    def region(self, function: Callable[..., Any], dtype: torch.dtype, key: str = "") -> SharedRegion:
+    def region(
+        self, function: Callable[..., Any], in_pytorch: Callable[..., Any], dtype: torch.dtype, key: str
+    ) -> SharedRegion:
         if dtype == torch.float32:
-            return SharedRegion(Region(function, "O0"))
-        return SharedRegion(Region(function, self.opt_level or "O2", dtype, repair=self.repair, key=key))
+            return SharedRegion(Region(function, in_pytorch, "O0"))
+        return SharedRegion(Region(function, in_pytorch, self.opt_level or "O2", dtype, repair=self.repair, key=key))

@@ -15,7 +15,6 @@ from torch.fx import Node
 
 from ampc._dynamo import nodes
 from ampc._dynamo.classify import Kind, Role
-from ampc._dynamo.normalize import mode
 
 
 @dataclass
@@ -49,6 +48,17 @@ def partition(roles: Mapping[Node, Role]) -> list[Stage]:
     last_read: dict[object, int] = defaultdict(int)
     last_written: dict[object, int] = defaultdict(int)
     fence = 0
+    last_writer = {storage: node for node, role in roles.items() for storage in role.writes}
+
+    def after(source: Node, user: Node) -> int:
+        """The earliest stage for that use. A returned tensor leaves its piece once it has its last value."""
+        storages = nodes.storages(source)
+        is_final = all(last_writer.get(storage, source) in stage_of for storage in storages)
+        if roles[source].is_returned and is_final and (nodes.requires_grad(user) or roles[user].writes):
+            latest = max(stage_of[source], *(last_written[storage] for storage in storages))
+            return latest + stages[latest].is_compiled
+        return stage_of[source] + roles[source].is_observed
+
     for node, role in roles.items():
         if role.kind == Kind.DERIVED:
             continue
@@ -56,14 +66,18 @@ def partition(roles: Mapping[Node, Role]) -> list[Stage]:
         reads = set().union(*map(nodes.storages, operands))
         earliest = [
             len(stages) - 1 if role.kind == Kind.FENCE else fence,
-            *(stage_of[source] + roles[source].is_observed for source in sources(operands, roles)),
+            *(after(source, node) for source in sources(operands, roles)),
             *(last_written[storage] for storage in reads),
             *(last_read[storage] for storage in role.writes),
         ]
         is_compiled = role.kind == Kind.COMPILED
-        dtype = mode(node).dtype if is_compiled else torch.float32
+        dtype = role.dtype if is_compiled else torch.float32
         index = max(earliest)
-        if node.target is operator.getitem and not isinstance(nodes.example(operands[0]), Tensor):
+        if (
+            node.target is operator.getitem
+            and operands[0] in stage_of
+            and not isinstance(nodes.example(operands[0]), Tensor)
+        ):
             # A tuple does not pass between stages.
             index = stage_of[operands[0]]
         else:

@@ -1,5 +1,7 @@
 """A stage that ampc compiles."""
 
+import dataclasses
+import functools
 import hashlib
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -9,7 +11,8 @@ from torch.fx import Node
 
 from ampc._dynamo import nodes, report
 from ampc._dynamo.evaluate import Evaluator, Values
-from ampc._dynamo.normalize import Switches, mode, symbol_of
+from ampc._dynamo.nodes import symbol_of
+from ampc._dynamo.normalize import Switches, mode
 from ampc._dynamo.options import Options
 from ampc._dynamo.partition import Stage, sources
 from ampc._ir.value import inverse_permutation
@@ -18,6 +21,8 @@ from ampc._torch_private import set_grad_enabled
 
 # A piece with no matrix op gains too little to be compiled for more shapes than this, as in a loss over ragged boxes.
 _SHAPES_WITHOUT_MATRICES = 4
+# How checkpoints' keys spell these ops.
+_STORED_NAMES = {"half": "float", "bfloat16": "float"}
 Order = tuple[int, ...] | None
 
 
@@ -34,10 +39,10 @@ def _from_memory_order(value: Any, order: Order) -> Any:
     return value if order is None else value.permute(inverse_permutation(order))
 
 
-def _digest(stage: Stage) -> str:
+def digest(stage: Stage) -> str:
     """The same in every run of one model, whatever the sizes of its batches."""
     ops = [
-        (nodes.module_of(node), nodes.name(node))
+        (nodes.module_of(node), _STORED_NAMES.get(nodes.name(node), nodes.name(node)))
         for node in stage.nodes
         if node.op != "placeholder" and nodes.tensors(node)
     ]
@@ -48,9 +53,15 @@ class Piece:
     """A region takes and gives contiguous tensors. Each passes in its memory order, and so keeps PyTorch's strides."""
 
     def __init__(
-        self, stage: Stage, needed: set[Node], written_later: set[object], evaluator: Evaluator, options: Options
+        self,
+        stage: Stage,
+        needed: set[Node],
+        written_later: set[object],
+        evaluator: Evaluator,
+        options: Options,
+        key: str,
     ) -> None:
-        """`needed` and `written_later` are the nodes and the memory that later stages use."""
+        """`needed` and `written_later` are the nodes and the memory that later stages use. `key` names its repairs."""
         self.stage = stage
         self._evaluator = evaluator
         roles, members = evaluator.roles, set(stage.nodes)
@@ -71,18 +82,21 @@ class Piece:
         # The backward pass may read any input again, and must find it unchanged.
         self._copied = {node for node in inputs if nodes.storages(node) & (written_later - writes)}
         self._tracks_gradients = any(mode(node).grad for node in stage.nodes)
+        self._switches = dataclasses.replace(Switches.current().without_autocast(), grad=self._tracks_gradients)
         self._multiplies_matrices = any(roles[node].multiplies_matrices for node in stage.nodes)
         self._shapes: set[Hashable] = set()
-        self.region = options.region(self._trace, stage.dtype, _digest(stage))
+        self.region = options.region(
+            functools.partial(self._run, True), functools.partial(self._run, False), stage.dtype, key
+        )
         has_tensors = any(tensor.device == evaluator.device for node in inputs for tensor in nodes.tensors(node))
         self._is_compiled = has_tensors and bool(self._outputs or writes)
 
-    def _trace(self, *arguments: Any) -> list[Tensor]:
+    def _run(self, traced: bool, *arguments: Any) -> list[Tensor]:
         with Switches.current().applied():
             pairs = zip(self._inputs, arguments, strict=True)
             values = {node: _from_memory_order(value, order) for (node, order), value in pairs}
             values |= {node: values[tensor].shape[dim] for node, (tensor, dim) in self._sizes.items()}
-            self._evaluator.run(self.stage.nodes, values, traced=True)
+            self._evaluator.run(self.stage.nodes, values, traced)
             set_grad_enabled(self._tracks_gradients)
             return [_to_memory_order(values[node], order) for node, order in self._outputs]
 
@@ -95,7 +109,7 @@ class Piece:
         return shapes in self._shapes
 
     def _run_compiled(self, values: Values) -> bool:
-        set_grad_enabled(self._tracks_gradients)
+        self._switches.set_flags()
         arguments = [_to_memory_order(values[node], order) for node, order in self._inputs]
         if not self._is_worth_compiling(arguments):
             return False

@@ -25,7 +25,7 @@ from ampc._torch_private import (
     tree_map,
 )
 
-_MATRIX_OP = re.compile(r"mm$|convolution|attention|lstm|gru|rnn")
+_MATRIX_OP = re.compile(r"mm$|mv$|convolution|attention|lstm|gru|rnn")
 
 
 @dataclass
@@ -33,6 +33,8 @@ class Findings:
     # Positions in the node's `all_input_nodes`.
     written: set[int] = field(default_factory=set)
     multiplies_matrices: bool = False
+    # Whether it casts to 16 bits.
+    narrows: bool = False
     # Why the importer cannot take it.
     refusal: str | None = None
 
@@ -42,6 +44,7 @@ class _Watcher(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.written: set[StorageWeakRef] = set()
         self.multiplies_matrices = False
+        self.narrows = False
         self.calls_custom_function = False
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -56,15 +59,17 @@ class _Watcher(TorchDispatchMode):
                 self.written.add(StorageWeakRef(tensor.untyped_storage()))
         self.multiplies_matrices |= bool(_MATRIX_OP.search(schema.name))
         self.calls_custom_function |= is_within_custom_function()
-        return op(*args, **kwargs or {})
+        result = op(*args, **kwargs or {})
+        if schema.name in ("aten::_to_copy", "aten::copy_") and result.dtype in SIXTEEN_BITS:
+            self.narrows |= given.get("src", args[0]).dtype not in (result.dtype, torch.bool)
+        return result
 
 
 @contextlib.contextmanager
-def _trial(tracks_gradients: bool) -> Iterator[None]:
+def _trial(switches: Switches) -> Iterator[None]:
     """The hooks hide the trial's saved tensors from the user's, such as activation checkpointing's, which counts."""
     with (
-        Switches.current().without_autocast().applied(),
-        torch.set_grad_enabled(tracks_gradients),
+        switches.applied(),
         torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach),
         noticing_custom_functions(),
     ):
@@ -89,8 +94,7 @@ class Prober:
         if not isinstance(value, Tensor):
             return nodes.hint(value)
         shape, strides = ([nodes.hint(size) for size in sizes] for sizes in (value.shape, value.stride()))
-        dtype = torch.float32 if value.dtype in SIXTEEN_BITS else value.dtype
-        device = value.device
+        dtype, device = value.dtype, value.device
         with self._fake_mode:
             return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
@@ -107,7 +111,7 @@ class Prober:
         operands = node.all_input_nodes
         values = tuple(_description(leaf) for operand in operands for leaf in tree_leaves(nodes.example(operand)))
         arguments = repr(nodes.arguments(node, lambda operand: f"%{operands.index(operand)}"))
-        key = node.op, node.target, arguments, values, mode(node).grad
+        key = node.op, node.target, arguments, values, mode(node).switches
         if key not in self._findings:
             self._findings[key] = self._try(node)
         return self._findings[key]
@@ -126,7 +130,7 @@ class Prober:
         is_tracked = mode(node).grad and any(tensor.requires_grad for tensor in nodes.operand_tensors(node))
         blank_of = self._tracked_blank if is_tracked else self._blank
         try:
-            with _trial(mode(node).grad):
+            with _trial(mode(node).switches):
                 blanks = [tree_map(blank_of, nodes.example(operand)) for operand in operands]
                 with self._fake_mode, _Watcher() as watcher:
                     call(*blanks)
@@ -142,4 +146,6 @@ class Prober:
         # Dynamo does not look into a function that is allowed in its graph.
         if refusal is None and is_tracked and watcher.calls_custom_function:
             refusal = "it calls a custom autograd function"
-        return Findings(written, watcher.multiplies_matrices, refusal)
+        # The casts of a matrix op are autocast's, and the compiler makes its own.
+        narrows = watcher.narrows and not watcher.multiplies_matrices
+        return Findings(written, watcher.multiplies_matrices, narrows, refusal)

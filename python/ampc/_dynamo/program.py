@@ -1,7 +1,8 @@
 """One graph of Dynamo's, as a sequence of compiled pieces and of ops that PyTorch runs."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,18 +11,36 @@ from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import checkpoint
 
 from ampc._dynamo import nodes, report
-from ampc._dynamo.classify import classify
+from ampc._dynamo.classify import classify, with_results_exposed
 from ampc._dynamo.evaluate import Evaluator, Values
-from ampc._dynamo.normalize import Normalized, Switches, normalize, widened
+from ampc._dynamo.normalize import Normalized, Switches, mode, normalize
 from ampc._dynamo.options import Options
 from ampc._dynamo.partition import Stage, partition, sources
-from ampc._dynamo.piece import Piece
+from ampc._dynamo.piece import Piece, digest
 from ampc._overlap import overlapping_pairs
-from ampc._torch_private import CHECKPOINT_CALLS, TRANSFORM_ENTRIES
+from ampc._torch_private import CHECKPOINT_CALLS, TRANSFORM_ENTRIES, tracing_lock
 
 
-def _checkpointed(body: "Program", *args: Any, preserve_rng_state: bool = True, **_: object) -> Any:
-    return checkpoint(body, *args, use_reentrant=False, preserve_rng_state=preserve_rng_state)
+class _CheckpointedBody:
+    def __init__(self, module: GraphModule, options: Options, switches: Switches) -> None:
+        self._module, self._options, self._switches = module, options, switches
+        self._program: Program | None = None
+
+    def __call__(self, *inputs: Any, preserve_rng_state: bool = True, **_: object) -> Any:
+        """The recomputation starts from copies of what the body writes, so batch norm counts a batch once."""
+        if self._program is None:
+            with tracing_lock(), self._switches.applied():
+                self._program = Program(self._module, self._options, inputs)
+        program = self._program
+        written = {index: inputs[index] for index in program.written_inputs}
+        before = {index: tensor.clone() for index, tensor in written.items()}
+
+        def run(*others: Any) -> Any:
+            targets = {index: written.pop(index) if index in written else before[index].clone() for index in before}
+            return program(*(targets.get(index, value) for index, value in enumerate(others)))
+
+        others = (None if index in written else value for index, value in enumerate(inputs))
+        return checkpoint(run, *others, use_reentrant=False, preserve_rng_state=preserve_rng_state)
 
 
 def _prepare_bodies(normalized: Normalized, options: Options) -> None:
@@ -29,13 +48,21 @@ def _prepare_bodies(normalized: Normalized, options: Options) -> None:
     for node in normalized.graph.nodes:
         if node.op == "get_attr" and isinstance(body := nodes.function_of(node)(), GraphModule):
             if any(nodes.name(user) in CHECKPOINT_CALLS for user in node.users):
-                with node.meta["switches"].applied():
-                    body = Program(body, options, normalized.mixed)
-            elif normalized.mixed:
-                body = widened(body)
+                body = _CheckpointedBody(body, options, mode(node).switches)
             node.op, node.target, node.meta["is_body"] = "call_function", lambda body=body: body, True
         elif nodes.name(node) in CHECKPOINT_CALLS:
-            node.target, node.meta["compiles_itself"] = _checkpointed, True
+            node.target, node.meta["compiles_itself"] = _CheckpointedBody.__call__, True
+
+
+@contextlib.contextmanager
+def _without_autocast_cache() -> Iterator[None]:
+    """The graph's own autocast blocks are gone, and their ends would have emptied it."""
+    before = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(before)
 
 
 def _describe(stage: Stage) -> str:
@@ -48,29 +75,37 @@ def _describe(stage: Stage) -> str:
 
 
 class Program:
-    def __init__(self, module: GraphModule, options: Options, mixed: bool = False) -> None:
+    def __init__(self, module: GraphModule, options: Options, inputs: Sequence[Any]) -> None:
         """It will compute in the types that the switches now ask for, whatever they are when it is called."""
         self._module, self._switches = module, Switches.current()
         self._steps: list[Callable[[Values], None]] | None = None
+        self.written_inputs: list[int] = []
         if transform := next((node for node in module.graph.nodes if nodes.name(node) in TRANSFORM_ENTRIES), None):
-            report.fallback("this graph", "ampc does not support torch.func", nodes.places(transform), in_f32=False)
+            report.fallback("this graph", "ampc does not support torch.func", nodes.places(transform))
             return
-        normalized = normalize(module, options, mixed)
+        normalized = normalize(module, options, inputs)
         _prepare_bodies(normalized, options)
-        roles = classify(normalized)
+        self._output = normalized.graph.output_node()
+        roles = classify(normalized, options)
+        # Repairs keep their keys whichever values the graph returns.
+        keys = {node: key for stage in partition(roles) for key in [digest(stage)] for node in stage.nodes}
+        roles = with_results_exposed(roles, self._output)
         stages = partition(roles)
         self._evaluator = Evaluator(normalized, roles)
         self._final_switches = normalized.final_switches
         self._inputs: list[Node] = list(normalized.graph.find_nodes(op="placeholder"))
-        self._output = normalized.graph.output_node()
+        self.written_inputs = [
+            i for i, node in enumerate(self._inputs) if nodes.storages(node) & self._evaluator.written
+        ]
         written = set().union(*(roles[node].writes for stage in stages if stage.is_compiled for node in stage.nodes))
-        self._written_inputs = [index for index, node in enumerate(self._inputs) if nodes.storages(node) & written]
+        self._written_by_pieces = [index for index, node in enumerate(self._inputs) if nodes.storages(node) & written]
 
         self._steps = []
         needed, written_later = set(sources(self._output.all_input_nodes, roles)), set[object]()
         for stage in reversed(stages):
             if stage.is_compiled:
-                self._steps.insert(0, Piece(stage, needed, written_later, self._evaluator, options))
+                key = keys[max(stage.nodes, key=lambda node: roles[node].multiplies_matrices)]
+                self._steps.insert(0, Piece(stage, needed, written_later, self._evaluator, options, key))
             else:
                 self._steps.insert(0, functools.partial(self._evaluator.run, stage.nodes))
             needed.update(sources((operand for node in stage.nodes for operand in node.all_input_nodes), roles))
@@ -80,25 +115,25 @@ class Program:
 
     def _writes_to_shared_memory(self, inputs: Sequence[Any]) -> bool:
         """Dynamo does not check that inputs which were apart when it traced them still are."""
-        if not self._written_inputs:
+        if not self._written_by_pieces:
             return False
         tensors = {index: x for index, x in enumerate(inputs) if type(x) in (Tensor, torch.nn.Parameter)}
         bases = {index: x.untyped_storage().data_ptr() for index, x in tensors.items() if x.layout == torch.strided}
-        written = {bases.get(index) for index in self._written_inputs}
+        written = {bases.get(index) for index in self._written_by_pieces}
         suspects = {str(index): tensors[index] for index, base in bases.items() if base in written}
         return len(suspects) > len(written) and any(
-            int(index) in self._written_inputs for pair in overlapping_pairs(suspects) for index in pair
+            int(index) in self._written_by_pieces for pair in overlapping_pairs(suspects) for index in pair
         )
 
     def __call__(self, *inputs: Any) -> Any:
         if self._steps is None:
             return self._module(*inputs)
         if self._writes_to_shared_memory(inputs):
-            report.fallback("this graph", "it writes to an input that overlaps another", [], in_f32=False)
+            report.fallback("this graph", "it writes to an input that overlaps another", [])
             with self._switches.applied():
                 return self._module(*inputs)
         values: Values = dict(zip(self._inputs, inputs, strict=True))
-        with Switches.current().without_autocast().applied():
+        with Switches.current().applied(), _without_autocast_cache():
             for step in self._steps:
                 step(values)
             (results,), _ = nodes.arguments(self._output, lambda node: self._evaluator.value(node, values))

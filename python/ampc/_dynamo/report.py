@@ -29,9 +29,9 @@ def _warn(subject: str, text: str, places: list[Place]) -> None:
         warnings.warn_explicit(f"{file}:{line}: {text}{origin}", FallbackWarning, file, line)
 
 
-def fallback(subject: str, reason: str, places: list[Place], in_f32: bool = True) -> None:
+def fallback(subject: str, reason: str, places: list[Place]) -> None:
     reason = _TRAILING_ORIGIN.sub("", _LEADING_PLACE.sub("", reason.strip().partition("\n")[0]))
-    _warn(subject, f"{subject} runs in PyTorch{', in f32' * in_f32}: {reason}", places)
+    _warn(subject, f"{subject} runs in PyTorch: {reason}", places)
 
 
 def graph_break(cause: Any) -> None:
