@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from operator import attrgetter
-from types import ModuleType
-from typing import Any
+from types import CodeType, ModuleType
+from typing import Any, NoReturn
 
 import torch
 import torch.utils.checkpoint
@@ -202,6 +202,25 @@ CALL = "_call_impl"
 REPLICATE = "_replicate_for_data_parallel"
 
 
+call_module: Callable[..., Any] = nn.Module._call_impl
+
+
+def has_hooks(module: nn.Module) -> bool:
+    own = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+    return any(own) or any(global_module_hooks())
+
+
+@contextlib.contextmanager
+def default_module_call(descriptor: Any) -> Iterator[None]:
+    """A module that is not compiled itself calls what the descriptor gives in its place, unless that is None."""
+    before = vars(nn.Module)["_compiled_call_impl"]
+    nn.Module._compiled_call_impl = descriptor
+    try:
+        yield
+    finally:
+        nn.Module._compiled_call_impl = before
+
+
 def running_data_parallel() -> DistributedDataParallel | None:
     """The wrapper whose forward pass is running."""
     return DistributedDataParallel._active_ddp_module
@@ -313,6 +332,42 @@ def evaluate_size(expression: Any, values: Mapping[Any, Any]) -> Any:
 hidden_from_dynamo: Callable[[Any], Any] = _disable_dynamo
 
 
+# Gives a true value if Dynamo may compile a function that is called now.
+is_dynamo_watching: Callable[[], object] = torch._C._dynamo.eval_frame.get_eval_frame_callback
+
+
+def set_skipped(code: CodeType, is_skipped: bool) -> None:
+    """Dynamo does not compile a function that is skipped, but still what that calls."""
+    from torch._dynamo.eval_frame import set_code_exec_strategy
+    from torch._dynamo.types import FrameAction, FrameExecStrategy
+
+    action = FrameAction.SKIP if is_skipped else FrameAction.DEFAULT
+    set_code_exec_strategy(code, FrameExecStrategy(action, FrameAction.DEFAULT))
+
+
+@dataclass(frozen=True)
+class TracedFrame:
+    code: CodeType
+    # All of it, where DistributedDataParallel hands a back end its parts.
+    graph: torch.fx.Graph
+    is_fullgraph: bool
+
+
+def traced_frame() -> TracedFrame | None:
+    """The function whose graph a back end is being given. None unless Dynamo is the caller."""
+    from torch._dynamo.symbolic_convert import tls
+
+    tracer = getattr(tls, "current_tx", None)
+    return None if tracer is None else TracedFrame(tracer.f_code, tracer.output.graph, tracer.one_graph)
+
+
+def skip_frame(reason: str) -> NoReturn:
+    """From a back end, this leaves the function to Python, as `set_skipped` does."""
+    from torch._dynamo.exc import SkipFrame
+
+    raise SkipFrame(reason)
+
+
 def graph_breaks() -> Sequence[Any]:
     """Dynamo's log of why it ended each graph early, which grows as it compiles."""
     from torch._dynamo.utils import graph_break_reasons
@@ -330,20 +385,23 @@ def tracing_lock() -> contextlib.AbstractContextManager[object]:
     return compile_lock
 
 
-def _allow_rnn() -> contextlib.AbstractContextManager[object]:
-    patch: contextlib.AbstractContextManager[object] = torch._dynamo.config.patch(allow_rnn=True)
+def _patch_dynamo() -> contextlib.AbstractContextManager[object]:
+    patch: contextlib.AbstractContextManager[object] = torch._dynamo.config.patch(allow_rnn=True, suppress_errors=True)
     return patch
 
 
-_ALLOW_RNN_IN_ALL_THREADS = CountedSwitch(_allow_rnn)
+_DYNAMO_PATCHED_IN_ALL_THREADS = CountedSwitch(_patch_dynamo)
 
 
-def tracing_recurrent_modules() -> contextlib.AbstractContextManager[object]:
-    """Lets Dynamo trace them. Its settings belong to a thread in PyTorch 2.16, and to the process in 2.11."""
+def lenient_dynamo() -> contextlib.AbstractContextManager[object]:
+    """Dynamo traces recurrent modules, and leaves to Python a function that makes it crash.
+
+    Its settings belong to a thread in PyTorch 2.16, and to the process in 2.11.
+    """
     from torch._dynamo import config
 
     is_per_thread = isinstance(vars(config)["_config"]["allow_rnn"].user_override, contextvars.ContextVar)
-    return _allow_rnn() if is_per_thread else _ALLOW_RNN_IN_ALL_THREADS
+    return _patch_dynamo() if is_per_thread else _DYNAMO_PATCHED_IN_ALL_THREADS
 
 
 _CallContext = Callable[[Mapping[str, Any] | None], contextlib.AbstractContextManager[None]]

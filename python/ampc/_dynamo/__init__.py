@@ -1,13 +1,15 @@
 """The back end of `torch.compile(model, backend="ampc")`. See docs/torch-compile.md."""
 
-from collections import deque
+import dataclasses
+from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch.fx import GraphModule
 
 from ampc import _torch_private
-from ampc._dynamo import recurrent, report, scope
+from ampc._dynamo import loops, modules, recurrent, report, scope, scripted
+from ampc._dynamo.normalize import Switches
 from ampc._dynamo.options import Options
 from ampc._dynamo.program import Program
 from ampc._region import is_recomputing
@@ -15,21 +17,18 @@ from ampc._region import is_recomputing
 _REMEMBERED_CHANGES = 1024
 
 
-class _Variants:
-    """The programs of one graph.
+class _Nesting:
+    """Whether the calls of one function are within a `torch.autocast` block, be it enabled or not.
 
-    Options that name a type do not apply within `autocast(enabled=False)`, which Dynamo does not tell from no autocast.
-    Nor does activation checkpointing: it recomputes within such a block either way. So the recomputation looks up what
-    held when autograd made the node that asks for it.
+    Activation checkpointing recomputes within such a block either way. So a recomputation looks up what held when
+    autograd made the node that asks for it.
     """
 
-    def __init__(self, module: GraphModule, options: Options) -> None:
-        self._module, self._options = module, options
-        self._programs: dict[bool, Program] = {}
+    def __init__(self) -> None:
         # Each time that a call differed from the one before: the number of its first node, and whether it was nested.
         self._changes: deque[tuple[int, bool]] = deque(maxlen=_REMEMBERED_CHANGES)
 
-    def _is_nested(self) -> bool:
+    def holds(self) -> bool:
         if self._changes and is_recomputing() and (asking := _torch_private.running_node_number()) is not None:
             return next((was for first, was in reversed(self._changes) if first <= asking), self._changes[0][1])
         is_nested = _torch_private.is_within_autocast()
@@ -39,13 +38,31 @@ class _Variants:
             self._changes.append((first, is_nested))
         return is_nested
 
+
+# By function, since a reentrant checkpoint runs one graph without gradients and recomputes with another.
+_nestings: defaultdict[object, _Nesting] = defaultdict(_Nesting)
+
+
+class _Variants:
+    """Options that name a type do not apply within `autocast(enabled=False)`, which Dynamo takes for no autocast."""
+
+    def __init__(self, module: GraphModule, options: Options, nesting: _Nesting) -> None:
+        self._module, self._options, self._nesting = module, options, nesting
+        self._programs: dict[bool, Program] = {}
+
+    def _program(self, is_nested: bool, inputs: Sequence[Any]) -> Program:
+        switches = Switches.current()
+        is_outside = self._options.overrides and not is_nested
+        with dataclasses.replace(switches, nesting=0 if is_outside else switches.nesting).applied():
+            return Program(self._module, self._options, inputs)
+
     def run(self, *inputs: Any) -> Any:
-        is_nested = self._options.overrides and self._is_nested()
+        is_nested = self._options.overrides and self._nesting.holds()
         if is_nested not in self._programs:
             with _torch_private.tracing_lock():
                 # Another thread may have made it meanwhile.
                 if is_nested not in self._programs:
-                    self._programs[is_nested] = Program(self._module, self._options, inputs)
+                    self._programs[is_nested] = self._program(is_nested, inputs)
         return self._programs[is_nested](*inputs)
 
 
@@ -61,12 +78,16 @@ class _Backend:
         name: str | None = None,
     ) -> Callable[..., Any]:
         """`mode` chooses among Inductor's settings, and `name` labels PyTorch's logs. Neither has a use here."""
-        return _Variants(module, Options.parse(options)).run
+        parsed = Options.parse(options)
+        if frame := _torch_private.traced_frame():
+            loops.stop_if_restless(frame)
+        return _Variants(module, parsed, _nestings[frame and frame.code]).run
 
     def reset(self) -> None:
         """`torch.compiler.reset` calls this."""
-        report.forget()
-        recurrent.forget()
+        for part in (loops, modules, recurrent, report, scripted):
+            part.forget()
+        _nestings.clear()
 
 
 backend = _Backend()

@@ -94,8 +94,18 @@ def users_places(stack: list[Place]) -> list[Place]:
 
 
 @functools.lru_cache(maxsize=4096)
+def _stack_in(trace: str) -> list[Place]:
+    return [(file, int(line)) for file, line in _FRAME.findall(trace)]
+
+
+def stack(node: Node) -> list[Place]:
+    """From the function that Dynamo traced to the node's own line."""
+    return _stack_in(node.meta.get("stack_trace") or "")
+
+
+@functools.lru_cache(maxsize=4096)
 def _places_in(trace: str) -> list[Place]:
-    return users_places([(file, int(line)) for file, line in _FRAME.findall(trace)])
+    return users_places(_stack_in(trace))
 
 
 def places(node: Node) -> list[Place]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,3 +57,7 @@ class Options:
         if dtype == torch.float32:
             return SharedRegion(Region(function, in_pytorch, "O0"))
         return SharedRegion(Region(function, in_pytorch, self.opt_level or "O2", dtype, repair=self.repair, key=key))
+
+
+# Those of the compiled call that is running.
+current_options = ContextVar[Options | None]("options", default=None)

@@ -66,7 +66,7 @@ class _Watcher(TorchDispatchMode):
 
 
 @contextlib.contextmanager
-def _trial(switches: Switches) -> Iterator[None]:
+def trial(switches: Switches) -> Iterator[None]:
     """The hooks hide the trial's saved tensors from the user's, such as activation checkpointing's, which counts."""
     with (
         switches.applied(),
@@ -130,7 +130,7 @@ class Prober:
         is_tracked = mode(node).grad and any(tensor.requires_grad for tensor in nodes.operand_tensors(node))
         blank_of = self._tracked_blank if is_tracked else self._blank
         try:
-            with _trial(mode(node).switches):
+            with trial(mode(node).switches):
                 blanks = [tree_map(blank_of, nodes.example(operand)) for operand in operands]
                 with self._fake_mode, _Watcher() as watcher:
                     call(*blanks)

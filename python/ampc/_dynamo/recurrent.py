@@ -4,11 +4,9 @@ A layer over a padded tensor becomes one node of the graph. One over a packed se
 is compiled by itself.
 """
 
-import contextlib
-import contextvars
 import functools
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,7 +16,7 @@ from torch.nn.utils import rnn as packing
 
 from ampc._capture.recurrent import CELLS, RECURRENT, run_layers
 from ampc._dynamo.normalize import DEVICE_TYPES, Switches
-from ampc._dynamo.options import SIXTEEN_BITS, Options
+from ampc._dynamo.options import SIXTEEN_BITS, Options, current_options
 from ampc._dynamo.shared import SharedRegion
 from ampc._switches import CountedSwitch
 from ampc._torch_private import (
@@ -27,11 +25,9 @@ from ampc._torch_private import (
     native_functions_replaced,
     pack_padded,
     pad_packed,
-    tracing_recurrent_modules,
     without_dispatch_modes,
 )
 
-_options: contextvars.ContextVar[Options | None] = contextvars.ContextVar("options", default=None)
 # Where unpacking a sequence should break the graph, older versions of Dynamo raise an error.
 _CALLERS = (rnn,) if torch.__version__ >= "2.13" else (rnn, packing)
 
@@ -59,18 +55,17 @@ def _run_layers_in_pytorch(
 def _autocast_result_types(
     name: str, device: torch.device, dtypes: tuple[torch.dtype, ...], is_packed: bool, projects: bool
 ) -> list[torch.dtype]:
-    """PyTorch's choice of kernel decides them, so a layer of one element is tried. `dtypes` begins with autocast's."""
+    """PyTorch's choice of kernel decides them, so a tiny layer is tried. `dtypes` begins with autocast's."""
     autocast, given, state, weight = dtypes
     gates = {"lstm": 4, "gru": 3}.get(name, 1) * 2
     with without_dispatch_modes(), torch.no_grad(), torch.autocast(device.type, autocast), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         zeros = functools.partial(torch.zeros, device=device)
-        hidden, memory = zeros(1, 1, 2 - projects, dtype=state), zeros(1, 1, 2, dtype=state)
+        hidden, memory = zeros(1, 2, 2 - projects, dtype=state), zeros(1, 2, 2, dtype=state)
         weights = [zeros(shape, dtype=weight) for shape in [(gates, 1), (gates, 2 - projects), (1, 2)][: 2 + projects]]
         settings = (hidden, memory) if name == "lstm" else hidden, weights, False, 1, 0.0, False, False
-        # Two sequences of unequal length would need more states, and PyTorch takes the same path for one.
-        packed = zeros(1, 1, dtype=given), torch.ones(1, dtype=torch.int64, device="cpu"), *settings
-        arguments = packed if is_packed else (zeros(1, 1, 1, dtype=given), *settings, False)
+        packed = zeros(3, 1, dtype=given), torch.tensor([2, 1], device="cpu"), *settings
+        arguments = packed if is_packed else (zeros(2, 2, 1, dtype=given), *settings, False)
         try:
             return [result.dtype for result in getattr(NATIVE_FUNCTIONS, name)(*arguments)]
         except RuntimeError:  # This processor has no such kernel for 16 bits.
@@ -109,7 +104,7 @@ def recurrent_layers(name: str, x: Tensor, *arguments: Any) -> Any:
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _run_packed(name: str, rows: Tensor, batch_sizes: Tensor, *arguments: Any) -> Any:
-    options, (initial, weights, *settings) = _options.get(), arguments
+    options, (initial, weights, *settings) = current_options.get(), arguments
     if options is None or rows.device.type not in DEVICE_TYPES or rows.dtype == torch.float64:
         return getattr(NATIVE_FUNCTIONS, name)(rows, batch_sizes, *arguments)
     dtype, dtypes = options.current_dtype(rows.device.type), _result_types(name, rows, initial, weights, is_packed=True)
@@ -139,14 +134,4 @@ class _Functions:
         return getattr(NATIVE_FUNCTIONS, name)
 
 
-_REDIRECTED = CountedSwitch(functools.partial(native_functions_replaced, _CALLERS, _Functions()))
-
-
-@contextlib.contextmanager
-def redirected(options: Options) -> Iterator[None]:
-    token = _options.set(options)
-    try:
-        with _REDIRECTED, tracing_recurrent_modules():
-            yield
-    finally:
-        _options.reset(token)
+REDIRECTED = CountedSwitch(functools.partial(native_functions_replaced, _CALLERS, _Functions()))

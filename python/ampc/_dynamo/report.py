@@ -34,6 +34,11 @@ def fallback(subject: str, reason: str, places: list[Place]) -> None:
     _warn(subject, f"{subject} runs in PyTorch: {reason}", places)
 
 
+def python_loop(places: list[Place]) -> None:
+    text = "the loop around this line runs in Python, since its length keeps changing. What it calls is still compiled"
+    _warn("loop", text, places)
+
+
 def graph_break(cause: Any) -> None:
     """`cause` is one of Dynamo's `graph_break_reasons`. Such an op is in no graph, so no back end sees it."""
     if any(frame.filename.endswith(_COMPILED_APART) for frame in cause.user_stack):

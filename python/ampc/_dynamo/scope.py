@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ampc import _torch_private
-from ampc._dynamo import recurrent, report
-from ampc._dynamo.options import Options
+from ampc._dynamo import loops, modules, recurrent, report
+from ampc._dynamo.options import Options, current_options
 from ampc._switches import WITHOUT_FAST_ATTENTION
 
 
@@ -14,7 +14,17 @@ from ampc._switches import WITHOUT_FAST_ATTENTION
 def running(options: Mapping[str, Any] | None) -> Iterator[None]:
     breaks = _torch_private.graph_breaks()
     known = len(breaks)
-    with WITHOUT_FAST_ATTENTION, recurrent.redirected(Options.parse(options)):
-        yield
+    token = current_options.set(Options.parse(options))
+    try:
+        with (
+            WITHOUT_FAST_ATTENTION,
+            _torch_private.lenient_dynamo(),
+            recurrent.REDIRECTED,
+            modules.INTERCEPTED,
+            loops.SKIPPED,
+        ):
+            yield
+    finally:
+        current_options.reset(token)
     for cause in breaks[known:]:
         report.graph_break(cause)

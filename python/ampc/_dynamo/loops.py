@@ -1,0 +1,86 @@
+"""Stops Dynamo from unrolling a loop whose length keeps changing, such as a decoder's over its frames.
+
+The function that holds the loop is left to Python. What it calls is then compiled once, whatever the length.
+"""
+
+import contextlib
+import functools
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from types import CodeType
+from typing import NamedTuple
+
+from torch import nn
+from torch.fx import Graph, Node
+
+from ampc import _torch_private
+from ampc._dynamo import nodes, report
+from ampc._errors import is_users
+from ampc._switches import CountedSwitch
+
+# A loop over the batch has a second length in the last batch of an epoch, and is still worth unrolling.
+_MOST_LENGTHS = 2
+
+
+class _Site(NamedTuple):
+    op: str
+    stack: tuple[nodes.Place, ...]
+
+
+# For a function and its number of weights, how often each site has stood in one of its graphs. With other weights it
+# may be a loop over the layers of another module.
+_repeats: dict[tuple[CodeType, int], dict[_Site, set[int]]] = defaultdict(functools.partial(defaultdict, set))
+# The same for the graphs that were given up, as a function that they call would see their sites.
+_given_up: set[tuple[_Site, int]] = set()
+_skipped: list[CodeType] = []
+
+
+def forget() -> None:
+    _repeats.clear()
+    _given_up.clear()
+    _skipped.clear()
+
+
+@contextlib.contextmanager
+def _skipping() -> Iterator[None]:
+    """Outside our calls the functions are as before, for other back ends. Some are PyTorch's, and serve every model."""
+    for code in _skipped:
+        _torch_private.set_skipped(code, True)
+    try:
+        yield
+    finally:
+        for code in _skipped:
+            _torch_private.set_skipped(code, False)
+
+
+SKIPPED = CountedSwitch(_skipping)
+
+
+def _site(node: Node) -> _Site:
+    return _Site(nodes.name(node), tuple(place for place in nodes.stack(node) if is_users(place[0])))
+
+
+def _restless_sites(code: CodeType, graph: Graph) -> dict[_Site, int]:
+    inputs = graph.find_nodes(op="placeholder")
+    history = _repeats[code, sum(isinstance(nodes.example(node), nn.Parameter) for node in inputs)]
+    counts = Counter(_site(node) for node in graph.nodes if node.op != "placeholder" and nodes.tensors(node))
+    # Where no line of the user's tells ops apart, they may be those of many models that PyTorch's one wrapper calls.
+    counts = Counter({site: count for site, count in counts.items() if site.stack})
+    for site, count in counts.items():
+        history[site].add(count)
+    return {
+        site: count
+        for site, count in counts.items()
+        if len(history[site]) > _MOST_LENGTHS or (count > 1 and (site, count) in _given_up)
+    }
+
+
+def stop_if_restless(frame: _torch_private.TracedFrame) -> None:
+    """Call this from the back end. It does not return if Dynamo is to skip the function that it has just traced."""
+    if frame.is_fullgraph or not (restless := _restless_sites(frame.code, frame.graph)):
+        return
+    _skipped.append(frame.code)
+    for site, count in restless.items():
+        _given_up.update((_Site(site.op, site.stack[depth:]), count) for depth in range(len(site.stack)))
+    report.python_loop(nodes.users_places(list(next(iter(restless)).stack)))
+    _torch_private.skip_frame("the length of a loop keeps changing")
