@@ -2,6 +2,7 @@
 
 import copy
 import os
+import random
 import subprocess
 import sys
 
@@ -199,3 +200,34 @@ def test_a_size_as_the_ignored_label(device):
         return [step(torch.randn(3, length, 4).to(device), starts).loss for length in (5, 7, 9, 6)], model.weight
 
     assert_loops_agree(loop)
+
+
+def padded_within(model, examples):
+    rows = [torch.tensor(example) for example in examples]
+    padded = rows[0].new_zeros(len(rows), max(map(len, rows)))
+    for index, row in enumerate(rows):
+        padded[index, : len(row)] = row
+    return model(padded).square().mean()
+
+
+def masked_by_a_list(model, examples):
+    steps = torch.arange(max(map(len, examples)))
+    y = model((steps % 9).expand(len(examples), -1))[..., 0]
+    return (y * (steps < steps.new(list(map(len, examples)))[:, None])).square().mean()
+
+
+@pytest.mark.parametrize("loss_fn", [padded_within, masked_by_a_list])
+def test_ragged_examples_stop_taking_traces(loss_fn):
+    sources = []
+
+    def loop(make_step):
+        model, draw = nn.Sequential(nn.Embedding(9, 8), nn.Linear(8, 1)), random.Random(0)
+        step, losses = make_step(loss_fn, model, fullgraph=True), []
+        for _ in range(16):
+            losses.append(step([[draw.randrange(9) for _ in range(draw.randint(3, 12))] for _ in range(4)]).loss)
+            if isinstance(step, ampc.Step):
+                sources.append(step._loop.whole.latest[0])
+        return losses, model.state_dict()
+
+    assert_loops_agree(loop)
+    assert set(sources[9:]) <= set(sources[:9])

@@ -9,10 +9,13 @@ from ampc._lazy.catalog import Catalog
 from ampc._lazy.effects import Effect, Refusal, effect_of
 from ampc._lazy.functions import ARITHMETIC, Function
 from ampc._lazy.loops import NEXT_ITERATION
+from ampc._lazy.preparation import is_weight
 from ampc._lazy.tape import Tape
 from ampc._lazy.tree import Edge, Match, Node, Tree
 
 _MOST_OUTCOMES = 256
+# As `frames[:, t]`, whose number would take a program for each iteration.
+_PART_OF_AN_INPUT = Refusal("a loop takes a part of a tensor")
 
 
 def _refusal_of_options(options: dict[str, Any], catalog: Catalog) -> Refusal | None:
@@ -57,11 +60,18 @@ class Matcher:
             edge.outcomes[case] = self._outcome(edge, found, function, tokens, slots, len(numbers))
         return Match(*edge.outcomes[case], numbers)
 
+    def _only_views_an_input(self, effect: Effect, slots: list[int]) -> bool:
+        tensor = self._tape.externals.get(slots[0]) if len(slots) == 1 and slots[0] not in self._tape.written else None
+        is_input = tensor is not None and id(tensor) not in self._catalog.names
+        return is_input and all(source.kind == "view" for source in effect.outline.sources)
+
     def _outcome(
         self, edge: Edge, effect: Effect | Refusal, function: Function, tokens: Tokens, slots: list[int], count: int
     ) -> tuple[Effect | Refusal, Node | None]:
         if isinstance(effect, Refusal) or effect.outline.is_idle:
             return effect, None
+        if count and self._tree.loops.has_rolled and self._only_views_an_input(effect, slots):
+            return _PART_OF_AN_INPUT, None
         if effect.outline not in edge.nodes:
             tape, tree = self._tape, self._tree
             free = iter(range(len(tape.metas), len(tape.metas) + len(effect.metas)))
@@ -74,6 +84,10 @@ class Matcher:
                 if tree.begins_iteration(node.product, tape.count_products()[node.product]):
                     return NEXT_ITERATION, None
             node.follow(tape.end, len(tape.nodes))
+            met = (tape.externals[slot] for slot in slots if slot in tape.externals)
+            node.has_weight = tape.end.has_weight or any(is_weight(tensor, self._catalog) for tensor in met)
+            if not node.has_weight and tape.nodes:
+                tree.note_preparation(len(tape.nodes), has_changed=tape.end.branches > 0)
             edge.nodes[effect.outline] = node
             tape.end.branches += 1
             tree.size += 1

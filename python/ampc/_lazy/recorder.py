@@ -16,7 +16,7 @@ from ampc import _torch_private
 from ampc._capture.calls import autocast_flag, autocast_type
 from ampc._capture.nested import map_tensors
 from ampc._errors import Error, error_at_user_line
-from ampc._lazy import functions, interception, overwrites, packed, special
+from ampc._lazy import functions, interception, overwrites, packed, preparation, special
 from ampc._lazy.aliases import Aliases
 from ampc._lazy.arguments import UnrecordableError, tensors_within
 from ampc._lazy.catalog import Catalog
@@ -230,6 +230,9 @@ class Recorder(TorchFunctionMode):
 
     def record(self, function: Function, args: Any, options: Options, effect: Effect | None = None) -> Any:
         """`effect` is for a call that cannot be probed."""
+        may_prepare = self.tree.prepares_in_pytorch and effect is None
+        if may_prepare and preparation.is_preparation(function, args, options, self.catalog):
+            return self.run_in_pytorch(function, args, options, preparation.REASON)
         tape = self.tape
         first_new = len(tape.metas)
         tensors: list[Tensor] = []

@@ -100,8 +100,8 @@ class _Sight(NamedTuple):
 class Scripts:
     """Those of one node, with what its calls have shown about their sizes and numbers."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, tree: Tree) -> None:
+        self._device, self._tree = device, tree
         # The first and the latest calls that differed, by the ranks of their tensors.
         self._sights: dict[Hashable, tuple[_Sight, deque[_Sight]]] = {}
         # The numbers that have become inputs, by their positions on the tape.
@@ -119,7 +119,7 @@ class Scripts:
         end = tape.end
         assert isinstance(end, Node)
         if end.scripts is None:
-            end.scripts = Scripts(device)
+            end.scripts = Scripts(device, tree)
             tree.note_new_path(tape.count_products())
         return end.scripts
 
@@ -212,10 +212,17 @@ class Scripts:
             counts[dtype] += 1
         return numbers
 
+    def _note_preparation(self, tape: Tape, numbers: list[Any]) -> None:
+        """Of a new script, whose numbers may differ from the latest one's before the first weight."""
+        end = next((node.numbers.start for node in tape.nodes if node.has_weight), len(numbers))
+        if self._scripts and next(reversed(self._scripts.values())).numbers[:end] != numbers[:end]:
+            self._tree.note_preparation(0, has_changed=True)
+
     def _learn(self, tape: Tape, outputs: tuple[int, ...]) -> Script:
         numbers, draws = self._explain_numbers(tape), tuple(tape.draws)
         key = tuple(numbers), tuple(map(_kind, tape.external_metas)), draws, outputs
         if key not in self._scripts:
+            self._note_preparation(tape, numbers)
             externals = dict(zip(tape.externals, (meta.requires_grad for meta in tape.external_metas), strict=True))
             dtypes = list(dict.fromkeys(number.dtype for number in numbers if isinstance(number, Scalar)))
             parts = list(tape.nodes), numbers, dict(self._forms), externals, draws, dtypes, tape.metas, tape.bases

@@ -107,6 +107,14 @@ def _construct_like(recorder: "Recorder", function: Function, args: Any, options
     return _construct(recorder, torch.tensor, data, settings)
 
 
+@_handles(Tensor.new)
+def _construct_as_of_old(recorder: "Recorder", function: Function, args: Any, options: Options) -> Any:
+    """A list holds the data, which must be an input and not so many numbers of the program."""
+    if len(args) == 2 and type(args[1]) is list and args[1]:
+        return _construct_like(recorder, function, args, options)
+    return recorder.record(function, args, options)
+
+
 @_handles(torch.where)
 def _where(recorder: "Recorder", function: Function, args: Any, options: Options) -> Any:
     """PyTorch takes a mask of bytes, but not on tensors without data."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ampc._ir.graph import Site
+from ampc._lazy import preparation
 from ampc._lazy.arguments import Tokens
 from ampc._lazy.effects import Effect, Outline, Refusal
 from ampc._lazy.functions import DATA, Function
@@ -54,6 +55,8 @@ class Fork:
     latest_key: list[Any] | None = field(default=None, kw_only=True)
     latest_match: Match = field(default=Match(Refusal(""), None, []), kw_only=True)
     branches: int = field(default=0, kw_only=True)
+    # Whether the recording so far has met a weight.
+    has_weight: bool = field(default=False, kw_only=True)
     # Of the recording so far: the slots that `.data` has given, with their views, and the position and the target of
     # each write to one of those. Autograd sees no such write.
     data_aliases: frozenset[int] = field(default=frozenset(), kw_only=True)
@@ -118,13 +121,16 @@ class Tree:
     """It stays bounded: once too many calls have taken new paths, recordings end wherever paths part."""
 
     def __init__(self, loops: Loops | None = None) -> None:
-        self.root, self.size, self.loops = Fork(), 0, loops or Loops()
+        """With no `loops` it serves one call, all of which must be one program."""
+        self.root, self.size, self.loops, self._adapts = Fork(), 0, loops or Loops(), loops is not None
         self.cuts_at_forks = False
         self.has_new_path = False
         # Whether the function has ever given PyTorch's generator another seed.
         self.sets_seed = False
         # Whether it has ever written to the batch through NumPy.
         self.writes_through_numpy = False
+        # Whether PyTorch runs the calls that no weight reaches.
+        self.prepares_in_pytorch, self._changes_of_preparation = False, 0
         self._allowance = float(_BURST)
 
     def begin_call(self) -> None:
@@ -143,6 +149,12 @@ class Tree:
         if product not in self.loops.rolled and self.loops.is_too_long(product, earlier + 1):
             self._roll(product)
         return earlier > 0 and product in self.loops.rolled
+
+    def note_preparation(self, length: int, has_changed: bool) -> None:
+        """Of a recording of that many calls, which has met no weight yet."""
+        self._changes_of_preparation += has_changed
+        is_too_much = length > preparation.LONGEST or self._changes_of_preparation > preparation.MOST_CHANGES
+        self.prepares_in_pytorch |= is_too_much and self._adapts
 
     def note_new_path(self, products: Mapping[Hashable, int]) -> None:
         self.has_new_path = True
