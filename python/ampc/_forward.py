@@ -15,10 +15,11 @@ from ampc._capture.sites import Sites
 from ampc._inventory import Inventory
 from ampc._lazy.arguments import tensors_within
 from ampc._lazy.interception import THREAD
+from ampc._lazy.listener import Listener
 from ampc._lazy.loops import Loops
 from ampc._lazy.piece import Gradients, Piece
 from ampc._lazy.pieces import PieceRun, Pieces
-from ampc._lazy.recorder import Listener, Recorder
+from ampc._lazy.recorder import Recorder
 from ampc._lazy.report import ShareReport
 from ampc._lazy.tree import Tree
 from ampc._region import device_of
@@ -52,6 +53,8 @@ class _WatchedRun(PieceRun):
 
     def note_piece(self, piece: Piece) -> None:
         self.has_gradients = self._owner.has_trained = True
+        # No recorder will see a write between this call and its backward pass.
+        piece.copy_unsaved_inputs()
 
     def backward(self, call: Call, kept: list[Any], gradients: Gradients) -> Gradients:
         found = super().backward(call, kept, gradients)
@@ -105,9 +108,8 @@ class Forward:
         tree.begin_call()
         recorder = Recorder(tree, catalog, _WatchedRun(pieces, self), Listener(), self._report.wants_count())
         recorder.exposure.note_batch(batch)
-        # Only a region within another recorded call counts: loops open a disabled autocast when their own is off.
-        is_marked = THREAD.recorder is not None and _torch_private.is_within_autocast()
-        recorder.starts_pinned = _IS_PINNED.get() or (is_marked and not torch.is_autocast_enabled(device.type))
+        # A disabled autocast around the call does not count, since loops open one when their own is off.
+        recorder.starts_pinned = _IS_PINNED.get() or (THREAD.recorder is not None and THREAD.recorder.is_opaque_pinned)
         # Hooks for saved tensors, as those of a checkpoint, ask that activations be given up.
         recorder.pieces.recomputes = _torch_private.is_observed()
         return recorder

@@ -14,8 +14,9 @@ from ampc._dry_run import dry_run
 from ampc._errors import Error, error_at_user_line
 from ampc._inventory import Inventory
 from ampc._lazy.catalog import Catalog
+from ampc._lazy.listener import Listener
 from ampc._lazy.placeholder import Placeholder, held_value
-from ampc._lazy.recorder import Listener, Recorder
+from ampc._lazy.recorder import Recorder
 from ampc._lazy.tape import Tape
 from ampc._lazy.tree import Tree
 from ampc._overlap import storage_of

@@ -28,6 +28,7 @@ class ScaledRun(PieceRun):
         self._backward_passes: list[tuple[Call, Gradients, Tensor]] = []
 
     def note_piece(self, piece: Piece) -> None:
+        piece.is_examined_later = True
         self._done.append(piece)
 
     def backward(self, call: Call, kept: list[Any], gradients: Gradients) -> Gradients:

@@ -524,10 +524,14 @@ def unobserved() -> contextlib.AbstractContextManager[None]:
     return _without_observers() if is_observed() else contextlib.nullcontext()
 
 
-def is_within_autocast() -> bool:
-    """Whether a `torch.autocast` region is open, whatever it has set."""
+def autocast_depth() -> int:
+    """How many `torch.autocast` regions are open, whatever they have set."""
     torch.autocast_increment_nesting()
-    return torch.autocast_decrement_nesting() > 0
+    return torch.autocast_decrement_nesting()
+
+
+def is_within_autocast() -> bool:
+    return autocast_depth() > 0
 
 
 def is_in_backward_pass() -> bool:

@@ -205,8 +205,25 @@ def test_the_model_stays_an_ordinary_module():
     twin = copy.deepcopy(model)
     nn.init.zeros_(model[2].bias)
     assert torch.allclose(twin[2](torch.zeros(1, 4)), twin[2].bias)
+    assert not any("forward" in vars(module) for module in twin.modules())
+    model[0].apply_to_self(lambda net, _: nn.init.orthogonal_(net.mix), 0)
+    torch.testing.assert_close(model[0].mix @ model[0].mix.T, torch.eye(4))
     amp._amp_state.handle._deactivate()
     assert [vars(module).keys() for module in model.modules()] == [table.keys() for table in before]
+
+
+def test_modules_that_copy_their_own_attributes():
+    class Doubled(nn.Linear):
+        def __init__(self, old):
+            vars(self).update(vars(old))
+
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    layer, x = nn.Linear(8, 8), torch.randn(4, 8)
+    expected, graph = layer(x), amp.initialize(torch.fx.symbolic_trace(nn.Sequential(layer)))
+    assert torch.equal(Doubled(layer)(x), 2 * expected)
+    assert all(torch.equal(copied(graph)(x), expected) for copied in (copy.deepcopy, through_torch_save))
 
 
 class Blocks(nn.Module):

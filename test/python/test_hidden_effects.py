@@ -1,6 +1,7 @@
 """What a step must follow although no op of the loss shows it: NumPy, `.data`, handlers, and PyTorch's fast paths."""
 
 import contextlib
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -184,3 +185,32 @@ def test_the_loss_sees_the_autocast_of_the_step(options, expected):
     ampc.compile_step(loss_fn, model, torch.optim.SGD(model.parameters(), 0.1), **options)(torch.randn(5, 6))
     assert seen == [expected]
     assert (torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")) == (False, torch.bfloat16)
+
+
+@pytest.mark.parametrize("split", [torch.Tensor.unbind, lambda y: y.chunk(5), lambda y: y.sort()])
+def test_a_tuple_of_results_may_be_kept_whole(split):
+    def loop(make_step):
+        model, kept = network(), [[torch.zeros(4)]]
+
+        def loss_fn(model, x):
+            y = model(x)
+            kept.append(split(y.detach() * 2))
+            return (y - kept[-2][0]).square().mean()
+
+        return train(make_step(loss_fn, model, fullgraph=True), model), [list(parts) for parts in kept]
+
+    assert_loops_agree(loop)
+
+
+@in_pieces
+def test_threads_may_take_branches_of_the_model():
+    def loss_fn(model, x):
+        hidden = model[:2](x)
+        with ThreadPoolExecutor(2) as pool:
+            return sum(pool.map(lambda gain: model[2](hidden * gain).square().mean(), (1, 2)))
+
+    def loop(make_step):
+        model = network()
+        return train(make_step(loss_fn, model), model)
+
+    assert_loops_agree(loop)

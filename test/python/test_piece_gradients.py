@@ -98,8 +98,9 @@ class Heads(nn.Module):
 
 
 def separate_losses(model, x):
-    for y in model(x)[1:]:
+    for y, layer in zip(model(x)[1:], (model.first, model.second), strict=True):
         y.square().sum().backward()
+        torch.optim.SGD(layer.parameters(), 0.1).step()
     return [parameter.grad for parameter in model.parameters()]
 
 
@@ -134,7 +135,7 @@ def test_a_piece_goes_with_its_outputs(use):
         piece = weakref.ref(outputs[0].grad_fn.piece)
         if use:
             use(model, outputs)
-            assert not piece()._kept
+            assert not vars(piece())
         del outputs
         assert piece() is None
     finally:
@@ -147,3 +148,19 @@ def test_a_profiler_that_watches_tensors_changes_nothing():
     with torch.autograd.profiler.profile(record_shapes=True):
         found = separate_losses(amp.initialize(model, opt_level="O0"), x)
     torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("through_data", [False, True])
+def test_a_buffer_may_be_written_once_its_clone_is_used(through_data):
+    class Contrast(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) @ self.queue.clone()
+
+    model, x = Contrast(4, 4), torch.randn(3, 4)
+    model.register_buffer("queue", torch.randn(4, 4))
+    twin = copy.deepcopy(model)
+    for side in (amp.initialize(model, opt_level="O0"), twin):
+        y = side(x)
+        (side.queue.data if through_data else side.queue)[:2] = 1
+        y.square().mean().backward()
+    torch.testing.assert_close(model.weight.grad, twin.weight.grad)

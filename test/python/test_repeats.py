@@ -191,3 +191,40 @@ def test_a_proof_keeps_no_activation():
     step = sgd_step(loss_fn, Net())
     modules = {step(torch.randn(5, 6)) and step.ir() for _ in range(4)}
     assert len(modules) == 1
+
+
+@pytest.mark.parametrize("change", ["closure", "class attribute", "forward", "helper of a layer", "dunder"])
+def test_a_change_behind_super(change, monkeypatch):
+    def loop(make_step):
+        config = {"gain": 1.0}
+
+        class Base(nn.Conv1d):
+            gain = 1.0
+
+            def __getitem__(self, _):
+                return config["gain"]
+
+        class Model(Base):
+            gain = 2.0
+
+            def forward(self, x):
+                return super().forward(x) * super().gain
+
+        if change == "closure":
+            Base.forward = lambda self, x: nn.Conv1d.forward(self, x) * config["gain"]
+        loss_fn = (
+            (lambda m, x: m(x).square().mean() * m[0]) if change == "dunder" else lambda m, x: m(x).square().mean()
+        )
+        step, x = make_step(loss_fn, Model(2, 2, 1)), torch.randn(3, 2, 4) / 4
+        losses = [step(x).loss for _ in range(5)]
+        with monkeypatch.context() as patch:
+            config["gain"] = 3.0
+            if change == "class attribute":
+                Base.gain = 3.0
+            elif change == "forward":
+                Base.forward = lambda self, x: x * self.bias[0]
+            elif change == "helper of a layer":
+                patch.setattr(nn.Conv1d, "_conv_forward", lambda self, x, weight, bias: F.conv1d(x, weight * 2, bias))
+            return losses, step(x).loss
+
+    assert_loops_agree(loop)

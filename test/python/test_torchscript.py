@@ -31,7 +31,10 @@ class Pyramid(nn.Module):
         while len(levels) < 4:
             levels.append(self.norm(levels[-1]) * gain)
         outputs["top"] = levels[-1] + levels[0].mean()
-        return self.out(outputs["top"].flatten(2).amax(-1))
+        for name, level in outputs.items():
+            if name == "top":
+                x = level * torch.tensor([1.5], dtype=image.dtype, device=image.device)
+        return self.out(x.flatten(2).amax(-1))
 
 
 class Counting(Pyramid):

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from ampc._lazy.recorder import Recorder
 
 _ABSENT = object()
+_THREAD_STARTS = (threading.Thread, "start"), (ThreadPoolExecutor, "submit")
 # They start threads, or hand C++ the outputs' graph.
 PARALLEL_WRAPPERS = nn.DataParallel, nn.parallel.DistributedDataParallel
 
@@ -176,6 +178,17 @@ def _on_real_inputs(create: Callable[..., None]) -> Callable[..., None]:
     return call
 
 
+def _handing_over(start: Callable[..., Any]) -> Callable[..., Any]:
+    """No recorder follows the gradient of a placeholder on another thread."""
+
+    def call(*args: Any, **options: Any) -> Any:
+        if (recorder := listening()) and not recorder.pieces.pieces.settings.fullgraph:
+            recorder.cut("work on another thread")
+        return start(*args, **options)
+
+    return call
+
+
 @functools.cache
 def _replacements() -> list[tuple[_torch_private.Hook, object]]:
     private, higher_order = _torch_private, _torch_private.higher_order_context()
@@ -193,6 +206,7 @@ def _replacements() -> list[tuple[_torch_private.Hook, object]]:
         *((hook, _watched(getattr(*hook))) for hook in private.CUDA_GENERATOR_ACCESSES),
         ((nn.TransformerEncoder, "forward"), zeroing_padding(nn.TransformerEncoder.forward, listening)),
         *((hook, _exporting(getattr(*hook))) for hook in private.exporters()),
+        *((hook, _handing_over(getattr(*hook))) for hook in _THREAD_STARTS),
         private.eager_stance(),
     ]
 

@@ -3,8 +3,8 @@
 import dataclasses
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from ampc._capture.region import Captured
 from ampc._lazy.derivatives import Links, Replica
 from ampc._lazy.overwrites import is_saved
 from ampc._lazy.tape import Tape, Values
+from ampc._lazy.tree import Node
 from ampc._overlap import storage_of
 from ampc._reference import same_random_numbers
 from ampc._region import device_of
@@ -23,6 +24,11 @@ from ampc._region_watch import Call
 Gradients = Sequence[Tensor | None]
 # Runs a call's backward pass, given what its forward pass kept and its outputs' gradients.
 Backward = Callable[[Call, list[Any], Gradients], Gradients]
+_T = TypeVar("_T")
+_FREED = (
+    "Trying to backward through the graph a second time, or through that of an earlier step. Pass retain_graph=True "
+    "the first time, or detach what you keep from a step"
+)
 
 
 class Piece:
@@ -43,6 +49,8 @@ class Piece:
         # The slot of each of the program's inputs that is an external.
         self._input_slots = [slots[position] if position < len(slots) else None for position in captured.positions]
         self._versions = dict(enumerate(map(_torch_private.version_of, call.inputs)))
+        # Whether its inputs must outlive its backward pass.
+        self.is_examined_later = False
         self._outputs = weakref.WeakValueDictionary[int, Tensor]()
         # The inputs and outputs that have been written since, with their versions before that.
         self._written: dict[int, tuple[Tensor, int]] = {}
@@ -65,20 +73,58 @@ class Piece:
         for slot, tensor in (*self._inputs().items(), *self._outputs.items()):
             if storage_of(tensor) in storages:
                 self._written.setdefault(slot, (tensor.detach(), _torch_private.version_of(tensor)))
+        self._copy_inputs([index for index, x in enumerate(self.call.inputs) if storage_of(x) in storages])
+
+    def _copy_inputs(self, indices: Iterable[int]) -> None:
         inputs = list(self.call.inputs)
-        for index, old in [(index, x) for index, x in enumerate(inputs) if storage_of(x) in storages]:
+        for index in indices:
             with torch.enable_grad():
-                inputs[index] = old.clone()
+                old, inputs[index] = inputs[index], inputs[index].clone()
             self._kept = [inputs[index].detach() if tensor is old else tensor for tensor in self._kept]
             self._versions.pop(index, None)
         self.call = dataclasses.replace(self.call, inputs=inputs)
 
-    def _require_unwritten(self, needed: Iterable[Any]) -> None:
+    def _remembered(self, question: tuple[Hashable, ...], answer: Callable[[], _T]) -> _T:
+        """For what follows from the recorded calls, and from which of their tensors have gradients."""
+        assert isinstance(self.tape.end, Node)
+        known, key = self.tape.end.cones, (*question, *(meta.requires_grad for meta in self.tape.external_metas))
+        if key not in known:
+            known[key] = answer()
+        found: _T = known[key]
+        return found
+
+    def copy_unsaved_inputs(self) -> None:
+        """The compiler may read an input again where PyTorch would keep, say, its clone. So the user may write it."""
+        kept, inputs = set(map(id, self._kept)), zip(self._input_slots, self.call.inputs, strict=True)
+        read = {index: slot for index, (slot, x) in enumerate(inputs) if id(x) in kept and type(x) is Tensor}
+
+        def unsaved() -> list[int]:
+            return [i for i, slot in read.items() if slot is not None and not is_saved(self.tape, slot, self._results)]
+
+        if read:
+            self._copy_inputs(self._remembered(("unsaved", tuple(read.items()), *self._results), unsaved))
+
+    def _require_unwritten(self, needed: Iterable[Any], outputs: Collection[int]) -> None:
         identities = set(map(id, needed))
         for index, version in self._versions.items():
-            tensor = self.call.inputs[index]
-            if id(tensor) in identities and _torch_private.version_of(tensor) != version:
+            tensor, slot = self.call.inputs[index], self._input_slots[index]
+            is_written = id(tensor) in identities and _torch_private.version_of(tensor) != version
+            if is_written and slot in self.tape.cone(outputs)[1]:
                 raise RuntimeError("a tensor needed for gradient computation has been modified by an inplace operation")
+
+    def _has_work_apart_from(self, used: Collection[int]) -> bool:
+        """Whether an output shares no product with the used ones, so that PyTorch would allow it a pass of its own."""
+        tape, tracked = self.tape, zip(self._results, self._captured.differentiable_outputs, strict=True)
+        others = [slot for slot, is_tracked in tracked if is_tracked and slot not in used]
+
+        def products(slots: Collection[int]) -> set[int]:
+            return {at for at in tape.cone(slots, by_gradient=True)[0] if tape.nodes[at].outline.is_matrix}
+
+        def answer() -> bool:
+            freed = products(used)
+            return any(freed.isdisjoint(products([slot])) for slot in others)
+
+        return bool(others) and self._remembered(("apart", tuple(used), tuple(others)), answer)
 
     def _overwritten(self) -> Values:
         """The new values of what PyTorch would have saved, where autograd has not seen the write."""
@@ -88,7 +134,7 @@ class Piece:
         return {slot: x for slot, x in changed.items() if is_saved(self.tape, slot, self._results)}
 
     def _replicate(self, overwritten: Values) -> Replica:
-        self._require_unwritten(self.call.inputs)
+        self._require_unwritten(self.call.inputs, self._results)
         tape, device = self.tape, device_of(self.call.inputs)
         numbers = same_random_numbers(int(self.call.seed or 0), 0, self._captured.streams)
         with torch.enable_grad(), autocast_flag(device.type, False), numbers:
@@ -102,7 +148,7 @@ class Piece:
     def replica(self) -> Replica | None:
         """That of the running backward pass, if it needs more than the compiled one gives."""
         if not vars(self):
-            raise RuntimeError("Trying to backward through the graph of an earlier step. Detach what you keep from it")
+            raise RuntimeError(_FREED)
         replicas, current = self._replicas, _torch_private.current_backward_pass()
         if current not in replicas:
             overwritten = self._overwritten()
@@ -115,13 +161,21 @@ class Piece:
         if all(gradient is None for gradient in gradients):
             return ()
         replica, kept, call = self.replica(), self._kept, self.call
-        # Eager PyTorch allows another pass, through outputs that share no work with these. That one recomputes.
-        self._kept = kept if _torch_private.backward_pass_keeps_graph() else []
-        if replica is not None:
-            pairs = zip(self._results, gradients, strict=True)
-            given = {slot: self.tape.as_in_pytorch(slot, g) for slot, g in pairs if g is not None}
-            return replica.differentiate(given, [replica.inputs.get(slot) for slot in self._input_slots])  # type: ignore[arg-type]
-        self._require_unwritten(kept or call.inputs)
+        given = {slot: g for slot, g in zip(self._results, gradients, strict=True) if g is not None}
+        try:
+            if replica is None:
+                return self._compiled_backward(call, kept, gradients, given.keys())
+            given = {slot: self.tape.as_in_pytorch(slot, gradient) for slot, gradient in given.items()}
+            inputs = [None if slot is None else replica.inputs[slot] for slot in self._input_slots]
+            return replica.differentiate(given, inputs)
+        finally:
+            if not _torch_private.backward_pass_keeps_graph() and not self._has_work_apart_from(given.keys()):
+                self._kept = []
+                if not self.is_examined_later:
+                    self.finish()
+
+    def _compiled_backward(self, call: Call, kept: list[Any], gradients: Gradients, used: Collection[int]) -> Gradients:
+        self._require_unwritten(kept or call.inputs, used)
         found = self._backward(call, kept or call.passes.forward(call.inputs, call.seed)[1], gradients)
         return [None if g is None else g.to(tensor.device) for g, tensor in zip(found, call.inputs, strict=True)]
 

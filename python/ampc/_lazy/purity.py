@@ -57,6 +57,12 @@ def is_constant(value: Any) -> bool:
     return all(map(is_constant, value)) if type(value) in (tuple, torch.Size) else type(value) in _CONSTANTS
 
 
+def _codes_within(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        yield from _codes_within(constant) if type(constant) is CodeType else ()
+
+
 class Guards:
     """While these hold, the function would make the same calls on the same batch."""
 
@@ -72,10 +78,14 @@ class Guards:
         self._globals: list[dict[str, Any]] = []
         self._global_names: list[str] = []
         self._cells: list[CellType] = []
+        # That of the user's functions which are guarded, and of the functions that those define.
+        self.codes: set[CodeType] = set()
         for module in modules:
             self._admit_module(module)
-        for kind in {*map(type, modules)}:
+        # `super` may reach any of the bases.
+        for kind in {base for module in modules for base in type(module).__mro__[:-1]}:
             self._admit_attributes(kind)
+            self.watch(kind, [name for name in layer_names if type(getattr(kind, name, None)) is FunctionType])
         self._admit(function)
 
     def _admit_module(self, module: nn.Module) -> None:
@@ -121,6 +131,7 @@ class Guards:
     def _admit_function(self, function: FunctionType) -> None:
         if function.__kwdefaults__:
             raise NotProvenError
+        self.codes.update(_codes_within(function.__code__))
         self.watch(function, ["__code__", "__defaults__"])
         for name in self.watch(function, self._names & vars(function).keys()):
             self._admit(vars(function)[name])
@@ -133,6 +144,7 @@ class Guards:
 
     def _read(self) -> Iterator[Any]:
         return chain(
+            chain.from_iterable(self._tables),
             chain.from_iterable(map(dict.values, self._tables)),
             map(getattr, self._owners, self._attributes),
             map(dict.get, self._globals, self._global_names),
@@ -222,6 +234,8 @@ class Witness:
             loaded = {each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"}
             for table, name in product(tables.values(), loaded):
                 guards.admit_global(table, name)
+        if not guards.codes.issuperset(self._users):
+            raise NotProvenError
         ops = {name for code in self._layers if "forward" in code.co_name for name in code.co_names}
         for owner in (torch, F, Tensor):
             guards.watch(owner, ops | {*map(name_of, recorded)})

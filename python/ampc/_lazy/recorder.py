@@ -5,7 +5,7 @@ runs, its live placeholders become real, and a new tape begins.
 """
 
 import contextlib
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from ampc import _torch_private
 from ampc._capture.calls import autocast_flag, autocast_type
 from ampc._capture.nested import map_tensors
 from ampc._errors import Error, error_at_user_line
-from ampc._lazy import functions, interception, overwrites, packed, preparation, special
+from ampc._lazy import fallback, functions, interception, overwrites, packed, preparation, special
 from ampc._lazy.aliases import Aliases
 from ampc._lazy.arguments import UnrecordableError, tensors_within
 from ampc._lazy.catalog import Catalog
@@ -25,6 +25,7 @@ from ampc._lazy.exposure import Exposure
 from ampc._lazy.flops import FlopCounter
 from ampc._lazy.functions import FACTORIES, METADATA, Function
 from ampc._lazy.keys import describe
+from ampc._lazy.listener import Listener
 from ampc._lazy.loops import NEXT_ITERATION
 from ampc._lazy.matching import Matcher
 from ampc._lazy.meta import meta_of
@@ -33,7 +34,6 @@ from ampc._lazy.pieces import NotCompiledError, PieceRun
 from ampc._lazy.placeholder import Placeholder, held_value
 from ampc._lazy.tape import Tape, Values
 from ampc._lazy.tree import Node, Tree
-from ampc._overlap import share_memory, storage_of
 
 _MOST_MATCHES = 64
 _NUMPYS = "a tensor whose memory NumPy can write"
@@ -42,26 +42,6 @@ Options = dict[str, Any]
 
 class _VolatileError(Exception):
     """NumPy may write an operand's memory before the tape runs."""
-
-
-class Listener:
-    """Hears what a recorder does outside its tape."""
-
-    def before_write(self, targets: Sequence[Tensor] | None) -> None:
-        """None stands for any tensor."""
-
-    def before_read(self, tape: Tape, operands: Sequence[Tensor] | None, reason: str) -> None:
-        """Before PyTorch runs a call on the values of those. None stands for any tensor."""
-
-    def before_backward(self) -> None:
-        """Before the user's own backward pass."""
-
-    def before_split(self, cause: Error) -> None:
-        """Before matrix work is cut off from the rest."""
-
-    def earlier_gradient(self, parameter: Tensor) -> Tensor | None:
-        """What earlier calls have added up for a parameter, outside its `.grad`."""
-        return None
 
 
 class Recorder(TorchFunctionMode):
@@ -74,8 +54,9 @@ class Recorder(TorchFunctionMode):
         self.tree, self.catalog, self.pieces, self.listener = tree, catalog, pieces, listener
         self._device_type = catalog.device.type
         self.is_calling = self.is_suspended = False
-        # Whether the whole call lies within a region that keeps its matrix ops in f32.
-        self.starts_pinned = False
+        # Whether a region that keeps matrix ops in f32 is open around the whole call, and around the opaque code.
+        self.starts_pinned = self.is_opaque_pinned = False
+        self._autocast_depth = _torch_private.autocast_depth()
         self.tape_count = 0
         # Whether PyTorch runs all the rest of the call.
         self.has_given_up = False
@@ -89,10 +70,10 @@ class Recorder(TorchFunctionMode):
         self.cause_of_flops: Error | None = None
         self.exposure = Exposure(catalog, tree)
         self.counter = FlopCounter() if counts_flops else None
-        self._begin_tape()
+        self.begin_tape()
 
-    def _begin_tape(self) -> None:
-        self.tape, self._aliases = Tape(self.tree.root), Aliases(self.catalog)
+    def begin_tape(self) -> None:
+        self.tape, self.aliases = Tape(self.tree.root), Aliases(self.catalog)
         self._match = Matcher(self.tree, self.catalog, self.tape)
         self.packings = packed.Packings(self)
         self.tape_count += 1
@@ -184,7 +165,8 @@ class Recorder(TorchFunctionMode):
         self.listener.before_write(None)
         self.note_cause(reason)
         self.note_touched_model()
-        is_users = _torch_private.is_within_autocast() and torch.is_autocast_enabled(self._device_type)
+        self.is_opaque_pinned = not torch.is_autocast_enabled(self._device_type)
+        is_users = _torch_private.autocast_depth() > self._autocast_depth and not self.is_opaque_pinned
         with self.suspended(), autocast_flag(self._device_type, is_users), self.counting(reason):
             yield
 
@@ -224,9 +206,9 @@ class Recorder(TorchFunctionMode):
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized or tensor.is_meta:
             reason = f"ampc needs dense tensors with data, and this one is {tensor.layout} on {tensor.device}"
             raise UnrecordableError(reason)
-        if self._aliases.is_outdated(tensor):
+        if self.aliases.is_outdated(tensor):
             raise UnrecordableError("two tensors share memory, and one of them is written")
-        self._aliases.note_loose(tensor)
+        self.aliases.note_loose(tensor)
 
     def record(self, function: Function, args: Any, options: Options, effect: Effect | None = None) -> Any:
         """`effect` is for a call that cannot be probed."""
@@ -286,7 +268,7 @@ class Recorder(TorchFunctionMode):
             base = tape.bases[node.operands[index]]
             if base in tape.externals and base not in tape.written:
                 tape.written.append(base)
-                self._aliases.note_write(tape.externals[base])
+                self.aliases.note_write(tape.externals[base])
         if tape.packed and effect is None:
             packed.carry_marks(tape, node)
         return tape.append(node, found, numbers, tensors)
@@ -308,7 +290,7 @@ class Recorder(TorchFunctionMode):
                 continue
             if base in tape.guarded:
                 return Refusal(_NUMPYS)
-            if base not in tape.written and not self._aliases.may_write(target):
+            if base not in tape.written and not self.aliases.may_write(target):
                 return Refusal("a write to a parameter, or to a tensor that shares memory with another")
             # A compiled write would count as a new version of what an earlier op has saved.
             if node.operands[index] in node.data_aliases and (self.cause or target.requires_grad or target in READERS):
@@ -332,66 +314,7 @@ class Recorder(TorchFunctionMode):
 
     # Running in PyTorch
 
-    def _make_real(self, operands: Sequence[Tensor], targets: Sequence[Tensor]) -> bool:
-        """Gives the operands their values and leaves the tape pending, if that is light work with no gradient."""
-        tape = self.tape
-        slots = [slot for slot in map(tape.slot_of, operands) if slot is not None]
-        bases = {tape.bases[slot] for slot in slots}
-        if not bases.isdisjoint(tape.written) or not tape.packed.keys().isdisjoint(slots):
-            return False
-        real = [x for x in operands if type(x) is not Placeholder and x.layout == torch.strided]
-        if any(map(self._aliases.is_outdated, real)):
-            return False
-        written = [tape.externals.get(tape.bases[slot]) for slot in map(tape.slot_of, targets) if slot is not None]
-        written += [x for x in targets if type(x) is not Placeholder and x.layout == torch.strided]
-        storages = {storage_of(x) for x in written if x is not None}
-        doomed = [
-            slot
-            for slot, x in (tape.externals.items() if storages else ())
-            if storage_of(x) in storages and any(y is x or (y is not None and share_memory(x, y)) for y in written)
-        ]
-        if any(id(tape.externals[s]) in self.catalog.metas or tape.metas[s].requires_grad for s in doomed):
-            return False
-        if any(overwrites.is_saved(tape, slot) for slot in doomed):
-            return False
-        bases.update(doomed)
-        pending = len(real) < len(operands) or doomed
-        live = {slot: x for slot, x in tape.live().items() if tape.bases[slot] in bases} if pending else {}
-        if live:
-            if any(tape.metas[slot].requires_grad for slot in live) or not tape.is_light(list(live)):
-                return False
-            tape.evaluate(list(live), live)
-        for slot in doomed:
-            tape.snapshot(slot)
-        return True
-
-    def run_in_pytorch(self, function: Function, args: Any, options: Options, reason: str) -> Any:
-        if function in functions.TAKING_A_TEMPLATE and args and type(args[0]) is Placeholder:
-            meta = meta_of(args[0])
-            args = meta.blank() if function.__name__.startswith("new_") else meta.empty(), *args[1:]
-        operands, targets = tensors_within((args, options)), functions.write_targets(function, args, options)
-        self.listener.before_read(self.tape, operands, reason)
-        with autocast_flag(self._device_type, False):
-            if not self.tape.nodes:
-                self._begin_tape()
-            elif not self._make_real(operands, targets):
-                self.cut(reason)
-            args, options = map_tensors(held_value, (tuple(args), options))
-            if targets := [x for x in map(held_value, targets) if x.layout == torch.strided]:
-                self._before_write(targets)
-                if function in functions.EXPOSING:
-                    self.exposure.note_handed_out(targets)
-            with self.counting(reason):
-                result = functions.call_in_pytorch(function, args, options)
-        if any(x.grad_fn is not None for x in tensors_within(result)) and torch.is_grad_enabled():
-            self.note_cause(reason)
-        return result
-
-    def _before_write(self, targets: Sequence[Tensor]) -> None:
-        if any(storage_of(tensor) in self.catalog.storages for tensor in targets):
-            self.note_touched_model()
-        self.listener.before_write(targets)
-        READERS.spare(targets)
+    run_in_pytorch = fallback.run_in_pytorch
 
     def cut(self, reason: str, compiles: bool = True) -> None:
         tape = self.tape
@@ -405,7 +328,7 @@ class Recorder(TorchFunctionMode):
         """Runs the tape. The values have the `wanted` slots."""
         tape, values, reason = self.tape, None, None
         if not tape.nodes:
-            self._begin_tape()
+            self.begin_tape()
             return tape.externals
         # What `Packings` holds would count as kept.
         self.packings = None  # type: ignore[assignment]
@@ -424,5 +347,5 @@ class Recorder(TorchFunctionMode):
                 READERS.spare(tape.externals[slot] for slot in tape.written)
                 with self.counting(reason):
                     values = tape.run(range(len(tape.nodes)), tape.inputs(), tape.live())
-        self._begin_tape()
+        self.begin_tape()
         return values

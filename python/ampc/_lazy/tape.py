@@ -142,7 +142,8 @@ class Tape:
         for spare in spares:
             spare.ampc_tape = self
         self._lenders.append(node)
-        return container(spares) if container else spares[0]
+        # A tuple of a tuple is that very one, and Python could keep it unnoticed.
+        return container([*spares]) if container else spares[0]
 
     @property
     def has_matrix_op(self) -> bool:

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import re
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -34,6 +35,11 @@ def _convolve(*args: Any) -> Any:
     return torch.convolution(*args[:9])
 
 
+def _tensor(data: Any, code: int | None, device: Any, requires_grad: bool) -> Tensor:
+    dtype = None if code is None else torch.ops.aten.empty([0], dtype=code).dtype
+    return torch.tensor(data, dtype=dtype, device=device, requires_grad=requires_grad)
+
+
 _ATTRIBUTES = "device", "is_cuda", "is_cpu", "is_nested", "is_sparse", "is_quantized", "requires_grad", "data"
 # Through `torch.ops`, these would need the values of their tensors, or they are no ops at all.
 _ANY_OPERANDS: dict[str, Callable[..., Any]] = {
@@ -58,6 +64,7 @@ _ANY_OPERANDS: dict[str, Callable[..., Any]] = {
     "aten::numel": Tensor.numel,
     "aten::size": lambda x, *dim: x.size(*dim) if dim else list(x.shape),
     "aten::_convolution": _convolve,
+    "aten::tensor": _tensor,
 }
 # `torch.ops` would work on a copy of the list or the dict.
 _ON_CONTAINERS: dict[str, Callable[..., Any]] = {
@@ -71,8 +78,13 @@ _ON_CONTAINERS: dict[str, Callable[..., Any]] = {
     "aten::reverse": list.reverse,
     "aten::slice": lambda items, *bounds: items[slice(*bounds)],
     "aten::list": list,
+    "aten::items": lambda table: list(table.items()),
+    "aten::keys": list,
+    "aten::values": lambda table: list(table.values()),
 }
 _CONTAINERS = "ListType", "DictType"
+# A type in a schema that `torch.ops` cannot convert from Python.
+_GENERIC = re.compile(r"(?<![:.])\b(t\d?|tVal|Any\w*|__torch__)\b")
 
 
 def _op(node: Any) -> Callable[..., Any]:
@@ -87,7 +99,11 @@ def _op(node: Any) -> Callable[..., Any]:
     if kind in _ON_CONTAINERS and inputs[0].type().kind() in _CONTAINERS:
         return _ON_CONTAINERS[kind]
     op, arguments = script_op_of(node)
-    if op is None or any(each.is_write and each.type.kind() != "TensorType" for each in arguments):
+    if (
+        op is None
+        or _GENERIC.search(node.schema())
+        or any(each.is_write and each.type.kind() != "TensorType" for each in arguments)
+    ):
         raise _UnsupportedError
     names = [each.name for each in arguments if each.kwarg_only]
     count = len(inputs) - len(names)

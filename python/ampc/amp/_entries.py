@@ -4,7 +4,10 @@ They are attributes of the instance, so its class, its `state_dict` and all othe
 pickles leave them out.
 """
 
+import contextlib
+import copy
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from types import FunctionType, MethodType
 from typing import Any
@@ -16,6 +19,7 @@ from ampc._torch_private import CALL, REPLICATE, is_exported_to_torchscript
 
 # Given the module, the name of its method, and the arguments.
 Serve = Callable[[nn.Module, str, tuple[Any, ...], dict[str, Any]], Any]
+_MODULE_CALL = nn.Module.__call__.__code__
 
 
 class _Entry:
@@ -33,6 +37,11 @@ class _Entry:
     def __call__(self, module: nn.Module, /, *args: Any, **options: Any) -> Any:
         if torch.compiler.is_compiling():
             return getattr(type(module), self._name)(module, *args, **options)
+        caller = sys._getframe(1)
+        if caller.f_code is _MODULE_CALL and (called := caller.f_locals["self"]) is not module:
+            # Another module has taken over this one's `__dict__`.
+            remove_entries(called)
+            return called(*args, **options)
         return self._serve(module, self._name, args, options)
 
 
@@ -40,10 +49,24 @@ def _is_ours(value: object) -> bool:
     return type(value) is MethodType and type(value.__func__) is _Entry
 
 
-def _state_without_entries(module: nn.Module, *_: object) -> Any:
-    held = {name: value for name, value in vars(module).items() if _is_ours(value)}
-    state = type(module).__getstate__(module)
-    return {name: x for name, x in state.items() if name not in held} if isinstance(state, dict) else state
+@contextlib.contextmanager
+def _without_entries(module: nn.Module) -> Iterator[None]:
+    """Many modules copy their `__dict__` themselves, so no `__getstate__` could leave the entries out."""
+    entries = remove_entries(module)
+    try:
+        yield
+    finally:
+        vars(module).update(entries)
+
+
+def _reduce(module: nn.Module, _: str, args: tuple[Any, ...], __: object) -> Any:
+    with _without_entries(module):
+        return module.__reduce_ex__(*args)
+
+
+def _copy(module: nn.Module, _: str, args: tuple[Any, ...], __: object) -> Any:
+    with _without_entries(module):
+        return copy.deepcopy(module, *args)
 
 
 def _replicate(module: nn.Module, *_: object) -> nn.Module:
@@ -62,9 +85,8 @@ def _methods(kind: type) -> Iterator[str]:
             yield from () if is_resumed else (name,)
 
 
-def remove_entries(module: nn.Module) -> None:
-    for name in [name for name, value in vars(module).items() if _is_ours(value)]:
-        del vars(module)[name]
+def remove_entries(module: nn.Module) -> dict[str, Any]:
+    return {name: vars(module).pop(name) for name, value in list(vars(module).items()) if _is_ours(value)}
 
 
 def has_entries(module: nn.Module) -> bool:
@@ -77,6 +99,6 @@ def add_entries(module: nn.Module, serve: Serve) -> None:
     entries = {CALL: _Entry(serve, kind, CALL), REPLICATE: _Entry(_replicate, kind, REPLICATE)}
     if not isinstance(module, torch.jit.ScriptModule):
         entries |= {name: _Entry(serve, kind, name) for name in _methods(kind) if name not in table}
-        entries["__getstate__"] = _Entry(_state_without_entries, kind, "__getstate__")
+    entries["__reduce_ex__"], entries["__deepcopy__"] = (_Entry(x, kind, "__reduce_ex__") for x in (_reduce, _copy))
     # `dir` would list such a method twice, and TorchScript would refuse to define it again.
     table.update({name: MethodType(x, module) for name, x in entries.items() if not is_exported_to_torchscript(x)})
