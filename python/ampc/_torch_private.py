@@ -310,6 +310,11 @@ CHECKPOINT_CALLS = frozenset({"tag_activation_checkpoint", "wrap_activation_chec
 CUSTOM_FUNCTION_CALL = "autograd_function_apply"
 
 
+def is_module_state(placeholder: torch.fx.Node) -> bool:
+    """Whether that input of Dynamo's graph is a parameter or a buffer."""
+    return "_dynamo_static_input_type" in placeholder.meta.get("tensor_dict", ())
+
+
 def is_numpy_call(target: object) -> bool:
     """Dynamo turns NumPy's arrays and numbers into tensors, and wraps each call on them."""
     from torch._dynamo import utils

@@ -514,6 +514,25 @@ def test_a_function_that_makes_dynamo_crash_runs_in_python():
     assert compiled_share(compiled(model), x) == 1
 
 
+def test_a_function_that_pads_its_examples_runs_in_python():
+    model = mlp("cpu")
+
+    def collate(examples):
+        return model(nn.utils.rnn.pad_sequence(examples))
+
+    examples = [torch.randn(1 + index % 20, 7) for index in range(70)]
+    with pytest.warns(ampc.FallbackWarning, match="this function runs in Python, since it reads many tensors"):
+        torch.testing.assert_close(compiled(collate)(examples), collate(examples))
+    assert compiled_share(compiled(collate), examples[3:]) == 1
+
+
+def test_many_weights_and_buffers_are_no_ragged_batch(runs):  # noqa: F811
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(n, n + 1), nn.BatchNorm1d(n + 1)) for n in range(2, 36))).eval()
+    with torch.no_grad():
+        compiled(model)(torch.randn(3, 2))
+    assert len(runs) == 1
+
+
 class Decoder(nn.Module):
     def __init__(self):
         super().__init__()

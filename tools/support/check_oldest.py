@@ -14,7 +14,7 @@ ROOT = Path(__file__).resolve().parents[2]
 # The tests that lean most on PyTorch's private interfaces.
 TOPICS = (
     "step python pieces repeats accumulation errors layers optimizers recurrent resume shapes "
-    "torch_compile amp distributed distributed_loops"
+    "torch_compile compile_contract amp distributed distributed_loops"
 )
 
 

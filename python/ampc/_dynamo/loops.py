@@ -1,10 +1,12 @@
-"""Stops Dynamo from unrolling a loop whose length keeps changing, such as a decoder's over its frames.
+"""Stops Dynamo from unrolling a loop whose length keeps changing, such as a decoder's over its frames, or one
+over the examples of a ragged batch.
 
 The function that holds the loop is left to Python. What it calls is then compiled once, whatever the length.
 """
 
 import contextlib
 import functools
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from types import CodeType
@@ -20,6 +22,10 @@ from ampc._switches import CountedSwitch
 
 # A loop over the batch has a second length in the last batch of an epoch, and is still worth unrolling.
 _MOST_LENGTHS = 2
+# A graph beyond so many inputs and shapes pads a batch from its examples' own tensors. Dynamo would give each size a
+# symbol when the next batch comes, and take minutes over them. With no matrix op and no gradient there is less to lose.
+_MOST_INPUTS_AND_SHAPES, _MOST_WITHOUT_WORK = (64, 16), (7, 2)
+_MATRIX_CALL = re.compile(r"mm$|matmul|linear|conv|einsum|tensordot|attention|recurrent|_cell")
 
 
 class _Site(NamedTuple):
@@ -75,12 +81,29 @@ def _restless_sites(code: CodeType, graph: Graph) -> dict[_Site, int]:
     }
 
 
+def _collates(graph: Graph) -> bool:
+    inputs = (node for node in graph.find_nodes(op="placeholder") if not _torch_private.is_module_state(node))
+    shapes = [tuple(map(nodes.hint, tensor.shape)) for node in inputs for tensor in nodes.tensors(node)]
+    calls = (nodes.name(node) for node in graph.nodes if node.op != "placeholder")
+    has_work = any(map(nodes.requires_grad, graph.nodes)) or any(map(_MATRIX_CALL.search, calls))
+    most_inputs, most_shapes = _MOST_INPUTS_AND_SHAPES if has_work else _MOST_WITHOUT_WORK
+    return len(shapes) > most_inputs and len(set(shapes)) > most_shapes
+
+
 def stop_if_restless(frame: _torch_private.TracedFrame) -> None:
     """Call this from the back end. It does not return if Dynamo is to skip the function that it has just traced."""
-    if frame.is_fullgraph or not (restless := _restless_sites(frame.code, frame.graph)):
+    if frame.is_fullgraph:
+        return
+    if restless := _restless_sites(frame.code, frame.graph):
+        for site, count in restless.items():
+            _given_up.update((_Site(site.op, site.stack[depth:]), count) for depth in range(len(site.stack)))
+        subject, reason = "the loop around this line", "its length keeps changing"
+        places = nodes.users_places(list(next(iter(restless)).stack))
+    elif _collates(frame.graph):
+        subject, reason = "this function", "it reads many tensors of different shapes"
+        places = nodes.users_places([(frame.code.co_filename, frame.code.co_firstlineno)])
+    else:
         return
     _skipped.append(frame.code)
-    for site, count in restless.items():
-        _given_up.update((_Site(site.op, site.stack[depth:]), count) for depth in range(len(site.stack)))
-    report.python_loop(nodes.users_places(list(next(iter(restless)).stack)))
-    _torch_private.skip_frame("the length of a loop keeps changing")
+    report.left_to_python(subject, reason, places)
+    _torch_private.skip_frame(reason)

@@ -34,9 +34,8 @@ def fallback(subject: str, reason: str, places: list[Place]) -> None:
     _warn(subject, f"{subject} runs in PyTorch: {reason}", places)
 
 
-def python_loop(places: list[Place]) -> None:
-    text = "the loop around this line runs in Python, since its length keeps changing. What it calls is still compiled"
-    _warn("loop", text, places)
+def left_to_python(subject: str, reason: str, places: list[Place]) -> None:
+    _warn(subject, f"{subject} runs in Python, since {reason}. What it calls is still compiled", places)
 
 
 def graph_break(cause: Any) -> None:
