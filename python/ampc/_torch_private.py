@@ -131,7 +131,7 @@ def has_saved_tensors_hooks() -> bool:
 
 def next_node_number() -> int:
     """Autograd numbers its nodes in the order in which a thread makes them."""
-    return torch.autograd._get_sequence_nr()
+    return torch._C._autograd._get_sequence_nr()
 
 
 def running_node_number() -> int | None:
@@ -290,7 +290,7 @@ def mark_step_as_tracked(step: Callable[..., Any]) -> None:
 # What Dynamo's graphs call
 
 # How Dynamo spells `x.data`. No function mode sees it.
-get_data: Callable[[Tensor], Tensor] = torch._C._autograd._get_data_attr
+get_data: Callable[[Tensor], Tensor] = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
 log_api_usage: Callable[[str], None] = torch._C._log_api_usage_once
 # With these a graph enters and leaves `autocast`, `no_grad` and `inference_mode`.
 MODE_SWITCHES = frozenset(
@@ -343,11 +343,9 @@ is_dynamo_watching: Callable[[], object] = torch._C._dynamo.eval_frame.get_eval_
 
 def set_skipped(code: CodeType, is_skipped: bool) -> None:
     """Dynamo does not compile a function that is skipped, but still what that calls."""
-    from torch._dynamo.eval_frame import set_code_exec_strategy
-    from torch._dynamo.types import FrameAction, FrameExecStrategy
-
-    action = FrameAction.SKIP if is_skipped else FrameAction.DEFAULT
-    set_code_exec_strategy(code, FrameExecStrategy(action, FrameAction.DEFAULT))
+    frames: Any = torch._C._dynamo.eval_frame
+    action = frames._FrameAction.SKIP if is_skipped else frames._FrameAction.DEFAULT
+    frames.set_code_exec_strategy(code, frames._FrameExecStrategy(action, frames._FrameAction.DEFAULT))
 
 
 @dataclass(frozen=True)

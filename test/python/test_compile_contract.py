@@ -352,11 +352,9 @@ def test_a_gradient_whose_elements_are_not_in_its_memory(head, device):
     ours = compiled(model)
     gradients(model, ours(x).sum())
     found = gradients(model, head(ours(x)).sum())
-    expected = gradients(model, head(model(x).clone()).sum()) if head is torch.sgn else None
-    if expected is None:
-        y = model(x)
-        (arriving,) = torch.autograd.grad(head(y).sum(), y)
-        expected = gradients(model, (y * arriving.to_dense()).sum())
+    y = model(x)
+    (arriving,) = torch.autograd.grad(head(y).sum(), y)
+    expected = gradients(model, (y * arriving.to_dense().clone()).sum())
     torch.testing.assert_close(found, expected)
 
 
@@ -400,6 +398,15 @@ SPELLINGS = {
 def test_numpys_numbers_and_data_stay_in_one_piece(name, runs):  # noqa: F811
     assert_as_eager(Function(SPELLINGS[name]), sine, [torch.randn(9, 7)])
     assert len(runs) == 1
+
+
+def test_a_write_through_data_between_two_passes(runs):  # noqa: F811
+    def clipped(model, y):
+        model.second.weight.data.clamp_(-0.2, 0.2)
+        return model.second(y.tanh())
+
+    assert_as_eager(Function(clipped), lambda model, x: sine(model, x) + sine(model, x * 2), [torch.randn(9, 7)])
+    assert runs
 
 
 class Windows(nn.Module):

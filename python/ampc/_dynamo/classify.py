@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from ampc._dynamo import nodes, report, scalars
-from ampc._dynamo.normalize import Normalized, mode
+from ampc._dynamo.normalize import Normalized, data, mode
 from ampc._dynamo.options import SIXTEEN_BITS, Options
 from ampc._dynamo.probe import Findings, Prober
 from ampc._torch_private import CUSTOM_FUNCTION_CALL, tree_leaves, version_of
@@ -70,6 +70,8 @@ class _Classifier:
         for node in filter(_changes_metadata, self._graph.nodes):
             self._reshaped |= nodes.storages(node.all_input_nodes[0])
             report.fallback(_subject(node), "it changes what a tensor is, in place", nodes.places(node))
+        # A write through `x.data` leaves the version of `x` alone, which a piece's write to its input would not.
+        self._unversioned = set().union(*(nodes.storages(node) for node in self._graph.nodes if node.target is data))
         self._observed = {node.all_input_nodes[0] for node in self._graph.nodes if nodes.name(node) in _OBSERVERS}
 
     def _eager(self, node: Node, reason: str | None = None) -> Role:
@@ -151,6 +153,8 @@ class _Classifier:
         if findings.refusal is not None:
             report.fallback(_subject(node), findings.refusal, nodes.places(node))
             return Role(Kind.EAGER if results or writes else Kind.FENCE, writes)
+        if writes & self._unversioned:
+            return Role(Kind.EAGER, writes)
         if results and not writes and nodes.storages(node) <= set().union(*map(nodes.storages, operands)):
             return Role(Kind.EAGER if node in self._observed else Kind.DERIVED)
         return Role(Kind.COMPILED, writes, findings.multiplies_matrices, self._dtype(node, findings), findings.narrows)

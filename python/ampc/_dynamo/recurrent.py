@@ -99,7 +99,7 @@ def recurrent_layers(name: str, x: Tensor, *arguments: Any) -> Any:
     if not isinstance(x, FakeTensor):
         return getattr(NATIVE_FUNCTIONS, name)(x, *arguments)
     results = RECURRENT[name](x, *arguments)
-    return _cast(results, _result_types(name, x, *arguments[:2], is_packed=False))
+    return _cast(results, _result_types(name, x, arguments[0], arguments[1], is_packed=False))
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
