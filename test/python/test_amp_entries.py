@@ -127,7 +127,7 @@ def test_the_loop_may_be_a_method():
     amp.initialize([], enabled=False)
     twin.fit(torch.optim.SGD(twin.parameters(), 0.01), batches)
     model, optimizer = amp.initialize(model, torch.optim.SGD(model.parameters(), 0.01), loss_scale=64)
-    model.fit(optimizer, batches)
+    model.fit(optimizer, [batches[0], batches[0] / 0, *batches[1:]])
     assert 0 < relative_error(model.state_dict(), twin.state_dict()) < 1e-3
 
 

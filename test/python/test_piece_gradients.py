@@ -114,11 +114,15 @@ def forward_mode(model, x):
         return forward_ad.unpack_dual(model(forward_ad.make_dual(x, torch.ones_like(x)))[1]).tangent
 
 
+def jacobian(model, x):
+    return torch.autograd.functional.jacobian(lambda x: model(x)[1], x, vectorize=True)
+
+
 def per_sample(model, x):
     return torch.func.vmap(torch.func.grad(lambda row: model(row)[1].sum()))(x)
 
 
-@pytest.mark.parametrize("use", [separate_losses, storageless_zero, forward_mode, per_sample])
+@pytest.mark.parametrize("use", [separate_losses, storageless_zero, forward_mode, jacobian, per_sample])
 def test_other_kinds_of_derivatives(use, device):
     model, x = Heads().to(device), torch.randn(3, 4, device=device)
     twin = copy.deepcopy(model)

@@ -228,3 +228,15 @@ def test_a_change_behind_super(change, monkeypatch):
             return losses, step(x).loss
 
     assert_loops_agree(loop)
+
+
+def test_a_list_within_a_parameter_list():
+    def loop(make_step):
+        model, x = nn.Linear(4, 4), torch.randn(3, 4)
+        model.gains = nn.ParameterList([[1.0]])
+        step = make_step(lambda model, x: model(x * model.gains[0][0]).square().mean(), model)
+        losses = [step(x).loss for _ in range(5)]
+        model.gains[0][0] = 3.0
+        return losses, step(x).loss
+
+    assert_loops_agree(loop)

@@ -91,10 +91,14 @@ class Replica:
         return [next(found) if x is not None and x.requires_grad else None for x in sources]
 
 
+# Gives the running backward pass its replica, if it needs one, given some of its gradients.
+_Replicator = Callable[[Sequence[Tensor | None]], Replica | None]
+
+
 class _Link(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, replica: Callable[[], Replica | None], slots: tuple[int, list[int]], output: Tensor, *handles: Tensor
+        ctx: Any, replica: _Replicator, slots: tuple[int, list[int]], output: Tensor, *handles: Tensor
     ) -> Tensor:
         ctx.replica, ctx.slots, ctx.handles = replica, slots, handles
         ctx.set_materialize_grads(False)
@@ -103,7 +107,7 @@ class _Link(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
         slot, sources = ctx.slots
-        if gradient is None or (replica := ctx.replica()) is None:
+        if gradient is None or (replica := ctx.replica([gradient])) is None:
             return None, None, gradient, *[None] * len(sources)
         return None, None, gradient, *replica.differentiate({slot: gradient}, list(map(replica.gates.get, sources)))
 
@@ -124,7 +128,7 @@ class Links:
             self._watched.append((weakref.ref(tensor), _torch_private.hook_table(tensor)))
         return handle
 
-    def attach(self, slot: int, output: Tensor, values: Values, replica: Callable[[], Replica | None]) -> Tensor:
+    def attach(self, slot: int, output: Tensor, values: Values, replica: _Replicator) -> Tensor:
         """`values` has the output's sources."""
         sources = [source for source in self.dependencies.sources[slot] if values[source].requires_grad]
         if not sources or not output.requires_grad:

@@ -145,14 +145,15 @@ class Piece:
             replica.values[slot].data.copy_(tensor)
         return replica
 
-    def replica(self) -> Replica | None:
+    def replica(self, gradients: Gradients) -> Replica | None:
         """That of the running backward pass, if it needs more than the compiled one gives."""
         if not vars(self):
             raise RuntimeError(_FREED)
         replicas, current = self._replicas, _torch_private.current_backward_pass()
         if current not in replicas:
             overwritten = self._overwritten()
-            is_needed = overwritten or torch.is_grad_enabled() or self.links.are_watched()
+            is_batched = any(x is not None and _torch_private.is_batched(x) for x in gradients)
+            is_needed = overwritten or is_batched or torch.is_grad_enabled() or self.links.are_watched()
             replicas[current] = self._replicate(overwritten) if is_needed else None
             _torch_private.after_backward_pass(lambda: replicas.pop(current))
         return replicas[current]
@@ -160,7 +161,7 @@ class Piece:
     def backward(self, gradients: Gradients) -> Gradients:
         if all(gradient is None for gradient in gradients):
             return ()
-        replica, kept, call = self.replica(), self._kept, self.call
+        replica, kept, call = self.replica(gradients), self._kept, self.call
         given = {slot: g for slot, g in zip(self._results, gradients, strict=True) if g is not None}
         try:
             if replica is None:

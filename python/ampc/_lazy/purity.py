@@ -90,10 +90,15 @@ class Guards:
 
     def _admit_module(self, module: nn.Module) -> None:
         members = {*map(id, _torch_private.module_members(module))}
+
+        def is_item(name: str) -> bool:
+            """These containers keep what is no tensor under its index or key, which no code need spell."""
+            return isinstance(module, nn.ParameterList | nn.ParameterDict) and not name.startswith("_")
+
         for name, value in vars(module).items():
             if isinstance(value, dict) and not value and id(value) not in members:
                 self._hooks.append(value)
-            elif name in self._names or (name in self._layer_names and id(value) not in members):
+            elif name in self._names or is_item(name) or (name in self._layer_names and id(value) not in members):
                 self._admit(value)
         for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
             if not self._names.isdisjoint(vars(tensor)):

@@ -88,6 +88,8 @@ class Guard:
     def _step(self, *args: Any, **options: Any) -> Any:
         _torch_private.note_optimizer_stepped(self._optimizer)
         self._report_fused()
+        for model in list(STATE.models):
+            model.end_forward_pass()
         closure = options.pop("closure", None)
         if len(args) == 1 and (args[0] is None or callable(args[0])):
             closure, args = args[0], ()

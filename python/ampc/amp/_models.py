@@ -39,8 +39,9 @@ def _unwrapped(model: nn.Module) -> nn.Module:
 
 
 class _Call(threading.local):
-    # What ends with the outermost call, until a module's forward pass has begun within it.
-    awaiting_forward: contextlib.ExitStack | None = None
+    # What ends with the outermost call, and whether that holds the watch over the running statistics.
+    stack: contextlib.ExitStack | None = None
+    is_watching = False
 
 
 class ServedModel:
@@ -59,6 +60,12 @@ class ServedModel:
         for module in self._modules.values():
             remove_entries(module)
 
+    def end_forward_pass(self) -> None:
+        """Before an update that one of the model's own methods makes."""
+        if self._call.stack is not None:
+            self._call.stack.close()
+            self._call.is_watching = False
+
     def _with_casts(self, method: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **options: Any) -> Any:
             args, options = cast((args, options), torch.float32)
@@ -72,9 +79,9 @@ class ServedModel:
             return method(*args, **options)
         if recorder is None:
             return self._record(module, name, args, options)
-        if (stack := self._call.awaiting_forward) and name in (CALL, "forward"):
+        if (stack := self._call.stack) and not self._call.is_watching and name in (CALL, "forward"):
             # What another method writes to running statistics, as in loading them, must never be undone.
-            self._call.awaiting_forward = None
+            self._call.is_watching = True
             with recorder.suspended():
                 stack.enter_context(self._state.buffers.watching(self._model))
         return (self._with_casts(method) if name == "forward" and module is self._model else method)(*args, **options)
@@ -83,14 +90,15 @@ class ServedModel:
         wrapper = _torch_private.running_data_parallel()
         if self._state.ranks is None and wrapper is not None:
             self._state.ranks = Ranks(wrapper.process_group)
-        outer, is_own = self._call.awaiting_forward, id(module) in self._modules
+        call, is_own = self._call, id(module) in self._modules
+        outer = call.stack, call.is_watching
 
         def enter(*args: Any, **options: Any) -> Any:
             return self._serve(module, name, args, options)
 
         with contextlib.ExitStack() as stack:
-            self._call.awaiting_forward = stack if is_own else None
+            call.stack, call.is_watching = stack if is_own else None, False
             try:
                 return self.forward(enter, args, options, None if is_own else module)
             finally:
-                self._call.awaiting_forward = outer
+                call.stack, call.is_watching = outer
