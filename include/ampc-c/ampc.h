@@ -17,7 +17,7 @@ extern "C" {
 #define AMPC_API __attribute__((visibility("default")))
 
 /* Rises when functions are added. Existing ones never change. */
-#define AMPC_API_VERSION 5
+#define AMPC_API_VERSION 6
 AMPC_API uint32_t ampc_api_version(void);
 
 /* Errors */
@@ -151,6 +151,10 @@ AMPC_API ampc_error *ampc_trainer_load(ampc_trainer *trainer,
                                        const ampc_program *program);
 AMPC_API void ampc_trainer_unload(ampc_trainer *trainer,
                                   const ampc_program *program);
+
+/* Says why a load or a step took a slower path, or gives NULL beyond the last
+ * such reason. Each is listed once, and lasts as long as the trainer. */
+AMPC_API const char *ampc_trainer_fallback(ampc_trainer *trainer, size_t index);
 
 /* Copy a whole named state from or to host memory, after all queued work. */
 AMPC_API ampc_error *ampc_trainer_write(ampc_trainer *trainer, const char *name,

@@ -378,6 +378,10 @@ ampc_trainer_backward(ampc_trainer *trainer, const ampc_program *program,
   });
 }
 
+const char *ampc_trainer_fallback(ampc_trainer *trainer, size_t index) {
+  return trainer ? trainer->fallbacks().at(index) : nullptr;
+}
+
 ampc_error *ampc_trainer_symptom(ampc_trainer *trainer, ampc_symptom *symptom) {
   return guarded([&] {
     *required(symptom, "symptom") =

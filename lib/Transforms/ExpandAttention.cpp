@@ -70,9 +70,14 @@ static bool suitsCudnn(AttentionOp op, StringRef target) {
   ArrayRef<int64_t> query = shapeOf(op.getQuery());
   ArrayRef<int64_t> value = shapeOf(op.getValue());
   // The limits of the backward pass, which are the tighter ones.
-  int64_t widest = target == "sm_80" ? 128 : 256;
-  auto fits = [&](int64_t width) { return width % 8 == 0 && width <= widest; };
-  return query[1] > 1 && value[1] > 1 && fits(query[3]) && fits(value[3]);
+  auto fits = [](int64_t width) { return width % 8 == 0 && width <= 128; };
+  // cuDNN builds other wide heads too, but neither PyTorch nor Transformer
+  // Engine trusts those.
+  bool isKnownWide =
+      target != "sm_80" && ((query[3] == 192 && value[3] == 128) ||
+                            (query[3] == 256 && value[3] == 256));
+  return query[1] > 1 && value[1] > 1 &&
+         ((fits(query[3]) && fits(value[3])) || isKnownWide);
 }
 
 namespace {

@@ -161,6 +161,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "ampc_trainer_plan_backward": (_FALLIBLE, c_void_p, c_void_p, POINTER(c_int32), c_size_t, POINTER(BackwardPlan)),
     "ampc_trainer_forward": (_FALLIBLE, *_STEP, *_SAVED),
     "ampc_trainer_backward": (_FALLIBLE, c_void_p, c_void_p, POINTER(CTensor), *_TENSORS, *_TENSORS, *_SAVED),
+    "ampc_trainer_fallback": (c_char_p, c_void_p, c_size_t),
     "ampc_trainer_symptom": (_FALLIBLE, c_void_p, POINTER(c_int)),
     "ampc_trainer_diagnose": (_FALLIBLE, *_REPLAY, POINTER(POINTER(CFinding)), POINTER(c_size_t)),
     "ampc_trainer_excuse_scale": (_FALLIBLE, c_void_p),

@@ -9,6 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ampc._capture.random import RANDOM_OPS
 from ampc._errors import error_at_user_line
 from ampc._runtime import random_uniform
+from ampc._switches import WITHOUT_CUDNN
 from ampc._torch_private import TorchDispatchMode
 
 
@@ -35,5 +36,5 @@ class _SameRandomNumbers(TorchDispatchMode):
 def same_random_numbers(seed: int, counter: int, streams: Sequence[int]) -> Iterator[None]:
     """Each random op in turn gets the numbers of the next stream. Attention can be differentiated twice."""
     # The fused attention kernels draw their dropout masks out of reach.
-    with sdpa_kernel(SDPBackend.MATH), _SameRandomNumbers(seed, counter, streams):
+    with sdpa_kernel(SDPBackend.MATH), WITHOUT_CUDNN, _SameRandomNumbers(seed, counter, streams):
         yield

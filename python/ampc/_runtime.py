@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import json
 import os
+import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ampc import _backend
-from ampc._errors import Error
+from ampc._errors import Error, FallbackWarning, user_line
 from ampc._library import (
     DTYPES,
     CBatch,
@@ -208,6 +209,7 @@ class Trainer:
         self.handle = ctypes.c_void_p()
         library().ampc_trainer_create(backend.name.encode(), self.handle)
         self.programs: set[Program] = set()
+        self._fallbacks_reported = 0
         # The latest step's inputs, which the device or a diagnosis may still read.
         self.batch: list[Tensor] = []
         # Not at exit, when the driver may be gone and the pool could no longer be called.
@@ -248,6 +250,12 @@ class Trainer:
                 self._pool.explain(error)
             raise
         self.programs.add(program)
+        self._report_fallbacks()
+
+    def _report_fallbacks(self) -> None:
+        while reason := library().ampc_trainer_fallback(self.handle, self._fallbacks_reported):
+            self._fallbacks_reported += 1
+            warnings.warn_explicit(reason.decode(), FallbackWarning, *user_line())
 
     def unload(self, program: Program) -> None:
         library().ampc_trainer_unload(self.handle, program.handle)
@@ -293,6 +301,9 @@ class Trainer:
 
         `around` is entered once the batch has been accepted.
         """
+        # Those of the step before. A warning may be raised, which must not come between an update and its results.
+        if self.is_asynchronous:
+            self._report_fallbacks()
         batch = []
         for slot, descriptor, tensor in zip(program.slots[Role.INPUT], program.inputs, inputs, strict=True):
             batch.append(usable(tensor, slot, self.device))

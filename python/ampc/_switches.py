@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
@@ -43,5 +44,17 @@ def _fast_attention_off() -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(before)
 
 
+@contextlib.contextmanager
+def _cudnn_off() -> Iterator[None]:
+    cudnn: Any = torch.backends.cudnn
+    before, cudnn.enabled = cudnn.enabled, False
+    try:
+        yield
+    finally:
+        cudnn.enabled = before
+
+
+# Its recurrent layers draw their own dropout masks, and have neither a second derivative nor a gradient in evaluation.
+WITHOUT_CUDNN = CountedSwitch(_cudnn_off)
 # In evaluation, PyTorch's transformer layers would call fused f32 kernels that have no decomposition.
 WITHOUT_FAST_ATTENTION = CountedSwitch(_fast_attention_off)

@@ -19,6 +19,13 @@ def _scratch_kernel_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _true_fp32_references():
+    """By default cuDNN rounds operands to TF32, which errs three times as much as the tests allow at O0."""
+    if torch.cuda.is_available():
+        torch.backends.cudnn.conv.fp32_precision = torch.backends.cudnn.rnn.fp32_precision = "ieee"
+
+
 @pytest.fixture
 def card(request):
     """Sends models on the CPU to the simulated card."""

@@ -45,7 +45,8 @@ class Namespace:
         self._libc.dlmopen.restype, self._libc.dlerror.restype = c_void_p, c_char_p
         self._id = c_long(-1)  # LM_ID_NEWLM
         # This gives its libc an environment of its own. The host's is freed when Python adds a variable.
-        self.load("libc.so.6").setenv(b"AMPC_SIMULATED", b"1", 1)
+        self.libc = self.load("libc.so.6")
+        self.libc.setenv(b"AMPC_SIMULATED", b"1", 1)
 
     def load(self, path):
         handle = self._libc.dlmopen(self._id, os.fsencode(path), os.RTLD_NOW)
@@ -63,6 +64,7 @@ class Card:
 
     def __init__(self, folder):
         namespace = Namespace()
+        self.libc = namespace.libc
         self.driver = namespace.load(folder / "libcuda.so.1")
         for name, (result, *arguments) in _BINDINGS.items():
             function = getattr(self.driver, name)

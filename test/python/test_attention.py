@@ -7,6 +7,9 @@ import torch
 import torch.nn.functional as F
 from support import DTYPES, Weights, assert_identical, compiled_gradients, eager_gradients, relative_error
 
+import ampc
+
+pytestmark = pytest.mark.filterwarnings("ignore:cuDNN cannot run this attention.*align")
 sdpa = F.scaled_dot_product_attention
 causal = functools.partial(sdpa, is_causal=True)
 
@@ -37,6 +40,9 @@ CASES = {
     "odd_width": (False, causal, (2, 2, 5, 12), (2, 2, 5, 12), (2, 2, 5, 12)),
     "one_query": (False, sdpa, (2, 2, 1, 8), (2, 2, 5, 8), (2, 2, 5, 8)),
     "hidden_rows": (False, padded, (2, 2, 5, 8)),
+    "widest": (True, causal, *[(1, 1, 3, 256)] * 3),
+    "wide_queries": (True, causal, (1, 1, 3, 192), (1, 1, 3, 192), (1, 1, 3, 128)),
+    "untrusted_width": (False, causal, *[(1, 1, 3, 160)] * 3),
     "misaligned": (False, misaligned, (2, 5, 97)),
 }
 
@@ -85,5 +91,6 @@ def test_levels(level, runs, card):
 @pytest.mark.parametrize(("setting", "value"), [("cudnnRefuseIn", 2), ("cudnnVersion", 91002)])
 def test_refusal(setting, value, card):
     card[setting] = value
-    check_gradients("packed", "cpu")
+    with pytest.warns(ampc.FallbackWarning, match="(?s)cuDNN cannot run this attention: .* attention=generated"):
+        check_gradients("packed", "cpu")
     assert card["cudnnRuns"] == 0

@@ -5,10 +5,12 @@ import gc
 import subprocess
 import sys
 import weakref
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import torch
+from eager_loop import assert_loops_agree
 from support import classify, make_batch, mlp, relative_error, sgd_step
 from torch import nn
 
@@ -128,7 +130,8 @@ def test_a_refused_epilogue_is_generated_instead(card):
         card["refuseEpilogues"] = is_refused
         twin = copy.deepcopy(model)
         step = sgd_step(classify, twin)
-        step(*batch)
+        with pytest.warns(ampc.FallbackWarning, match="with epilogues=false") if is_refused else nullcontext():
+            step(*batch)
         timings = step.profile(quiet=True).commands
         assert any(timing.name == "amp.linear" for timing in timings) != is_refused
         updates.append(weights_of(twin) - weights_of(model))
@@ -146,3 +149,20 @@ with simulator.simulated_card(sys.argv[1]):
     prelude = f"import sys; sys.path[:0] = {[str(Path(ampc.__file__).parents[1]), str(Path(__file__).parent)]!r}"
     done = subprocess.run([sys.executable, "-c", prelude + script, folder], capture_output=True, text=True, check=False)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.mark.parametrize("cause", ["a library", "the environment"])
+def test_a_step_runs_without_a_graph(cause, card, request):
+    def loop(make_step):
+        model = mlp("cpu", norm=True)
+        step = make_step(classify, model, accumulate=2)
+        return [step(*make_batch("cpu")).loss for _ in range(4)], model.state_dict()
+
+    if cause == "a library":
+        card["breakCaptures"] = 1
+    else:
+        card.libc.setenv(b"AMPC_NO_CUDA_GRAPHS", b"1", 1)
+        request.addfinalizer(lambda: card.libc.unsetenv(b"AMPC_NO_CUDA_GRAPHS"))
+    with pytest.warns(ampc.FallbackWarning, match="no CUDA graph") if cause == "a library" else nullcontext():
+        assert_loops_agree(loop)
+    assert card["graphLaunches"] == 0

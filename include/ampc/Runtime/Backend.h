@@ -7,6 +7,8 @@
 
 #include "ampc/Runtime/Ranks.h"
 
+#include <algorithm>
+#include <deque>
 #include <span>
 #include <stdexcept>
 
@@ -27,6 +29,24 @@ struct Refusal : Error {
 
   /// The pipeline option that avoids the call, such as "epilogues=false".
   const char *option;
+};
+
+/// The slower paths that a trainer has had to take, each with its cause.
+class Fallbacks {
+public:
+  void add(std::string reason) {
+    if (reasons.size() < kMostKept &&
+        std::ranges::find(reasons, reason) == reasons.end())
+      reasons.push_back(std::move(reason));
+  }
+  /// Null beyond the last. The text stays in place as others are added.
+  const char *at(size_t index) const {
+    return index < reasons.size() ? reasons[index].c_str() : nullptr;
+  }
+
+private:
+  static constexpr size_t kMostKept = 16;
+  std::deque<std::string> reasons;
 };
 
 using Verdict = std::array<float, size_t(VerdictField::Size)>;
@@ -75,6 +95,7 @@ public:
 
   /// Runs the `SumPhase` commands of every executable.
   Ranks ranks{};
+  Fallbacks fallbacks;
 };
 
 } // namespace ampc::runtime

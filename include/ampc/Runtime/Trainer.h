@@ -24,6 +24,7 @@ public:
 
   void setStream(void *stream) { device.backend().setStream(stream); }
   void setAllocator(const ampc_allocator &given) { device.setAllocator(given); }
+  const Fallbacks &fallbacks() { return device.backend().fallbacks; }
   void setRanks(const ampc_ranks &given) { device.backend().ranks = {given}; }
   void bind(std::string_view name, const ampc_tensor &tensor);
   void load(const std::shared_ptr<const Program> &program,

@@ -10,7 +10,7 @@ namespace {
 
 class CudaBackend : public Backend {
 public:
-  explicit CudaBackend(int index) : card(index, ranks) {}
+  explicit CudaBackend(int index) : card(index, ranks, fallbacks) {}
 
   std::byte *allocate(size_t bytes) override {
     Context::Scope scope(card);

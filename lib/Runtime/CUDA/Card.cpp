@@ -1,10 +1,14 @@
 #include "Card.h"
 
+#include <cstdlib>
+
 #include <cstring>
 
 namespace ampc::runtime::cuda {
 
-Card::Card(int index, const Ranks &ranks) : Context(index), ranks(ranks) {
+Card::Card(int index, const Ranks &ranks, Fallbacks &fallbacks)
+    : Context(index), ranks(ranks), fallbacks(fallbacks),
+      usesGraphs(!std::getenv("AMPC_NO_CUDA_GRAPHS")) {
   Scope scope(*this);
   void *pinned = nullptr;
   driver().cuMemAllocHost(&pinned, sizeof(Verdict));

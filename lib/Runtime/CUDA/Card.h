@@ -33,7 +33,7 @@ private:
 /// The context must be current during every call but the constructor.
 class Card : public Context {
 public:
-  Card(int index, const Ranks &ranks);
+  Card(int index, const Ranks &ranks, Fallbacks &fallbacks);
 
   /// Later work waits for all that the previous stream holds.
   void switchStream(CUstream next);
@@ -65,6 +65,9 @@ public:
   Verdict awaitVerdict();
 
   const Ranks &ranks;
+  Fallbacks &fallbacks;
+  /// Whether steps are launched as graphs. A capture that breaks clears it.
+  bool usesGraphs;
   /// Only ever captures. The host's stream cannot, if it is the legacy one.
   Owned<CUstream> capturing;
 

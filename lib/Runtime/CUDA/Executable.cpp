@@ -162,15 +162,14 @@ void CudaExecutable::run(std::span<std::byte *const> bases,
   Context::Scope scope(card);
   stage(bases, workspace);
   for (Stretch &stretch : stretches) {
-    if (!stretch.isGraph) {
-      queue(stretch.begin, stretch.end, card.stream);
-      continue;
-    }
-    if (!stretch.graph)
+    if (stretch.isGraph && !stretch.graph)
       stretch.graph = captureGraph(card, [&] {
         queue(stretch.begin, stretch.end, card.capturing.get());
       });
-    driver().cuGraphLaunch(stretch.graph.get(), card.stream);
+    if (stretch.graph)
+      driver().cuGraphLaunch(stretch.graph.get(), card.stream);
+    else
+      queue(stretch.begin, stretch.end, card.stream);
   }
 }
 
@@ -193,14 +192,15 @@ std::vector<double> CudaExecutable::profile(std::span<std::byte *const> bases,
   };
   std::vector<Owned<CUgraphExec>> graphs;
   for (const Stretch &stretch : stretches) {
-    if (!stretch.isGraph) {
+    Owned<CUgraphExec> &graph = graphs.emplace_back();
+    if (stretch.isGraph)
+      graph = captureGraph(card, [&] {
+        queueTimed(stretch, card.capturing.get(), CU_EVENT_RECORD_EXTERNAL);
+      });
+    if (graph)
+      driver().cuGraphLaunch(graph.get(), card.stream);
+    else
       queueTimed(stretch, card.stream, CU_EVENT_RECORD_DEFAULT);
-      continue;
-    }
-    graphs.push_back(captureGraph(card, [&] {
-      queueTimed(stretch, card.capturing.get(), CU_EVENT_RECORD_EXTERNAL);
-    }));
-    driver().cuGraphLaunch(graphs.back().get(), card.stream);
   }
   driver().cuStreamSynchronize(card.stream);
 

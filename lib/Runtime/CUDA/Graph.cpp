@@ -4,9 +4,11 @@ namespace ampc::runtime::cuda {
 
 Owned<CUgraphExec> captureGraph(Card &card,
                                 const std::function<void()> &queue) {
-  // The global mode would also forbid other threads to allocate meanwhile.
+  if (!card.usesGraphs)
+    return {};
+  // A library may allocate in its first call, which the other modes forbid.
   driver().cuStreamBeginCapture(card.capturing.get(),
-                                CU_STREAM_CAPTURE_MODE_THREAD_LOCAL);
+                                CU_STREAM_CAPTURE_MODE_RELAXED);
   std::exception_ptr failure;
   try {
     queue();
@@ -17,6 +19,13 @@ Owned<CUgraphExec> captureGraph(Card &card,
   const auto &end = driver().cuStreamEndCapture;
   CUresult status = end.unchecked(card.capturing.get(), &captured);
   auto graph = ownDescriptor(captured, driver().cuGraphDestroy);
+  if (status == CUDA_ERROR_STREAM_CAPTURE_INVALIDATED ||
+      status == CUDA_ERROR_STREAM_CAPTURE_UNJOINED) {
+    card.usesGraphs = false;
+    card.fallbacks.add("a library made a call that no CUDA graph can hold. So "
+                       "kernels are launched one by one, which is slower");
+    return {};
+  }
   if (failure)
     std::rethrow_exception(failure);
   check(status, end.name);

@@ -105,6 +105,7 @@ struct Blas {
   AMPC_IMPORT(cublasLtMatmulPreferenceDestroy);
   AMPC_IMPORT(cublasLtMatmulPreferenceSetAttribute);
   AMPC_IMPORT(cublasLtMatmulAlgoGetHeuristic);
+  AMPC_IMPORT(cublasLtMatmulAlgoConfigGetAttribute);
   AMPC_IMPORT(cublasLtMatmul);
 };
 

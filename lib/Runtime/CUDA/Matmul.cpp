@@ -17,7 +17,10 @@ public:
 
   std::shared_ptr<MatmulPlan> getPlan(const Gemm &gemm) {
     return plans.findOrCreate(gemm, [&] {
-      return std::make_shared<MatmulPlan>(card, library.get(), gemm);
+      auto plan = std::make_shared<MatmulPlan>(card, library.get(), gemm);
+      if (std::optional<std::string> reason = plan->describeFallback())
+        card.fallbacks.add(*reason);
+      return plan;
     });
   }
 

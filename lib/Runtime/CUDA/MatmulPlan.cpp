@@ -79,6 +79,26 @@ createPreference(const Context &context, const Gemm &gemm) {
   return preference;
 }
 
+static int32_t getConfiguration(const cublasLtMatmulAlgo_t &algorithm,
+                                cublasLtMatmulAlgoConfigAttributes_t name) {
+  int32_t value = 0;
+  size_t written = 0;
+  blas().cublasLtMatmulAlgoConfigGetAttribute(&algorithm, name, &value,
+                                              sizeof(value), &written);
+  return value;
+}
+
+/// From cuBLAS 12.6.3 to CUDA 13.4, algorithm 66 may give wrong results on
+/// sm_90 if its splits do not divide the depth (NVIDIA's issue 6580689).
+static bool splitsUnevenly(const cublasLtMatmulAlgo_t &algorithm,
+                           int64_t depth) {
+  constexpr int32_t kFaultyAlgorithm = 66;
+  if (getConfiguration(algorithm, CUBLASLT_ALGO_CONFIG_ID) != kFaultyAlgorithm)
+    return false;
+  int32_t splits = getConfiguration(algorithm, CUBLASLT_ALGO_CONFIG_SPLITK_NUM);
+  return splits > 1 && depth % splits != 0;
+}
+
 void MatmulPlan::setEpilogueOperands(uintptr_t bias, uintptr_t beforeGelu) {
   const auto &setter = blas().cublasLtMatmulDescSetAttribute;
   if (gemm.biasAlignment)
@@ -95,7 +115,7 @@ bool MatmulPlan::choose(int64_t batch) {
   layoutB = createLayout(gemm.b, int32_t(batch));
   layoutD = createLayout(gemm.d, int32_t(batch));
 
-  std::array<cublasLtMatmulHeuristicResult_t, 4> results{};
+  std::array<cublasLtMatmulHeuristicResult_t, 8> results{};
   int count = 0;
   const auto &query = blas().cublasLtMatmulAlgoGetHeuristic;
   cublasStatus_t status = query.unchecked(
@@ -107,8 +127,10 @@ bool MatmulPlan::choose(int64_t batch) {
   check(status, query.name);
 
   auto offered = std::span(results).first(count);
-  auto best = std::ranges::find(offered, CUBLAS_STATUS_SUCCESS,
-                                &cublasLtMatmulHeuristicResult_t::state);
+  auto best = std::ranges::find_if(offered, [&](const auto &result) {
+    return result.state == CUBLAS_STATUS_SUCCESS &&
+           !splitsUnevenly(result.algo, depth());
+  });
   if (best == offered.end())
     return false;
   choice = *best;
@@ -117,11 +139,18 @@ bool MatmulPlan::choose(int64_t batch) {
 }
 
 std::string MatmulPlan::describeRefusal() const {
-  std::string depth =
-      std::to_string(gemm.a.transposed ? gemm.a.rows : gemm.a.columns);
+  std::string depth = std::to_string(this->depth());
   return "cuBLASLt has no algorithm on " + context.name + " for a " +
          std::to_string(gemm.d.columns) + "x" + depth + " by " + depth + "x" +
          std::to_string(gemm.d.rows) + " matrix product";
+}
+
+std::optional<std::string> MatmulPlan::describeFallback() const {
+  if (batchPerCall < gemm.batch)
+    return describeRefusal() + " in a batch. So it runs a matrix at a time";
+  if (!choice)
+    return describeRefusal() + " to recommend. So it runs with no workspace";
+  return std::nullopt;
 }
 
 MatmulPlan::MatmulPlan(const Context &context, cublasLtHandle_t library,

@@ -21,8 +21,13 @@ public:
 
   size_t workspaceBytes() const { return choice ? choice->workspaceSize : 0; }
   void queue(const Operands &operands, std::byte *workspace, CUstream stream);
+  /// Why it takes a slower path, if it does.
+  std::optional<std::string> describeFallback() const;
 
 private:
+  int64_t depth() const {
+    return gemm.a.transposed ? gemm.a.rows : gemm.a.columns;
+  }
   /// Looks for an algorithm that takes `batch` matrices in one call.
   bool choose(int64_t batch);
   void setEpilogueOperands(uintptr_t bias, uintptr_t beforeGelu);

@@ -132,6 +132,9 @@ Trainer::prepareAccepted(const std::shared_ptr<const Program> &program,
       if (options.find(refusal.option) != std::string::npos)
         throw;
       options += std::string(" ") + refusal.option;
+      device.backend().fallbacks.add(std::string(refusal.what()) +
+                                     ". So the program is compiled with " +
+                                     refusal.option + ", which is slower");
     }
   }
 }

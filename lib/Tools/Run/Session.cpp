@@ -1,4 +1,5 @@
 #include "Session.h"
+#include "Progress.h"
 
 #include "llvm/Support/FormatVariadic.h"
 
@@ -116,6 +117,11 @@ ampc_verdict Session::step(int64_t number, std::span<const ampc_tensor> batch) {
                            staged.data()));
   check(ampc_trainer_step(trainer.get(), program.get(), staged.data(),
                           staged.size(), nullptr, 0));
+  while (const char *reason =
+             ampc_trainer_fallback(trainer.get(), fallbacksReported)) {
+    Progress::say(std::string("warning: ") + reason);
+    ++fallbacksReported;
+  }
   ampc_verdict verdict;
   check(ampc_trainer_verdict(trainer.get(), &verdict));
   ampc_symptom symptom = AMPC_HEALTHY;

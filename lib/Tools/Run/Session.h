@@ -56,6 +56,7 @@ private:
   /// The scale that an overflow has failed to lower, or zero.
   float floor = 0;
   std::set<std::string> reported;
+  size_t fallbacksReported = 0;
 };
 
 } // namespace ampc::run

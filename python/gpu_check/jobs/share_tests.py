@@ -35,7 +35,9 @@ def pytest_runtest_logreport(report: pytest.TestReport) -> None:
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> Generator[None]:
     yield
     device = config.getoption("share_device")
-    chosen = [item for item in items if hasattr(item, "callspec") and item.callspec.params.get("device") == device]
+    given = ((item, item.callspec.params) for item in items if hasattr(item, "callspec"))
+    # With `on_both`, two ranks share the card.
+    chosen = [item for item, parameters in given if device in (parameters.get("device"), parameters.get("on_both"))]
     # Whole models take longest and say most, so they must not be the ones that time runs out on.
     items[:] = sorted(chosen, key=lambda item: "gpt" not in item.nodeid)
 

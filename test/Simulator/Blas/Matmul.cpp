@@ -40,6 +40,8 @@ struct Algorithm {
   std::array<uint32_t, 6> alignments = {1, 1, 1, 1, 1, 1};
   /// Splits the sum in two, and keeps the first half in D's type.
   bool roundsPartialSums = false;
+  /// With more than one split, it leaves out the depth's remainder.
+  int32_t id = 0, splits = 1;
 };
 static_assert(sizeof(Algorithm) <= sizeof(cublasLtMatmulAlgo_t));
 
@@ -129,9 +131,35 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(
     // Each result has its own state, and the first need not be usable.
     if (requested > 1)
       results[(*count)++] = {.state = CUBLAS_STATUS_NOT_SUPPORTED};
-    cublasLtMatmulHeuristicResult_t &result = results[(*count)++];
-    result = {.workspaceSize = algorithm.workspace};
-    std::memcpy(&result.algo, &algorithm, sizeof(algorithm));
+    auto offer = [&](const Algorithm &offered) {
+      cublasLtMatmulHeuristicResult_t &result = results[(*count)++];
+      result = {.workspaceSize = offered.workspace};
+      std::memcpy(&result.algo, &offered, sizeof(offered));
+    };
+    // The faulty algorithm of some releases of cuBLAS.
+    Algorithm splitting = algorithm;
+    splitting.id = 66;
+    splitting.splits = 3;
+    if (requested > 2)
+      offer(splitting);
+    offer(algorithm);
+  });
+}
+
+cublasStatus_t
+cublasLtMatmulAlgoConfigGetAttribute(const cublasLtMatmulAlgo_t *chosen,
+                                     cublasLtMatmulAlgoConfigAttributes_t name,
+                                     void *value, size_t bytes,
+                                     size_t *written) {
+  return call(__func__, [&] {
+    Algorithm algorithm;
+    std::memcpy(static_cast<void *>(&algorithm), chosen, sizeof(algorithm));
+    bool isId = name == CUBLASLT_ALGO_CONFIG_ID;
+    require(isId || name == CUBLASLT_ALGO_CONFIG_SPLITK_NUM,
+            "the attribute is not simulated");
+    require(bytes == sizeof(int32_t), "the attribute has another size");
+    std::memcpy(value, isId ? &algorithm.id : &algorithm.splits, bytes);
+    *written = bytes;
   });
 }
 
@@ -189,6 +217,7 @@ static float gelu(double x) {
 void Product::run() const {
   clobber(workspace, algorithm.workspace);
   int64_t split = algorithm.roundsPartialSums ? depth() / 2 : 0;
+  int64_t summed = depth() - depth() % algorithm.splits;
   for (int64_t matrix = 0; matrix < d.batch; ++matrix) {
     std::vector<float> left = gather(a, dataA, matrix, flipsA());
     std::vector<float> right = gather(b, dataB, matrix, !flipsB());
@@ -206,7 +235,7 @@ void Product::run() const {
           value = readElement(d.type, dataD, index);
         }
         value +=
-            alpha * std::inner_product(x + split, x + depth(), y + split, 0.0F);
+            alpha * std::inner_product(x + split, x + summed, y + split, 0.0F);
         if (operation.addsBias())
           value += readElement(d.type, operation.bias, row);
         if (operation.storesAuxiliary())

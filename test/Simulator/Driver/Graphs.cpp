@@ -72,7 +72,7 @@ CUresult cuStreamEndCapture(CUstream handle, CUgraph *graph) {
   });
   // The capture has ended even if no graph comes of it.
   return status ? status : call(__func__, Needs::Context, [&] {
-    require(!frontier.capture->invalidated,
+    require(!frontier.capture->invalidated && !variable("breakCaptures"),
             CUDA_ERROR_STREAM_CAPTURE_INVALIDATED,
             "an earlier call invalidated the capture");
     require(isJoined(frontier), CUDA_ERROR_STREAM_CAPTURE_UNJOINED,
