@@ -1,10 +1,11 @@
-"""What pip does before any C++ is compiled, and the README's example. `tools/dev wheel` checks the wheel."""
+"""The sdist, the metadata, the wheel's tag and licences, and the README's example. `tools/dev wheel` does the rest."""
 
 import email
+import importlib
 import json
 import os
 import re
-import runpy
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -24,6 +25,12 @@ def install_without_llvm(folder, *arguments):
     command = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation"]
     environment = {**os.environ, "LLVM_PREFIX": str(folder / "no-llvm")}
     return subprocess.run([*command, *arguments], env=environment, capture_output=True, text=True, check=False)
+
+
+@pytest.fixture
+def distributions(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "tools/support")
+    return importlib.import_module("distributions")
 
 
 @pytest.fixture(scope="module")
@@ -89,15 +96,27 @@ def test_without_llvm_pip_gives_advice_and_no_traceback(sources, tmp_path, mode)
     ],
     ids=["debian", "fedora", "named"],
 )
-def test_licences_are_found(tmp_path, monkeypatch, files, expected):
+def test_licences_are_found(distributions, tmp_path, monkeypatch, files, expected):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True)
         (tmp_path / name).write_text(text)
     monkeypatch.setenv("AMPC_LICENCES", str(tmp_path / "own"))
-    copy_licences = runpy.run_path(ROOT / "tools/support/licences.py")["copy_licences"]
-    missing = copy_licences(tmp_path / "found", Path(sys.prefix), system=tmp_path)
+    missing = distributions.copy_licences(tmp_path / "found", Path(sys.prefix), system=tmp_path)
     assert sorted(path.name for path in tmp_path.glob("found/LLVM/*")) == expected
     assert missing == ["GCC", "zlib", "zstd"]
+
+
+def test_a_wheel_that_needs_another_library_is_not_called_manylinux(distributions, tmp_path, monkeypatch):
+    def add_the_back_end_without_onednn(package):
+        (package / "lib").mkdir()
+        shutil.copy(ROOT / "build/lib/libampc-cpu.so", package / "lib")
+
+    monkeypatch.setattr(distributions, "_add_build", add_the_back_end_without_onednn)
+    with pytest.raises(SystemExit, match="must be manylinux_2_34_x86_64, but is linux_x86_64"):
+        distributions.write_wheel(tmp_path, Path(sys.prefix), require_licences=False, require_portable=True)
+    wheel = distributions.write_wheel(tmp_path, Path(sys.prefix), require_licences=False, require_portable=False)
+    assert list(tmp_path.iterdir()) == [wheel]
+    assert wheel.name == f"{NAME}-py3-none-linux_x86_64.whl"
 
 
 def test_the_example_in_the_readme_trains():

@@ -12,7 +12,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from licences import copy_licences
-from setuptools import build_meta
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = ROOT / "build"
@@ -20,7 +19,19 @@ MAX_MIB = 40
 # RHEL 9's libraries. The glibc that LLVM's archives were built against allows nothing older.
 PORTABLE_TAG = "manylinux_2_34_x86_64"
 _SOURCES = "CHANGELOG.md CMakeLists.txt README.md pyproject.toml cmake docs examples include lib python test tools"
-_QUIET = {"--global-option": ["--quiet"]}
+_CALL_HOOK = """
+import sys
+from setuptools import build_meta
+hook, destination, *options = sys.argv[1:]
+print(getattr(build_meta, hook)(destination, {"--global-option": ["--quiet"], "--build-option": options}))
+"""
+
+
+def _setuptools(hook: str, project: Path, destination: Path, *options: str) -> Path:
+    """Returns what the hook made. Each call has its own process, as setuptools remembers folders that it deleted."""
+    command = [sys.executable, "-c", _CALL_HOOK, hook, str(destination), *options]
+    done = subprocess.run(command, cwd=project, stdout=subprocess.PIPE, text=True, check=True)
+    return destination / done.stdout.splitlines()[-1]
 
 
 def _is_generated(path: Path) -> bool:
@@ -37,21 +48,21 @@ def _stage_project(folder: Path) -> Path:
 
 @contextlib.contextmanager
 def _staged() -> Iterator[Path]:
-    """Enters a scratch copy of the Python sources, so that setuptools leaves nothing in the checkout."""
-    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+    """A scratch copy of the Python sources, so that setuptools leaves nothing in the checkout."""
+    with tempfile.TemporaryDirectory() as scratch:
         package = _stage_project(Path(scratch))
         shutil.copytree(
             ROOT / "python/ampc",
             package,
             ignore=lambda folder, names: [name for name in names if _is_generated(Path(folder, name))],
         )
-        yield package
+        yield Path(scratch)
 
 
 def write_metadata(destination: Path) -> Path:
     """Makes the .dist-info folder, for which nothing need be built."""
-    with _staged():
-        return destination / str(build_meta.prepare_metadata_for_build_wheel(str(destination), _QUIET))
+    with _staged() as project:
+        return _setuptools("prepare_metadata_for_build_wheel", project, destination)
 
 
 def write_sdist(destination: Path) -> Path:
@@ -74,8 +85,7 @@ def write_editable_wheel(destination: Path) -> Path:
     folder = BUILD / "editable"
     shutil.rmtree(folder, ignore_errors=True)
     _stage_project(folder).symlink_to(ROOT / "python/ampc")
-    with contextlib.chdir(folder):
-        return destination / str(build_meta.build_editable(str(destination), _QUIET))
+    return _setuptools("build_editable", folder, destination)
 
 
 def _add_build(package: Path) -> None:
@@ -89,9 +99,9 @@ def _add_build(package: Path) -> None:
         subprocess.run(install, check=True, stdout=subprocess.DEVNULL)
 
 
-def _pack(tag: str) -> Path:
+def _pack(project: Path, tag: str) -> Path:
     # The libraries are loaded with ctypes, so the wheel depends on the platform but not on the Python version.
-    return Path(build_meta.build_wheel(".", {**_QUIET, "--build-option": [f"--plat-name={tag}"]}))
+    return _setuptools("build_wheel", project, project, f"--plat-name={tag}")
 
 
 def _audit(wheel: Path, *options: str) -> str:
@@ -104,7 +114,8 @@ def _audit(wheel: Path, *options: str) -> str:
 
 def write_wheel(destination: Path, venv: Path, *, require_licences: bool, require_portable: bool) -> Path:
     """Gives the wheel the tag that auditwheel finds for it."""
-    with _staged() as package:
+    with _staged() as project:
+        package = project / "python/ampc"
         if missing := copy_licences(package / "licences", venv):
             problem = (
                 f"found no licence text for {', '.join(missing)}. For a wheel to pass on, "
@@ -114,11 +125,11 @@ def write_wheel(destination: Path, venv: Path, *, require_licences: bool, requir
                 sys.exit(problem)
             print(f"warning: {problem}", file=sys.stderr)
         _add_build(package)
-        wheel = _pack(PORTABLE_TAG)
+        wheel = _pack(project, PORTABLE_TAG)
         if (tag := json.loads(_audit(wheel, "--json"))["overall_tag"]) != PORTABLE_TAG:
             if require_portable:
                 sys.exit(f"the wheel must be {PORTABLE_TAG}, but is {tag}:\n{_audit(wheel)}")
-            wheel = _pack(tag)
+            wheel = _pack(project, tag)
         return Path(shutil.copy(wheel, destination))
 
 
