@@ -587,7 +587,7 @@ def script_op_of(node: Any) -> tuple[Callable[..., Any] | None, list[Any]]:
 
 
 def is_exported_to_torchscript(method: object) -> bool:
-    return torch._jit_internal.get_torchscript_modifier(method) == torch._jit_internal.FunctionModifiers.EXPORT
+    return bool(torch._jit_internal.get_torchscript_modifier(method) == torch._jit_internal.FunctionModifiers.EXPORT)
 
 
 def is_checkpoint_plumbing(function: type) -> bool:

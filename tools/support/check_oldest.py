@@ -14,7 +14,8 @@ ROOT = Path(__file__).resolve().parents[2]
 # The tests that lean most on PyTorch's private interfaces.
 TOPICS = (
     "step python pieces repeats accumulation errors layers optimizers recurrent resume shapes "
-    "torch_compile compile_contract amp distributed distributed_loops"
+    "hidden_effects torchscript piece_gradients check "
+    "torch_compile compile_contract amp amp_entries distributed distributed_loops"
 )
 
 
@@ -23,7 +24,11 @@ def requirements() -> list[str]:
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
     (torch,) = (each.replace(">=", "==") for each in project["dependencies"] if each.startswith("torch>="))
     pinned = Path(__file__).with_name("requirements.txt").read_text(encoding="utf-8").splitlines()
-    return [torch, "torchvision", *(line for line in pinned if line.startswith(("pytest==", "transformers==")))]
+    return [
+        torch,
+        "torchvision",
+        *(line for line in pinned if line.startswith(("pytest==", "transformers==", "onnxscript=="))),
+    ]
 
 
 def main() -> None:

@@ -111,7 +111,7 @@ def _exporting(export: Callable[..., Any]) -> Callable[..., Any]:
 def _look_up(function: type, name: str) -> Any:
     found = type.__getattribute__(function, name)
     if name in ("setup_context", "forward") and (recorder := listening()):
-        if _torch_private.is_checkpoint_plumbing(function):
+        if _torch_private.is_checkpoint_plumbing(function) and not recorder.pieces.heeds_checkpoints:
             return found
         reason = f"the custom autograd function {type.__getattribute__(function, '__name__')}"
         if name == "forward":
