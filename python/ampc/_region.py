@@ -152,7 +152,9 @@ class Region:
 
     def _trace(self, structure: _tree.Structure, tensors: list[Tensor], device: torch.device) -> Trace[Captured]:
         def capture(symbols: Symbols) -> tuple[Captured, str]:
-            captured = capture_region(self._function, device, structure, tensors, symbols)
+            # A mode of the user's, such as that of selective checkpointing, would count the ops of the trace.
+            with _torch_private.without_dispatch_modes():
+                captured = capture_region(self._function, device, structure, tensors, symbols)
             return captured, bare_module_text(captured.lines)
 
         types = [

@@ -44,17 +44,21 @@ def _fast_attention_off() -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(before)
 
 
-@contextlib.contextmanager
-def _cudnn_off() -> Iterator[None]:
-    cudnn: Any = torch.backends.cudnn
-    before, cudnn.enabled = cudnn.enabled, False
-    try:
-        yield
-    finally:
-        cudnn.enabled = before
+def without(backend: Any) -> CountedSwitch:
+    """Turns one of `torch.backends` off."""
+
+    @contextlib.contextmanager
+    def change() -> Iterator[None]:
+        before, backend.enabled = backend.enabled, False
+        try:
+            yield
+        finally:
+            backend.enabled = before
+
+    return CountedSwitch(change)
 
 
 # Its recurrent layers draw their own dropout masks, and have neither a second derivative nor a gradient in evaluation.
-WITHOUT_CUDNN = CountedSwitch(_cudnn_off)
+WITHOUT_CUDNN = without(torch.backends.cudnn)
 # In evaluation, PyTorch's transformer layers would call fused f32 kernels that have no decomposition.
 WITHOUT_FAST_ATTENTION = CountedSwitch(_fast_attention_off)

@@ -307,6 +307,7 @@ TRANSFORM_ENTRIES = frozenset(
     {"_vmap_increment_nesting", "_grad_increment_nesting", "_jvp_increment_nesting", "_enter_dual_level"}
 )
 CHECKPOINT_CALLS = frozenset({"tag_activation_checkpoint", "wrap_activation_checkpoint"})
+ASSIGN_TO_DATA = "shallow_copy_data_"
 CUSTOM_FUNCTION_CALL = "autograd_function_apply"
 
 

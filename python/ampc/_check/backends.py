@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ampc._switches import CountedSwitch
+from ampc._switches import CountedSwitch, without
 
 
 def _restore_precision(owner: Any, before: str) -> None:
@@ -37,17 +37,7 @@ def _full_precision() -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def _onednn_off() -> Iterator[None]:
-    onednn: Any = torch.backends.mkldnn
-    before, onednn.enabled = onednn.enabled, False
-    try:
-        yield
-    finally:
-        onednn.enabled = before
-
-
 # PyTorch may otherwise round the operands of an f32 matrix op to TF32 or bf16.
 FULL_PRECISION = CountedSwitch(_full_precision)
 # Its 16-bit LSTM needs instructions that many processors lack.
-WITHOUT_ONEDNN = CountedSwitch(_onednn_off)
+WITHOUT_ONEDNN = without(torch.backends.mkldnn)

@@ -53,7 +53,10 @@ class _Variants:
     def _program(self, is_nested: bool, inputs: Sequence[Any]) -> Program:
         switches = Switches.current()
         is_outside = self._options.overrides and not is_nested
-        with dataclasses.replace(switches, nesting=0 if is_outside else switches.nesting).applied():
+        with (
+            dataclasses.replace(switches, nesting=0 if is_outside else switches.nesting).applied(),
+            _torch_private.without_dispatch_modes(),
+        ):
             return Program(self._module, self._options, inputs)
 
     def run(self, *inputs: Any) -> Any:

@@ -13,7 +13,7 @@ from ampc._dynamo import nodes, report, scalars
 from ampc._dynamo.normalize import Normalized, data, mode
 from ampc._dynamo.options import SIXTEEN_BITS, Options
 from ampc._dynamo.probe import Findings, Prober
-from ampc._torch_private import CUSTOM_FUNCTION_CALL, tree_leaves, version_of
+from ampc._torch_private import ASSIGN_TO_DATA, CUSTOM_FUNCTION_CALL, tree_leaves, version_of
 
 # These watch the gradient of their first operand, so autograd must see every use of it.
 _OBSERVERS = {"register_hook", "retain_grad"}
@@ -44,10 +44,10 @@ class Role:
 
 
 def _changes_metadata(node: Node) -> bool:
-    name = nodes.name(node)
+    name = nodes.name(node).partition(".")[0]
     packet = getattr(torch.ops.aten, name, None) if name.endswith("_") and not name.endswith("__") else None
     tags = [tag for overload in packet.overloads() for tag in getattr(packet, overload).tags] if packet else []
-    return name == "requires_grad_" or torch.Tag.inplace_view in tags
+    return name in ("requires_grad_", ASSIGN_TO_DATA) or torch.Tag.inplace_view in tags
 
 
 def _was_written(tensor: Tensor) -> bool:
@@ -72,6 +72,7 @@ class _Classifier:
             report.fallback(_subject(node), "it changes what a tensor is, in place", nodes.places(node))
         # A write through `x.data` leaves the version of `x` alone, which a piece's write to its input would not.
         self._unversioned = set().union(*(nodes.storages(node) for node in self._graph.nodes if node.target is data))
+        self._input_storages = set().union(*map(nodes.storages, self._graph.find_nodes(op="placeholder")))
         self._observed = {node.all_input_nodes[0] for node in self._graph.nodes if nodes.name(node) in _OBSERVERS}
 
     def _eager(self, node: Node, reason: str | None = None) -> Role:
@@ -130,6 +131,22 @@ class _Classifier:
         is_own = mode(node).dtype == torch.float32 and findings.multiplies_matrices and self._options.opt_level != "O0"
         return narrow[0] if narrow and is_own else mode(node).dtype
 
+    def _shields_an_input(self, node: Node) -> bool:
+        """A model clones what it will write before the backward pass. A piece might keep the original instead."""
+        if nodes.name(node).partition(".")[0] != "clone" or not mode(node).grad or nodes.requires_grad(node):
+            return False
+        return bool(nodes.storages(node.all_input_nodes[0]) & self._input_storages)
+
+    def _keep_overwritten_reads_eager(self) -> None:
+        """PyTorch's backward pass sees a later write through `.data` to what an op has saved."""
+        later: set[object] = set()
+        for node, role in reversed(self.roles.items()):
+            if later and role.kind == Kind.COMPILED and nodes.requires_grad(node):
+                # No product saves its result.
+                saved = (*node.all_input_nodes, *(() if role.multiplies_matrices else (node,)))
+                role.kind = Kind.EAGER if any(nodes.storages(each) & later for each in saved) else role.kind
+            later |= role.writes & self._unversioned
+
     def _role(self, node: Node) -> Role:
         operands, results = node.all_input_nodes, nodes.tensors(node)
         if node.op in ("placeholder", "get_attr") or node.meta.get("is_body") or scalars.is_host_scalar(node):
@@ -139,6 +156,10 @@ class _Classifier:
         if nodes.is_number(node) and node.users and all(map(nodes.is_number, operands)):
             return Role(Kind.DERIVED)
         if nodes.is_number(node) or isinstance(nodes.example(node), torch.Size):
+            return Role(Kind.EAGER)
+        if _changes_metadata(node):
+            return Role(Kind.FENCE)
+        if self._shields_an_input(node):
             return Role(Kind.EAGER)
         if node.meta.get("compiles_itself") or nodes.name(node) in _OBSERVERS:
             return self._eager(node)
@@ -190,6 +211,7 @@ class _Classifier:
                 self._forward_same_tensor(node)
         for node in self._observed:
             self.roles[node].is_observed = True
+        self._keep_overwritten_reads_eager()
         _keep_shared_writes_eager(self.roles)
         for node, role in self.roles.items():
             if role.rounds and not role.writes and isinstance(result := nodes.example(node), Tensor):

@@ -39,6 +39,12 @@ def _caller(*_: Hashable) -> _Call:
     return types.FunctionType(code, globals())
 
 
+def _structure(module: nn.Module) -> Hashable:
+    parts = list(module.modules())
+    settings = [[x for x in vars(part).values() if type(x) in (int, float, str, tuple)] for part in parts]
+    return *map(type, parts), repr(settings), *(parameter.shape for parameter in module.parameters())
+
+
 def _kind(module: nn.Module) -> Hashable:
     """What modules that can share graphs have in common. None if Dynamo needs no help, or there is no matrix op."""
     if module not in _kinds:
@@ -47,7 +53,7 @@ def _kind(module: nn.Module) -> Hashable:
         parameters = list(module.parameters()) if is_pytorchs and not is_served else []
         if any(map(nn.parameter.is_lazy, parameters)):
             return None
-        _kinds[module] = repr(module) if any(parameter.dim() > 1 for parameter in parameters) else None
+        _kinds[module] = _structure(module) if any(parameter.dim() > 1 for parameter in parameters) else None
     kind: Hashable = _kinds[module]
     return kind
 
@@ -64,11 +70,12 @@ def _forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 def _call_with_hooks(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """The hooks stay out of the graph, since those that break it, such as FSDP's, would take `forward` along."""
-    vars(module)["forward"] = types.MethodType(_forward, module)
+    vars(module)["forward"] = forward = types.MethodType(_forward, module)
     try:
         return _torch_private.call_module(module, *args, **kwargs)
     finally:
-        vars(module).pop("forward", None)
+        if vars(module).get("forward") is forward:
+            del vars(module)["forward"]
 
 
 @_torch_private.hidden_from_dynamo

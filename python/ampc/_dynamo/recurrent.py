@@ -26,6 +26,7 @@ from ampc._torch_private import (
     pack_padded,
     pad_packed,
     without_dispatch_modes,
+    without_function_modes,
 )
 
 # Where unpacking a sequence should break the graph, older versions of Dynamo raise an error.
@@ -58,7 +59,13 @@ def _autocast_result_types(
     """PyTorch's choice of kernel decides them, so a tiny layer is tried. `dtypes` begins with autocast's."""
     autocast, given, state, weight = dtypes
     gates = {"lstm": 4, "gru": 3}.get(name, 1) * 2
-    with without_dispatch_modes(), torch.no_grad(), torch.autocast(device.type, autocast), warnings.catch_warnings():
+    with (
+        without_dispatch_modes(),
+        without_function_modes(),
+        torch.no_grad(),
+        torch.autocast(device.type, autocast),
+        warnings.catch_warnings(),
+    ):
         warnings.simplefilter("ignore")
         zeros = functools.partial(torch.zeros, device=device)
         hidden, memory = zeros(1, 2, 2 - projects, dtype=state), zeros(1, 2, 2, dtype=state)

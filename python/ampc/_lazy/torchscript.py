@@ -30,9 +30,13 @@ def _fail(message: str, _: object = None) -> None:
     raise torch.jit.Error(message)
 
 
-def _convolve(*args: Any) -> Any:
-    """A trace holds a form with four more switches, which only choose a kernel."""
-    return torch.convolution(*args[:9])
+def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Any:
+    """A trace holds the general form, which autocast passes over, with switches that only choose a kernel."""
+    stride, padding, dilation, is_transposed, output_padding, groups = settings[:6]
+    if is_transposed:
+        convolve = getattr(torch, f"conv_transpose{len(stride)}d")
+        return convolve(x, weight, bias, stride, padding, output_padding, groups, dilation)
+    return getattr(torch, f"conv{len(stride)}d")(x, weight, bias, stride, padding, dilation, groups)
 
 
 def _tensor(data: Any, code: int | None, device: Any, requires_grad: bool) -> Tensor:
@@ -81,6 +85,12 @@ _ON_CONTAINERS: dict[str, Callable[..., Any]] = {
     "aten::items": lambda table: list(table.items()),
     "aten::keys": list,
     "aten::values": lambda table: list(table.values()),
+}
+# A recorder knows these only by their Python names.
+_ABOUT_AUTOGRAD = {
+    "prim::grad",
+    *(f"aten::{name}" for name in ("grad", "backward", "set_grad_enabled", "requires_grad_", "retain_grad", "detach_")),
+    "aten::manual_seed",
 }
 _CONTAINERS = "ListType", "DictType"
 # A type in a schema that `torch.ops` cannot convert from Python.
@@ -134,10 +144,14 @@ def _loop(body: _Block, values: _Values, most: int, goes_on: bool, *carried: Any
     return carried
 
 
+def _is_named_tuple(value: Any) -> bool:
+    return bool(value.type().kind() == "TupleType" and not value.type().annotation_str.startswith("Tuple["))
+
+
 def _step(node: Any) -> _Step:
     kind, inputs, outputs = node.kind(), _numbers(node.inputs()), _numbers(node.outputs())
     # TorchScript's interpreter would give a named tuple its class, and would write a module's own list.
-    if any("NamedTuple" in str(value.type()) for value in node.outputs()):
+    if kind in _ABOUT_AUTOGRAD or any(map(_is_named_tuple, node.outputs())):
         raise _UnsupportedError
     if kind == "prim::GetAttr" and node.output().type().kind() in _CONTAINERS and _may_be_written(node.output()):
         raise _UnsupportedError
