@@ -16,7 +16,7 @@ from ampc._capture.sites import Sites
 from ampc._errors import error_at_user_line
 from ampc._ir import text
 from ampc._lazy.catalog import Catalog
-from ampc._lazy.exposure import may_be_numpys
+from ampc._lazy.exposure import is_worth_copying
 from ampc._lazy.meta import meta_of
 from ampc._overlap import overlapping_pairs, storage_of
 from ampc._torch_private import gradient_hooks, module_members
@@ -191,7 +191,7 @@ class Inventory:
     def catalog(self, sites: Sites, keeps_sparse: bool = False, is_trial: bool = False) -> Catalog:
         """The program of a trial must hold the whole call, and so takes every tensor as it is."""
         names, metas = self.names(), self.metas
-        if not is_trial and (exposed := {id(tensor) for tensor in self._exposable if may_be_numpys(tensor)}):
+        if not is_trial and (exposed := {id(tensor) for tensor in self._exposable if is_worth_copying(tensor)}):
             metas = {identity: meta for identity, meta in metas.items() if identity not in exposed}
         steady = names.keys() if is_trial else self._steady
         return Catalog(self.device, sites, names, metas, self.storages, steady, keeps_sparse)

@@ -415,7 +415,7 @@ def test_another_thread_reads_an_activation():
                 read.append(pool.submit(lambda z: (z.tolist(), z.numpy()), y.detach()).result())
             return y.square().mean()
 
-        step = make_step(loss_fn, mlp("cpu"))
+        step = make_step(loss_fn, mlp("cpu"), fullgraph=True)
         return [step(*batch_on("cpu")).loss for _ in range(2)], read
 
     assert_loops_agree(loop)

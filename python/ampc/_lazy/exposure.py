@@ -7,10 +7,17 @@ from torch import Tensor, nn
 from ampc._lazy.catalog import Catalog
 from ampc._lazy.tree import Tree
 
+# A larger tensor of the model or the batch may well be a mapped file, of which a call reads only a part.
+_MOST_BYTES_COPIED = 2**28
+
 
 def may_be_numpys(tensor: Tensor) -> bool:
     """`numpy` and `from_numpy` both leave a storage that cannot be resized. So do files and a loader's workers."""
     return not tensor.untyped_storage().resizable()
+
+
+def is_worth_copying(tensor: Tensor) -> bool:
+    return may_be_numpys(tensor) and tensor.nbytes <= _MOST_BYTES_COPIED
 
 
 class Exposure:
@@ -32,8 +39,9 @@ class Exposure:
         self._batch.difference_update(map(id, tensors))
 
     def is_guarded(self, tensor: Tensor) -> bool:
-        return id(tensor) in self._batch and not tensor.requires_grad and may_be_numpys(tensor)
+        return id(tensor) in self._batch and not tensor.requires_grad and is_worth_copying(tensor)
 
     def is_volatile(self, tensor: Tensor) -> bool:
         is_steady = id(tensor) in self._batch or id(tensor) in self._catalog.steady or isinstance(tensor, nn.Parameter)
-        return not is_steady and not tensor.requires_grad and may_be_numpys(tensor)
+        is_exposed = is_worth_copying if id(tensor) in self._catalog.names else may_be_numpys
+        return not is_steady and not tensor.requires_grad and is_exposed(tensor)
