@@ -132,6 +132,8 @@ class Forward:
         finally:
             self._idle[recorder.catalog.device].append((recorder.tree, run.pieces))
         assert isinstance(run, _WatchedRun)
+        # A reentrant checkpoint's first pass has no gradients.
+        self.has_trained |= bool(run.programs) and _torch_private.is_within_custom_function()
         if run.programs and not run.has_overflowed and not run.has_gradients:
             self.watch.triage.note_success()
         self._report.note(recorder, run.programs, recorder.cause)

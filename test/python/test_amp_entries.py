@@ -247,7 +247,7 @@ def test_a_checkpoint_keeps_no_activations(is_reentrant, place, device):
     model = Blocks(checkpointed if place == "within" else lambda block, x: block(x)).to(device)
     twin, x = copy.deepcopy(model), torch.randn(32, 8, device=device, requires_grad=True)
     twin.call = lambda block, x: block(x)
-    amp.initialize(model, opt_level="O0")
+    _, optimizer = amp.initialize(model, torch.optim.SGD(model.parameters()), opt_level="O0")
     y = model(x) if place == "within" else checkpointed(model, x)
     pending, pieces = [y.grad_fn], []
     while pending:
@@ -256,7 +256,8 @@ def test_a_checkpoint_keeps_no_activations(is_reentrant, place, device):
         pending += [earlier for earlier, _ in node.next_functions if earlier is not None]
     assert is_reentrant or pieces
     assert not any(piece._kept for piece in pieces)
-    y.square().mean().backward()
+    with amp.scale_loss(y.square().mean(), optimizer) as loss:
+        loss.backward()
     twin(x).square().mean().backward()
     assert relative_error(*({name: p.grad for name, p in side.named_parameters()} for side in (model, twin))) < 1e-4
     # A reentrant checkpoint runs its function again, as it does in eager PyTorch.
