@@ -61,6 +61,15 @@ def test_a_model_that_writes_what_it_reads(kind):
     assert_as_eager(kind)
 
 
+def test_the_gradient_of_an_input_that_the_model_writes():
+    model, x = nn.Sequential(nn.ReLU(inplace=True), nn.Linear(4, 2)), torch.randn(3, 4, requires_grad=True)
+    found, expected = (
+        torch.autograd.grad(call(written := x * 1).square().sum(), [written, x])
+        for call in (torch.compile(model, backend="ampc"), model)
+    )
+    torch.testing.assert_close(found, expected)
+
+
 class Pair(NamedTuple):
     first: Tensor
     second: Tensor

@@ -73,6 +73,8 @@ class _Classifier:
         # A write through `x.data` leaves the version of `x` alone, which a piece's write to its input would not.
         self._unversioned = set().union(*(nodes.storages(node) for node in self._graph.nodes if node.target is data))
         self._input_storages = set().union(*map(nodes.storages, self._graph.find_nodes(op="placeholder")))
+        tracked = filter(nodes.requires_grad, self._graph.find_nodes(op="placeholder"))
+        self._tracked_inputs = set().union(*map(nodes.storages, tracked))
         self._observed = {node.all_input_nodes[0] for node in self._graph.nodes if nodes.name(node) in _OBSERVERS}
 
     def _eager(self, node: Node, reason: str | None = None) -> Role:
@@ -174,7 +176,8 @@ class _Classifier:
         if findings.refusal is not None:
             report.fallback(_subject(node), findings.refusal, nodes.places(node))
             return Role(Kind.EAGER if results or writes else Kind.FENCE, writes)
-        if writes & self._unversioned:
+        # A piece would write such an input only at its end, where autograd sees none of the uses that follow.
+        if writes & (self._unversioned | self._tracked_inputs):
             return Role(Kind.EAGER, writes)
         if results and not writes and nodes.storages(node) <= set().union(*map(nodes.storages, operands)):
             return Role(Kind.EAGER if node in self._observed else Kind.DERIVED)
