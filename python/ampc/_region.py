@@ -84,7 +84,7 @@ class _Node(torch.autograd.Function):
                 PROCESS.observe(call, gradients)
             if call and ctx.watch:
                 ctx.watch.note_backward(call, gradients, found)
-        if not _torch_private.keeps_graph():
+        if not _torch_private.backward_pass_keeps_graph():
             ctx.spare = None
         placed = zip(found, ctx.devices, strict=True)
         return None, None, None, *(None if gradient is None else gradient.to(device) for gradient, device in placed)

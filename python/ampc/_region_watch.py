@@ -56,7 +56,7 @@ class Call:
         """The backward pass is linear, so that holds if it takes zeros to zeros, and not to 0 * inf or 0 * NaN."""
         kept = self.passes.forward(self.inputs, self.seed)[1]
         zeros = [None if gradient is None else torch.zeros_like(gradient) for gradient in gradients]
-        return bool(_total_norm(self.passes.backward(kept, zeros)).isfinite())
+        return bool(norm_of(self.passes.backward(kept, zeros)).isfinite())
 
 
 class _Process:
@@ -111,7 +111,7 @@ def overflows() -> list[Overflow]:
     return list(PROCESS.log)
 
 
-def _total_norm(tensors: Sequence[Tensor | None]) -> Tensor:
+def norm_of(tensors: Sequence[Tensor | None]) -> Tensor:
     return torch.nn.utils.get_total_norm([tensor for tensor in tensors if tensor is not None])
 
 
@@ -128,7 +128,7 @@ def _tell_whether_at_fault(
         # A NaN among the outputs, such as the loss of a head with no labels, need not reach any gradient.
         if not call.is_finite_at_a_lower_scale(given):
             scaling.excuse()
-        elif _total_norm(given).isfinite():
+        elif norm_of(given).isfinite():
             scaling.blame()
         elif is_first and scaling.is_all_f32_outside_regions():
             scaling.excuse()
@@ -155,7 +155,7 @@ class RegionWatch:
 
     def note_backward(self, call: Call, given: Sequence[Tensor | None], found: Sequence[Tensor | None]) -> None:
         """On CUDA the gradients are judged after the next forward pass, which has waited for them anyway."""
-        norm, scaling = _total_norm(found), PROCESS.scaling
+        norm, scaling = norm_of(found), PROCESS.scaling
 
         def judge() -> None:
             if norm.isfinite():
@@ -174,11 +174,11 @@ class RegionWatch:
         if scaling is not None:
             scaling.has_failed = True
         ruling = None
-        if call.is_finite and _total_norm(given).isfinite():
+        if call.is_finite and norm_of(given).isfinite():
             ruling = self.triage.examine(call.case((), given, scaling.is_at_floor() if scaling else None))
         elif call.is_finite and scaling is not None and is_first and scaling.is_all_f32_outside_regions():
             # No other piece and no 16-bit op can have spoilt what arrived.
-            size = float(_total_norm(given))
+            size = float(norm_of(given))
             ruling = Ruling(
                 [Overflow(call.number, Cause.FP32, "output", "", "", "", True, size, _REMEDIES.otherwise)], False
             )

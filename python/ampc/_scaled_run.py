@@ -4,17 +4,12 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ampc import _torch_private
 from ampc._lazy.piece import Gradients, Piece
 from ampc._lazy.pieces import PieceRun, Pieces
-from ampc._region_watch import Call
-
-
-def _total_norm(tensors: Gradients) -> Tensor:
-    return torch.nn.utils.get_total_norm([tensor for tensor in tensors if tensor is not None])
+from ampc._region_watch import Call, norm_of
 
 
 class ScaledRun(PieceRun):
@@ -36,7 +31,7 @@ class ScaledRun(PieceRun):
         given = [gradient if gradient is None or scale == 1 else gradient * scale for gradient in gradients]
         found = call.passes.backward(kept, given)
         if self.is_final and (self.pieces.is_watched or scale != 1):
-            self._backward_passes.append((call, given, _total_norm(found)))
+            self._backward_passes.append((call, given, norm_of(found)))
         if scale != 1 and (present := [gradient for gradient in found if gradient is not None]):
             _torch_private.multiply_each(present, 1 / scale)
         return found
@@ -44,7 +39,7 @@ class ScaledRun(PieceRun):
     def overflowed_piece(self) -> tuple[Call, Gradients] | None:
         """The first backward pass that turned finite gradients into others, with what it was given."""
         for call, given, norm in self._backward_passes:
-            if not norm.isfinite() and _total_norm(given).isfinite():
+            if not norm.isfinite() and norm_of(given).isfinite():
                 return call, given
         return None
 

@@ -120,11 +120,6 @@ def is_cast_by_autocast(op: Any, device_type: str) -> bool:
     return op.namespace == "aten" and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
 
 
-def keeps_graph() -> bool:
-    """Whether the backward pass that is running has `retain_graph`."""
-    return torch._C._autograd._get_current_graph_task_keep_graph()
-
-
 def has_saved_tensors_hooks() -> bool:
     return _saved_tensors_hooks(False) is not None
 
@@ -519,7 +514,7 @@ def _without_observers() -> Iterator[None]:
 
 
 def without_saving_hooks() -> contextlib.AbstractContextManager[None]:
-    if _saved_tensors_hooks(False) is None:
+    if not has_saved_tensors_hooks():
         return contextlib.nullcontext()
     return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, _unpack_plainly)
 

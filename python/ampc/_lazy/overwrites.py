@@ -43,10 +43,7 @@ def is_saved(tape: Tape, base: int, outputs: Collection[int] | None = None, befo
 
 def overwrites_saved(tape: Tape, outputs: Collection[int]) -> bool:
     """Whether one of the tape's own writes does."""
-    end = tape.end
-    if not isinstance(end, Node) or not end.data_writes:
-        return False
-    key = REASON, tuple(outputs), *(meta.requires_grad for meta in tape.external_metas)
-    if key not in end.cones:
-        end.cones[key] = any(is_saved(tape, tape.bases[slot], outputs, position) for position, slot in end.data_writes)
-    return bool(end.cones[key])
+    writes = tape.end.data_writes
+    return bool(writes) and tape.remembered(
+        (REASON, tuple(outputs)), lambda: any(is_saved(tape, tape.bases[slot], outputs, at) for at, slot in writes)
+    )

@@ -3,8 +3,8 @@
 import dataclasses
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +15,6 @@ from ampc._capture.region import Captured
 from ampc._lazy.derivatives import Links, Replica
 from ampc._lazy.overwrites import is_saved
 from ampc._lazy.tape import Tape, Values
-from ampc._lazy.tree import Node
 from ampc._overlap import storage_of
 from ampc._reference import same_random_numbers
 from ampc._region import device_of
@@ -24,7 +23,6 @@ from ampc._region_watch import Call
 Gradients = Sequence[Tensor | None]
 # Runs a call's backward pass, given what its forward pass kept and its outputs' gradients.
 Backward = Callable[[Call, list[Any], Gradients], Gradients]
-_T = TypeVar("_T")
 _FREED = (
     "Trying to backward through the graph a second time, or through that of an earlier step. Pass retain_graph=True "
     "the first time, or detach what you keep from a step"
@@ -84,15 +82,6 @@ class Piece:
             self._versions.pop(index, None)
         self.call = dataclasses.replace(self.call, inputs=inputs)
 
-    def _remembered(self, question: tuple[Hashable, ...], answer: Callable[[], _T]) -> _T:
-        """For what follows from the recorded calls, and from which of their tensors have gradients."""
-        assert isinstance(self.tape.end, Node)
-        known, key = self.tape.end.cones, (*question, *(meta.requires_grad for meta in self.tape.external_metas))
-        if key not in known:
-            known[key] = answer()
-        found: _T = known[key]
-        return found
-
     def copy_unsaved_inputs(self) -> None:
         """The compiler may read an input again where PyTorch would keep, say, its clone. So the user may write it."""
         kept, inputs = set(map(id, self._kept)), zip(self._input_slots, self.call.inputs, strict=True)
@@ -102,7 +91,7 @@ class Piece:
             return [i for i, slot in read.items() if slot is not None and not is_saved(self.tape, slot, self._results)]
 
         if read:
-            self._copy_inputs(self._remembered(("unsaved", tuple(read.items()), *self._results), unsaved))
+            self._copy_inputs(self.tape.remembered(("unsaved", tuple(read.items()), *self._results), unsaved))
 
     def _require_unwritten(self, needed: Iterable[Any], outputs: Collection[int]) -> None:
         identities = set(map(id, needed))
@@ -124,7 +113,7 @@ class Piece:
             freed = products(used)
             return any(freed.isdisjoint(products([slot])) for slot in others)
 
-        return bool(others) and self._remembered(("apart", tuple(used), tuple(others)), answer)
+        return bool(others) and self.tape.remembered(("apart", tuple(used), tuple(others)), answer)
 
     def _overwritten(self) -> Values:
         """The new values of what PyTorch would have saved, where autograd has not seen the write."""

@@ -2,9 +2,9 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from sys import getrefcount
-from typing import Any
+from typing import Any, TypeVar
 from weakref import getweakrefcount
 
 import torch
@@ -22,6 +22,7 @@ from ampc._lazy.tree import Fork, Node
 Values = dict[int, Tensor]
 # Work of more calls than this is not done twice for the sake of a read.
 _LONGEST_PEEK = 256
+_T = TypeVar("_T")
 
 
 def _count_references(holder: tuple[object]) -> int:
@@ -223,6 +224,15 @@ class Tape:
             cone = self.cone(slots)
             self.end.cones[key] = cone if len(cone[0]) <= _LONGEST_PEEK else None
         found: tuple[list[int], set[int]] | None = self.end.cones[key]
+        return found
+
+    def remembered(self, question: tuple[Hashable, ...], answer: Callable[[], _T]) -> _T:
+        """For what follows from the recorded calls, and from which of their tensors have gradients."""
+        assert isinstance(self.end, Node)
+        known, key = self.end.cones, (*question, *(meta.requires_grad for meta in self.external_metas))
+        if key not in known:
+            known[key] = answer()
+        found: _T = known[key]
         return found
 
     def is_light(self, slots: Collection[int]) -> bool:

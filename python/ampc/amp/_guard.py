@@ -70,7 +70,7 @@ class Guard:
 
     def _take_finding(self) -> Finding | None:
         self.settle("optimizer.step()")
-        if any(parameter.grad is not None for parameter in parameters_of(self._optimizer)):
+        if not STATE.has_checked_compilation and any(x.grad is not None for x in parameters_of(self._optimizer)):
             STATE.warn_unless_compiled()
         finding, self.gradients.finding = self.gradients.finding, None
         return finding
