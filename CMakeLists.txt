@@ -31,7 +31,7 @@ include_directories(SYSTEM ${PROJECT_BINARY_DIR}/include)
 
 include(cmake/Compiler.cmake)
 
-add_subdirectory(include/ampc/Dialect)
+add_subdirectory(include/ampc/Dialect/IR)
 add_subdirectory(include/ampc/Transforms)
 add_subdirectory(include/ampc/Codegen)
 add_subdirectory(lib)

@@ -24,5 +24,6 @@ config.environment["ASAN_OPTIONS"] = "allocator_may_return_null=1"
 libraries = [str(build / "lib"), os.environ.get("LD_LIBRARY_PATH")]
 config.environment["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, libraries))
 config.substitutions.append(("%examples", str(tests.parent / "examples")))
+config.substitutions.append(("%inputs", str(tests / "Inputs")))
 if shutil.which("ptxas", path=path):
     config.available_features.add("ptxas")

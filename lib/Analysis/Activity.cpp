@@ -1,6 +1,6 @@
 #include "ampc/Analysis/Activity.h"
 
-#include "ampc/Dialect/Names.h"
+#include "ampc/Dialect/IR/Names.h"
 #include "mlir/IR/TypeUtilities.h"
 
 using namespace mlir;

@@ -1,6 +1,8 @@
 ampc_compiler_library(ampc-analysis
   Activity.cpp
-  Batches.cpp
-  Digits.cpp
   IndexSpace.cpp
+  LaunchBatches.cpp
+  MaskFacts.cpp
+  MaskStructure.cpp
+  PrecisionSensitivity.cpp
   Ranges.cpp)

@@ -1,8 +1,8 @@
 // The C API: checks pointers, and turns exceptions into owned errors.
 
 #include "ampc-c/ampc.h"
+#include "ampc/ABI/Random.h"
 #include "ampc/JIT/Compiler.h"
-#include "ampc/Runtime/Random.h"
 #include "ampc/Runtime/Trainer.h"
 #include "ampc/Storage/Checkpoint.h"
 

@@ -1,12 +1,11 @@
 ampc_compiler_library(ampc-jit
   Compiler.cpp
   Diagnostics.cpp
-  EntryBuilder.cpp
-  Explanation.cpp
-  Json.cpp
-  Limits.cpp
-  Loops.cpp
-  Notes.cpp
   Pipeline.cpp
-  ProgramBuilder.cpp
-)
+  Explain/Explanation.cpp
+  Explain/Json.cpp
+  Program/EntryBuilder.cpp
+  Program/Loops.cpp
+  Program/Notes.cpp
+  Program/ProgramBuilder.cpp)
+target_include_directories(ampc-jit PRIVATE .)

@@ -1,6 +1,6 @@
 #include "ampc/JIT/Pipeline.h"
 
-#include "Explanation.h"
+#include "Explain/Explanation.h"
 #include "ampc/Codegen/Codegen.h"
 #include "ampc/Transforms/Passes.h"
 #include "mlir/Pass/PassOptions.h"

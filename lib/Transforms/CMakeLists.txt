@@ -1,46 +1,46 @@
 ampc_compiler_library(ampc-transforms
-  AssignLayout.cpp
-  AssignPrecision.cpp
-  AssignRank.cpp
-  Attention/Blocks.cpp
-  Attention/CpuCall.cpp
-  Attention/CudnnCall.cpp
-  Attention/LowerAttention.cpp
-  Attention/MaskFacts.cpp
-  Attention/MaskStructure.cpp
-  Attention/Recognize.cpp
-  Attention/ShareHeads.cpp
-  BatchLaunches.cpp
-  Buckets.cpp
-  CheckIndices.cpp
-  CheckOverflow.cpp
-  ChoosePrecision.cpp
-  CollectProbes.cpp
-  CompactGradients.cpp
-  Decompose.cpp
-  Differentiate.cpp
-  ExpandOptimizer.cpp
-  ExposeGradients.cpp
-  FuseEpilogues.cpp
+  ModuleUtils.cpp
+  Autodiff/CompactGradients.cpp
+  Autodiff/Differentiate.cpp
+  Autodiff/ExposeGradients.cpp
+  Fusion/BatchLaunches.cpp
   Fusion/Fuse.cpp
+  Fusion/GeneralizeKernels.cpp
   Fusion/Grouping.cpp
   Fusion/Indexing.cpp
   Fusion/KernelBuilder.cpp
   Fusion/StoredValues.cpp
-  GeneralizeKernels.cpp
-  InsertLossScaling.cpp
-  InsertProbes.cpp
-  MultiplyTable.cpp
-  PlanMemory.cpp
-  PropagateLayout.cpp
-  ReportFaults.cpp
-  SavedValues.cpp
-  ShortenLives.cpp
-  Simplify.cpp
-  SizeFormula.cpp
-  Specialize.cpp
-  SplitBackward.cpp
-  Step.cpp
-  UpdateRules.cpp
-  Verdict.cpp
-  VerifyInput.cpp)
+  Input/AssignRank.cpp
+  Input/CheckIndices.cpp
+  Input/Limits.cpp
+  Input/SizeFormula.cpp
+  Input/Specialize.cpp
+  Input/VerifyInput.cpp
+  Legalize/AssignLayout.cpp
+  Legalize/Attention/Blocks.cpp
+  Legalize/Attention/CpuCall.cpp
+  Legalize/Attention/CudnnCall.cpp
+  Legalize/Attention/LowerAttention.cpp
+  Legalize/Decompose.cpp
+  Legalize/FuseEpilogues.cpp
+  Memory/PlanMemory.cpp
+  Memory/SavedValues.cpp
+  Memory/ShortenLives.cpp
+  Memory/SplitBackward.cpp
+  Precision/AssignPrecision.cpp
+  Precision/CheckOverflow.cpp
+  Precision/ChoosePrecision.cpp
+  Precision/CollectProbes.cpp
+  Precision/InsertProbes.cpp
+  Simplify/MultiplyTable.cpp
+  Simplify/PropagateLayout.cpp
+  Simplify/RecognizeAttention.cpp
+  Simplify/ShareHeads.cpp
+  Simplify/Simplify.cpp
+  Update/Buckets.cpp
+  Update/ExpandOptimizer.cpp
+  Update/InsertLossScaling.cpp
+  Update/ReportFaults.cpp
+  Update/StepStatus.cpp
+  Update/UpdateRules.cpp)
+target_include_directories(ampc-transforms PRIVATE .)

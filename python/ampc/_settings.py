@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
+from ampc._capture.ir import text
 from ampc._errors import error_at_user_line
-from ampc._ir import text
 
 _LEVELS = ("O0", "O1", "O2", "O3")
 _FLOAT32 = torch.finfo(torch.float32)

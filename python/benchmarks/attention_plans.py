@@ -16,10 +16,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 import ampc
-from ampc import _loop
+from ampc._capture.cache import shapes_of
 from ampc._errors import Error
-from ampc._plans import shapes_of
-from ampc._whole import Planned, kept_bases, obstacle
+from ampc._step import loop as _loop
+from ampc._step.whole import Planned, kept_bases, obstacle
 from benchmarks.plans import TARGET, Counts
 from benchmarks.results import markdown
 from benchmarks.stock import llama_config, model_loss, next_token_labels, padded_tokens

@@ -93,5 +93,5 @@ def is_peer(contender: str) -> bool:
 def forget_programs() -> None:
     """Drops what contenders keep for the whole process."""
     torch.compiler.reset()
-    if passes := sys.modules.get("ampc._passes"):
+    if passes := sys.modules.get("ampc._region.executor"):
         passes._shared.cache_clear()

@@ -8,7 +8,7 @@ from typing import Any
 from unittest import mock
 
 import ampc
-from ampc._library import library
+from ampc._native.library import library
 from benchmarks.others import build
 from benchmarks.workloads import WORKLOADS, Workload
 

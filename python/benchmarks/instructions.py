@@ -17,8 +17,8 @@ import torch
 import transformers
 
 import ampc
-from ampc import _runtime
-from ampc._standalone import exported_module
+from ampc._native import runtime
+from ampc._step.standalone import exported_module
 from benchmarks.results import markdown
 from benchmarks.sass import TENSOR_ADDRESS, Simulator, resources_of, run_tool
 
@@ -86,7 +86,7 @@ class Plan:
     def __init__(self, source: str, simulator: Simulator) -> None:
         lowered = run_tool("amp-opt", f"--amp-pipeline={OPTIONS}", given=source)
         self.commands = list(_commands(lowered))
-        self.notes = [note for note in _runtime.explain(source, OPTIONS)["commands"] if note["kind"] == "kernel"]
+        self.notes = [note for note in runtime.explain(source, OPTIONS)["commands"] if note["kind"] == "kernel"]
         self._simulator = simulator
         self._signatures: dict[str, str] = dict(re.findall(r"llvm\.func @(\w+)(.*)", lowered))
         header, *entries = re.split(r"(?m)^(?=\.visible \.entry)", run_tool("amp-translate", "--to-ptx", given=lowered))

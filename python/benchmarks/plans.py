@@ -6,8 +6,8 @@ It needs no GPU, and times nothing.
 from dataclasses import dataclass
 
 import ampc
-from ampc import _runtime
-from ampc._standalone import exported_module
+from ampc._native import runtime
+from ampc._step.standalone import exported_module
 from benchmarks.others import build
 from benchmarks.results import markdown
 from benchmarks.workloads import WORKLOADS
@@ -26,7 +26,7 @@ class Counts:
 
     @staticmethod
     def of(source: str, options: str) -> "Counts":
-        plan = _runtime.explain(source, options)
+        plan = runtime.explain(source, options)
         commands = plan["commands"]
         arena = next(part["bytes"] for part in plan["memory"] if part["part"].startswith("activations"))
         attention_calls = sum("attention" in command["kind"] for command in commands)

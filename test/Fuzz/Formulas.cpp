@@ -1,6 +1,6 @@
 // Reads any text as a formula of symbolic sizes, and as a comparison of two.
 
-#include "Transforms/SizeFormula.h"
+#include "Transforms/Input/SizeFormula.h"
 
 // NOLINTNEXTLINE(readability-identifier-naming)
 extern "C" int LLVMFuzzerTestOneInput(const char *data, size_t size) {

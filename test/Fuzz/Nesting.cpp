@@ -1,7 +1,7 @@
 // Scans any text for deep nesting, and checks that it can hide none on the next
 // line.
 
-#include "ampc/JIT/Limits.h"
+#include "ampc/Transforms/Input/Limits.h"
 
 // NOLINTNEXTLINE(readability-identifier-naming)
 extern "C" int LLVMFuzzerTestOneInput(const char *data, size_t size) {

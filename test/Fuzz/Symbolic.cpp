@@ -1,8 +1,8 @@
 // Gives sizes to any text, and checks that the parser would get the same lines,
 // nested no deeper than is allowed.
 
-#include "ampc/JIT/Limits.h"
-#include "ampc/Transforms/SymbolicText.h"
+#include "ampc/Transforms/Input/Limits.h"
+#include "ampc/Transforms/Input/SymbolicText.h"
 
 static void check(bool holds) {
   if (!holds)

@@ -12,7 +12,10 @@ from unittest import mock
 
 import torch
 
-from ampc import _backend, _library, _passes, _runtime
+from ampc._native import device as _backend
+from ampc._native import library as _library
+from ampc._native import runtime
+from ampc._region import executor
 
 BUILT = Path(__file__).parents[2] / "build" / "test" / "simulator"
 
@@ -157,7 +160,7 @@ class Library:
         self._library.ampc_trainer_bind(trainer, name, tensor)
         self._bound.setdefault(trainer.value, {})[name] = loan
 
-    def bind(self, trainer, name, tensor, real=_runtime.Trainer.bind):
+    def bind(self, trainer, name, tensor, real=runtime.Trainer.bind):
         """A loan ends when its memory is freed. It would otherwise take the accesses meant for the next owner."""
         real(trainer, name, tensor)
         if loan := self._bound.get(trainer.handle.value, {}).get(name.encode()):
@@ -252,9 +255,9 @@ def simulated_card(folder=BUILT):
     with (
         mock.patch.object(_backend, "backend_of", card.backend_of),
         mock.patch.object(_library, "library", return_value=card.library),
-        mock.patch.object(_runtime, "library", return_value=card.library),
-        mock.patch.object(_runtime.Trainer, "bind", lambda *arguments: card.library.bind(*arguments)),
-        mock.patch.object(_passes, "library", return_value=card.library),
-        mock.patch.object(_passes, "_shared", functools.cache(_passes._Shared)),
+        mock.patch.object(runtime, "library", return_value=card.library),
+        mock.patch.object(runtime.Trainer, "bind", lambda *arguments: card.library.bind(*arguments)),
+        mock.patch.object(executor, "library", return_value=card.library),
+        mock.patch.object(executor, "_shared", functools.cache(executor._Shared)),
     ):
         yield card

@@ -12,11 +12,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 # The tests that lean most on PyTorch's private interfaces.
-TOPICS = (
-    "step python pieces repeats accumulation errors layers optimizers recurrent resume shapes "
-    "hidden_effects torchscript piece_gradients check "
-    "torch_compile compile_contract amp amp_entries distributed distributed_loops"
-)
+FOLDERS = "step lazy dynamo amp distributed explain/test_check.py ops/test_layers.py ops/test_recurrent.py"
 
 
 def requirements() -> list[str]:
@@ -36,7 +32,7 @@ def main() -> None:
     parser.add_argument("wheel", type=Path)
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="for pytest, in place of the usual files")
     options = parser.parse_args()
-    usual = [f"test/python/test_{topic}.py" for topic in TOPICS.split()]
+    usual = [f"test/python/{folder}" for folder in FOLDERS.split()]
     with tempfile.TemporaryDirectory() as scratch:
         prefix = Path(scratch, "venv")
         venv.create(prefix, symlinks=True)

@@ -21,7 +21,7 @@ def tablegen(llvm: Path, source: str, *options: str) -> str:
 
 
 def pages(llvm: Path) -> dict[str, str]:
-    ops = tablegen(llvm, "Dialect/Ops.td", "-gen-dialect-doc", "-dialect=amp")
+    ops = tablegen(llvm, "Dialect/IR/Ops.td", "-gen-dialect-doc", "-dialect=amp")
     passes = "# Passes\n\nEach pass runs alone in `amp-opt`.\n"
     for title, part in (("Graph passes", "Transforms"), ("Kernel lowering", "Codegen")):
         passes += f"\n## {title}\n" + tablegen(llvm, f"{part}/Passes.td", "-gen-pass-doc")

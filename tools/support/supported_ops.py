@@ -50,10 +50,10 @@ _KINDS = {
 def _names_by_module() -> Iterable[tuple[str, str]]:
     sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "python"))
     from ampc._capture.decompositions import DECOMPOSITIONS, TRACED_DECOMPOSITIONS
+    from ampc._capture.ops import RULES
+    from ampc._capture.ops.creation import CREATORS
+    from ampc._capture.ops.views import VIEWS
     from ampc._capture.trusted import TRUSTED
-    from ampc._ops import RULES
-    from ampc._ops.creation import CREATORS
-    from ampc._ops.views import VIEWS
 
     for name, rule in (DECOMPOSITIONS | TRACED_DECOMPOSITIONS | RULES | CREATORS).items():
         module = getattr(rule, "func", rule).__module__.rpartition(".")[2]

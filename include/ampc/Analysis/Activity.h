@@ -1,7 +1,7 @@
 #ifndef AMPC_ANALYSIS_ACTIVITY_H
 #define AMPC_ANALYSIS_ACTIVITY_H
 
-#include "ampc/Dialect/Ops.h"
+#include "ampc/Dialect/IR/Ops.h"
 
 namespace ampc {
 

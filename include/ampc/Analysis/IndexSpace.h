@@ -7,7 +7,7 @@
 #ifndef AMPC_ANALYSIS_INDEXSPACE_H
 #define AMPC_ANALYSIS_INDEXSPACE_H
 
-#include "ampc/Dialect/Ops.h"
+#include "ampc/Dialect/IR/Ops.h"
 #include "mlir/IR/AffineExpr.h"
 
 namespace ampc {

@@ -3,7 +3,7 @@
 #ifndef AMPC_ANALYSIS_RANGES_H
 #define AMPC_ANALYSIS_RANGES_H
 
-#include "ampc/Dialect/Ops.h"
+#include "ampc/Dialect/IR/Ops.h"
 #include "mlir/Analysis/DataFlowFramework.h"
 
 namespace ampc {

@@ -3,7 +3,7 @@
 #ifndef AMPC_CODEGEN_CODEGEN_H
 #define AMPC_CODEGEN_CODEGEN_H
 
-#include "ampc/Runtime/Program.h"
+#include "ampc/ABI/Program.h"
 #include "mlir/IR/BuiltinOps.h"
 #include "mlir/Pass/PassManager.h"
 

@@ -3,7 +3,7 @@
 #ifndef AMPC_RUNTIME_CONVOLUTION_H
 #define AMPC_RUNTIME_CONVOLUTION_H
 
-#include "ampc/Runtime/Program.h"
+#include "ampc/ABI/Program.h"
 
 namespace ampc::runtime {
 

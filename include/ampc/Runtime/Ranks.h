@@ -3,7 +3,7 @@
 #ifndef AMPC_RUNTIME_RANKS_H
 #define AMPC_RUNTIME_RANKS_H
 
-#include "ampc/Runtime/Program.h"
+#include "ampc/ABI/Program.h"
 
 #include <span>
 #include <stdexcept>

@@ -3,7 +3,7 @@
 #ifndef AMPC_TRANSFORMS_PASSES_H
 #define AMPC_TRANSFORMS_PASSES_H
 
-#include "ampc/Dialect/Ops.h"
+#include "ampc/Dialect/IR/Ops.h"
 #include "mlir/Pass/Pass.h"
 
 namespace ampc {

@@ -4,7 +4,7 @@
 #define AMPC_CODEGEN_CPU_HOST_H
 
 #include "Common/MachineCode.h"
-#include "ampc/Runtime/Program.h"
+#include "ampc/ABI/Program.h"
 
 namespace ampc::codegen {
 

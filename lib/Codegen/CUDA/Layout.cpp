@@ -2,7 +2,7 @@
 
 #include "CUDA/Schedules.h"
 #include "CUDA/Tiles.h"
-#include "ampc/Dialect/Names.h"
+#include "ampc/Dialect/IR/Names.h"
 
 #include <map>
 #include <numeric>

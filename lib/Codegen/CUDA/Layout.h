@@ -4,7 +4,7 @@
 #define AMPC_CODEGEN_CUDA_LAYOUT_H
 
 #include "Common/Analysis.h"
-#include "ampc/Runtime/Program.h"
+#include "ampc/ABI/Program.h"
 
 namespace ampc::codegen {
 

@@ -2,7 +2,7 @@
 
 #include "CUDA/Schedules.h"
 #include "Common/Lowered.h"
-#include "ampc/Analysis/Batches.h"
+#include "ampc/Analysis/LaunchBatches.h"
 #include "ampc/Codegen/Passes.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"

@@ -4,7 +4,7 @@
 #define AMPC_CODEGEN_COMMON_ANALYSIS_H
 
 #include "Common/Index.h"
-#include "ampc/Dialect/Ops.h"
+#include "ampc/Dialect/IR/Ops.h"
 
 namespace ampc::codegen {
 

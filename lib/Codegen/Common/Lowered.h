@@ -3,7 +3,7 @@
 #ifndef AMPC_CODEGEN_COMMON_LOWERED_H
 #define AMPC_CODEGEN_COMMON_LOWERED_H
 
-#include "ampc/Analysis/Batches.h"
+#include "ampc/Analysis/LaunchBatches.h"
 
 namespace ampc::codegen {
 

@@ -1,8 +1,8 @@
 // The CPU back end. Commands run at once, so there is no queue to wait for.
 
+#include "Library/PrimitiveCache.h"
 #include "MemoryLimit.h"
 #include "Operation.h"
-#include "PrimitiveCache.h"
 
 #include <algorithm>
 #include <chrono>

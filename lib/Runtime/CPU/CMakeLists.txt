@@ -3,26 +3,27 @@ find_library(AMPC_DNNL_LIBRARY libdnnl.so.3 REQUIRED)
 cmake_path(GET AMPC_DNNL_LIBRARY PARENT_PATH dnnl_folder)
 
 add_library(ampc-cpu SHARED
-  Attention.cpp
   Backend.cpp
-  Blocking.cpp
-  Convolution.cpp
-  ConvolutionCall.cpp
-  ConvolutionPieces.cpp
-  Depthwise.cpp
   Launch.cpp
   Loop.cpp
-  Matmul.cpp
-  Matrix.cpp
   MemoryLimit.cpp
-  Primitive.cpp
-  Product.cpp
-  RegisterMatmul.cpp
-  RegisterProduct.cpp
-  Softmax.cpp
   Threads.cpp
-  Winograd.cpp
-  WinogradTiles.cpp)
+  Library/Attention/Attention.cpp
+  Library/Attention/Softmax.cpp
+  Library/Convolution/Convolution.cpp
+  Library/Convolution/ConvolutionCall.cpp
+  Library/Convolution/ConvolutionPieces.cpp
+  Library/Convolution/Depthwise.cpp
+  Library/Convolution/Winograd.cpp
+  Library/Convolution/WinogradTiles.cpp
+  Library/Matmul/Blocking.cpp
+  Library/Matmul/Matmul.cpp
+  Library/Matmul/Product.cpp
+  Library/Matmul/RegisterMatmul.cpp
+  Library/Matmul/RegisterProduct.cpp
+  Library/Matrix.cpp
+  Library/Primitive.cpp)
+target_include_directories(ampc-cpu PRIVATE .)
 target_include_directories(ampc-cpu SYSTEM PRIVATE ${AMPC_DNNL_INCLUDE_DIR})
 # Functions that take vectors are always inlined, so their ABI does not matter.
 target_compile_options(ampc-cpu PRIVATE -O2 -Wno-psabi)

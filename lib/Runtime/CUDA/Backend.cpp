@@ -1,7 +1,7 @@
 // The CUDA back end, over the driver API.
 
 #include "Card.h"
-#include "Gemm.h"
+#include "Library/Gemm.h"
 
 #include <cstring>
 

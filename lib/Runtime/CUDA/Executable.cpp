@@ -5,8 +5,8 @@
 // So inputs are copied to the front of the workspace before the graph, and the
 // copies to outputs are queued after it.
 
-#include "Gemm.h"
 #include "Graph.h"
+#include "Library/Gemm.h"
 #include "Operation.h"
 
 #include <algorithm>

@@ -1,7 +1,7 @@
-#include "../Step.h"
 #include "KernelBuilder.h"
 #include "KernelLibrary.h"
-#include "ampc/Dialect/TensorBuilder.h"
+#include "ModuleUtils.h"
+#include "ampc/Dialect/Builders/TensorBuilder.h"
 #include "ampc/Transforms/Passes.h"
 
 using namespace mlir;

@@ -1,6 +1,6 @@
 #include "KernelBuilder.h"
 
-#include "../Step.h"
+#include "ModuleUtils.h"
 #include "llvm/ADT/MapVector.h"
 #include "llvm/ADT/TypeSwitch.h"
 

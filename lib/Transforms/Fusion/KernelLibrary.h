@@ -3,7 +3,7 @@
 #ifndef AMPC_LIB_TRANSFORMS_FUSION_KERNELLIBRARY_H
 #define AMPC_LIB_TRANSFORMS_FUSION_KERNELLIBRARY_H
 
-#include "ampc/Dialect/Ops.h"
+#include "ampc/Dialect/IR/Ops.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/xxhash.h"
 

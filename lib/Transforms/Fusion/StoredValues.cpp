@@ -1,7 +1,7 @@
 #include "StoredValues.h"
 
 #include "ampc/Analysis/IndexSpace.h"
-#include "ampc/Dialect/Names.h"
+#include "ampc/Dialect/IR/Names.h"
 #include "mlir/Dialect/Utils/IndexingUtils.h"
 
 using namespace mlir;

@@ -4,7 +4,7 @@
 #ifndef AMPC_LIB_TRANSFORMS_FUSION_STOREDVALUES_H
 #define AMPC_LIB_TRANSFORMS_FUSION_STOREDVALUES_H
 
-#include "ampc/Dialect/Ops.h"
+#include "ampc/Dialect/IR/Ops.h"
 
 namespace ampc {
 

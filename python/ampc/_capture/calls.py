@@ -13,7 +13,8 @@ from ampc._capture.nested import map_tensors, tensors_in
 from ampc._capture.sites import data_dependence_error
 from ampc._capture.tracer import Tracer
 from ampc._errors import error_at_user_line
-from ampc._torch_private import DataDependentOutputException, DynamicOutputShapeException, FakeTensor, below_autograd
+from ampc._torch_private.autograd import below_autograd
+from ampc._torch_private.tensors import DataDependentOutputException, DynamicOutputShapeException, FakeTensor
 
 _DATA: Any = Tensor.data
 _REFUSED = {

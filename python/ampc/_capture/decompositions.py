@@ -14,7 +14,7 @@ from ampc._capture.random import RANDOM_OPS
 from ampc._capture.recurrent import RECURRENT
 from ampc._capture.sampling import SAMPLERS
 from ampc._errors import VALIDATION_MESSAGE
-from ampc._torch_private import assert_async
+from ampc._torch_private.autograd import assert_async
 
 aten = torch.ops.aten
 _MASK_DTYPES = (torch.bool, torch.uint8)

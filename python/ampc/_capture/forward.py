@@ -7,15 +7,15 @@ import torch
 from torch import Tensor, nn
 
 from ampc._capture.calls import autocast_flag
+from ampc._capture.ir import text
+from ampc._capture.ir.graph import Site
+from ampc._capture.ir.value import Value, leaf, working_dtype
 from ampc._capture.memory import Block
 from ampc._capture.recording import Recording, Results
 from ampc._capture.strides import strides_like
 from ampc._capture.symbols import Symbols
 from ampc._errors import UnsupportedError, error_at_user_line
-from ampc._inventory import State
-from ampc._ir import text
-from ampc._ir.graph import Site
-from ampc._ir.value import Value, leaf, working_dtype
+from ampc._model.inventory import State
 
 
 @dataclass(frozen=True)

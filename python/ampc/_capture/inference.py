@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from ampc._capture.ir.sizes import is_symbolic
 from ampc._capture.nested import map_tensors, tensors_in
-from ampc._ir.sizes import is_symbolic
-from ampc._torch_private import FakeTensorMode, python_kernels
+from ampc._torch_private.autograd import python_kernels
+from ampc._torch_private.tensors import FakeTensorMode
 
 
 def _description(value: Any) -> tuple[Any, ...]:

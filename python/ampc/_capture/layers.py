@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ampc._errors import UnsupportedError
-from ampc._torch_private import assert_async
+from ampc._torch_private.autograd import assert_async
 
 _SUM, _MEAN, _MAX = range(3)
 

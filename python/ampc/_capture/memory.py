@@ -8,12 +8,12 @@ from typing import Any
 
 from torch import Tensor
 
+from ampc._capture.ir.constants import constant
+from ampc._capture.ir.graph import Graph
+from ampc._capture.ir.text import Shape
+from ampc._capture.ir.value import Value, depending_on, with_gradient
+from ampc._capture.ops.views import VIEWS, View
 from ampc._errors import UnsupportedError
-from ampc._ir.constants import constant
-from ampc._ir.graph import Graph
-from ampc._ir.text import Shape
-from ampc._ir.value import Value, depending_on, with_gradient
-from ampc._ops.views import VIEWS, View
 
 
 @dataclass(eq=False)

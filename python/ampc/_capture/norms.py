@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ampc._torch_private import BatchNorm, functional_batch_norm
+from ampc._torch_private.autograd import functional_batch_norm
+from ampc._torch_private.modules import BatchNorm
 
 
 def _by_channel(x: Tensor, values: Tensor) -> Tensor:

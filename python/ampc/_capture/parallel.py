@@ -11,9 +11,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ampc._capture.norms import Cumulative, follow
+from ampc._distributed.ranks import Ranks
 from ampc._errors import error_at_user_line
-from ampc._ranks import Ranks
-from ampc._torch_private import BatchNorm, check_norm_input
+from ampc._torch_private.modules import BatchNorm, check_norm_input
 
 # The step's ranks, and what to call with its number of channels before PyTorch runs a norm over them.
 _PEERS = ContextVar[tuple[Ranks, Callable[[int], None]]]("peers")

@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ampc import _tree
 from ampc._capture.calls import Calls, autocast_flag
+from ampc._capture.ir.graph import Graph
+from ampc._capture.ir.text import Shape
+from ampc._capture.ir.value import Value, working_dtype
 from ampc._capture.memory import Block
 from ampc._capture.sites import Sites
 from ampc._capture.symbols import Symbols
 from ampc._capture.tracer import Tracer
 from ampc._errors import UnsupportedError, error_at_user_line
-from ampc._ir.graph import Graph
-from ampc._ir.text import Shape
-from ampc._ir.value import Value, working_dtype
+from ampc._model import pytree
 from ampc._switches import WITHOUT_FAST_ATTENTION
 
 
@@ -24,14 +24,14 @@ from ampc._switches import WITHOUT_FAST_ATTENTION
 class Results:
     """A nested result, whose tensors a program computes."""
 
-    structure: _tree.Structure
+    structure: pytree.Structure
     # The type of each tensor, or the tensor itself if it is empty and so is no output.
     templates: list[Tensor | torch.dtype]
 
     def rebuild(self, outputs: Iterable[Tensor]) -> Any:
         remaining = iter(outputs)
         tensors = (kind.clone() if isinstance(kind, Tensor) else next(remaining).to(kind) for kind in self.templates)
-        return _tree.unflatten(self.structure, tensors)
+        return pytree.unflatten(self.structure, tensors)
 
 
 class Recording:
@@ -66,7 +66,7 @@ class Recording:
 
     def results(self, nested: Any) -> tuple[Results, list[Value]]:
         tensors: list[Tensor] = []
-        structure = _tree.flatten(nested, tensors)
+        structure = pytree.flatten(nested, tensors)
         templates = [x.dtype if x.numel() else x for x in tensors]
         return Results(structure, templates), [self.tracer.read(x) for x in tensors if x.numel()]
 

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ampc import _tree
 from ampc._capture.calls import autocast_flag
+from ampc._capture.ir.text import Shape
+from ampc._capture.ir.value import Value
 from ampc._capture.memory import Block
 from ampc._capture.recording import Recording, Results
 from ampc._capture.strides import strides_like
 from ampc._capture.symbols import Symbols
-from ampc._ir.text import Shape
-from ampc._ir.value import Value
+from ampc._model import pytree
 
 
 @dataclass(frozen=True)
@@ -84,8 +84,8 @@ class _Capture:
         }
         return f"{each.value}: {each.value.type} {{{', '.join(name for name, holds in marks.items() if holds)}}}"
 
-    def run(self, function: Callable[..., Any], structure: _tree.Structure, tensors: Sequence[Tensor]) -> Captured:
-        arguments = _tree.unflatten(structure, iter([self._argument(*item) for item in enumerate(tensors)]))
+    def run(self, function: Callable[..., Any], structure: pytree.Structure, tensors: Sequence[Tensor]) -> Captured:
+        arguments = pytree.unflatten(structure, iter([self._argument(*item) for item in enumerate(tensors)]))
         with torch.inference_mode(False), torch.set_grad_enabled(self._tracks_gradients):
             nested = self._recording.call(function, *arguments)
             with autocast_flag(self._device.type, False):
@@ -109,7 +109,7 @@ class _Capture:
 def capture_region(
     function: Callable[..., Any],
     device: torch.device,
-    structure: _tree.Structure,
+    structure: pytree.Structure,
     tensors: Sequence[Tensor],
     symbols: Symbols,
     keeps_order: bool = False,

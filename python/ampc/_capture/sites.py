@@ -10,8 +10,8 @@ from types import CodeType
 import torch
 from torch import nn
 
+from ampc._capture.ir.graph import Site
 from ampc._errors import Error, error_at_user_line, frames, own_line, user_line
-from ampc._ir.graph import Site
 
 _GIVEN_MODULE = ContextVar("module", default="")
 _GIVEN_SITE = ContextVar[Site | None]("site", default=None)

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic
 
-from ampc._ir.sizes import SizeEnvironment
-from ampc._ir.text import Shape
-from ampc._torch_private import NamedSource
+from ampc._capture.ir.sizes import SizeEnvironment
+from ampc._capture.ir.text import Shape
+from ampc._torch_private.autograd import NamedSource
 
 # The position of a tensor, and one of its dimensions.
 Dim = tuple[int, int]

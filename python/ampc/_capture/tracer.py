@@ -17,25 +17,25 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from ampc._capture.decompositions import DECOMPOSITIONS, TRACED_DECOMPOSITIONS
 from ampc._capture.inference import Inference
+from ampc._capture.ir.graph import Graph, Site
+from ampc._capture.ir.sizes import example, is_symbolic, plain
+from ampc._capture.ir.value import Value, with_gradient
 from ampc._capture.memory import Alias, Block
 from ampc._capture.nested import map_tensors, tensors_in
+from ampc._capture.ops import RULES, SHAPED
+from ampc._capture.ops.creation import CREATORS
+from ampc._capture.ops.views import VIEWS
 from ampc._capture.sites import Sites, data_dependence_error
 from ampc._capture.strides import dense_strides
 from ampc._capture.trusted import TRUSTED
 from ampc._errors import Error, UnsupportedError, error_at_user_line
-from ampc._ir.graph import Graph, Site
-from ampc._ir.sizes import example, is_symbolic, plain
-from ampc._ir.value import Value, with_gradient
-from ampc._ops import RULES, SHAPED
-from ampc._ops.creation import CREATORS
-from ampc._ops.views import VIEWS
-from ampc._torch_private import (
-    FakeTensor,
+from ampc._torch_private.autograd import (
     TorchDispatchMode,
     decomposition_of,
     is_cast_by_autocast,
     without_function_modes,
 )
+from ampc._torch_private.tensors import FakeTensor
 
 aten = torch.ops.aten
 Op = Any

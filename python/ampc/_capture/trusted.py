@@ -1,7 +1,7 @@
 """Those of PyTorch's decompositions that may stand in for their op.
 
 PyTorch wrote them to get values right, but the compiler differentiates them too. So each name here needs an entry
-in `test/python/test_database.py`, which confirms its value and its gradient, at zeros, ties and edges too.
+in `test/python/ops/test_database.py`, which confirms its value and its gradient, at zeros, ties and edges too.
 """
 
 _GROUPS = (

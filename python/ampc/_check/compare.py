@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ampc._capture.calls import autocast_flag
+from ampc._capture.module_text import module_text
 from ampc._capture.parallel import local_norms
 from ampc._check.backends import FULL_PRECISION, WITHOUT_ONEDNN
 from ampc._check.eager import Arithmetic, leave_to_pytorch
@@ -24,20 +25,19 @@ from ampc._check.report import (
     norm,
 )
 from ampc._check.unrounded import Nudged, Unrounded
-from ampc._controls import COUNTER, SCALE, SEED
 from ampc._errors import Error
-from ampc._gradients import differentiate
-from ampc._inventory import Inventory
 from ampc._lazy.flops import FlopCounter
 from ampc._lazy.pieces import Pieces
-from ampc._library import Role, Symptom, Verdict
-from ampc._loop import Loop
-from ampc._loss_call import LossCall
-from ampc._runtime import Program, Trainer, dense_copy, is_dense
+from ampc._model.inventory import Inventory
+from ampc._native.library import Role, Symptom, Verdict
+from ampc._native.runtime import Program, Trainer, dense_copy, is_dense
 from ampc._settings import Settings
-from ampc._source import module_text
-from ampc._standalone import Standalone, capture_alone, lone_call
-from ampc._whole import obstacle
+from ampc._step.controls import COUNTER, SCALE, SEED
+from ampc._step.gradients import differentiate
+from ampc._step.loop import Loop
+from ampc._step.loss_call import LossCall
+from ampc._step.standalone import Standalone, capture_alone, lone_call
+from ampc._step.whole import obstacle
 
 # In f16, autocast's scale is the first at which its gradient is finite, of those that give the true one these norms.
 _SCALED_NORMS = 2.0**14, 2.0**9, 2.0**4, 2.0**-1

@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
+from ampc._capture.replayed_random import same_random_numbers
 from ampc._check.unrounded import Unrounded
 from ampc._lazy.recorder import Recorder
 from ampc._lazy.scripts import Scripts
 from ampc._lazy.tape import Tape, Values, outputs_of_draw
 from ampc._lazy.tree import Tree
-from ampc._loss_call import LossCall
-from ampc._reference import same_random_numbers
-from ampc._scaled_run import ScaledRun
+from ampc._step.loss_call import LossCall
+from ampc._step.scaled_run import ScaledRun
 
 
 def _constants(tape: Tape) -> Iterator[bool]:

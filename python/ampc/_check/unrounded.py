@@ -6,7 +6,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from ampc._torch_private import TorchDispatchMode, schema_of, tree_leaves, tree_map
+from ampc._torch_private.autograd import TorchDispatchMode, schema_of
+from ampc._torch_private.tensors import tree_leaves, tree_map
 
 _NUDGE = 2.0**-18
 _PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "convolution"}

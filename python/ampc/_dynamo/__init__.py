@@ -12,7 +12,7 @@ from ampc._dynamo import loops, modules, recurrent, report, scope, scripted
 from ampc._dynamo.normalize import Switches
 from ampc._dynamo.options import Options
 from ampc._dynamo.program import Program
-from ampc._region import is_recomputing
+from ampc._region.region import is_recomputing
 
 _REMEMBERED_CHANGES = 1024
 
@@ -29,12 +29,12 @@ class _Nesting:
         self._changes: deque[tuple[int, bool]] = deque(maxlen=_REMEMBERED_CHANGES)
 
     def holds(self) -> bool:
-        if self._changes and is_recomputing() and (asking := _torch_private.running_node_number()) is not None:
+        if self._changes and is_recomputing() and (asking := _torch_private.autograd.running_node_number()) is not None:
             return next((was for first, was in reversed(self._changes) if first <= asking), self._changes[0][1])
-        is_nested = _torch_private.is_within_autocast()
+        is_nested = _torch_private.autograd.is_within_autocast()
         if not self._changes or self._changes[-1][1] != is_nested:
             # A reentrant checkpoint has made its node already.
-            first = _torch_private.next_node_number() - _torch_private.is_within_custom_function()
+            first = _torch_private.autograd.next_node_number() - _torch_private.autograd.is_within_custom_function()
             self._changes.append((first, is_nested))
         return is_nested
 
@@ -55,14 +55,14 @@ class _Variants:
         is_outside = self._options.overrides and not is_nested
         with (
             dataclasses.replace(switches, nesting=0 if is_outside else switches.nesting).applied(),
-            _torch_private.without_dispatch_modes(),
+            _torch_private.autograd.without_dispatch_modes(),
         ):
             return Program(self._module, self._options, inputs)
 
     def run(self, *inputs: Any) -> Any:
         is_nested = self._options.overrides and self._nesting.holds()
         if is_nested not in self._programs:
-            with _torch_private.tracing_lock():
+            with _torch_private.dynamo.tracing_lock():
                 # Another thread may have made it meanwhile.
                 if is_nested not in self._programs:
                     self._programs[is_nested] = self._program(is_nested, inputs)
@@ -82,7 +82,7 @@ class _Backend:
     ) -> Callable[..., Any]:
         """`mode` chooses among Inductor's settings, and `name` labels PyTorch's logs. Neither has a use here."""
         parsed = Options.parse(options)
-        if frame := _torch_private.traced_frame():
+        if frame := _torch_private.dynamo.traced_frame():
             loops.stop_if_restless(frame)
         return _Variants(module, parsed, _nestings[frame and frame.code]).run
 
@@ -94,4 +94,4 @@ class _Backend:
 
 
 backend = _Backend()
-_torch_private.surround_compiled_calls(backend, scope.running)
+_torch_private.dynamo.surround_compiled_calls(backend, scope.running)

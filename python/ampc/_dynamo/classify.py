@@ -13,7 +13,8 @@ from ampc._dynamo import nodes, report, scalars
 from ampc._dynamo.normalize import Normalized, data, mode
 from ampc._dynamo.options import SIXTEEN_BITS, Options
 from ampc._dynamo.probe import Findings, Prober
-from ampc._torch_private import ASSIGN_TO_DATA, CUSTOM_FUNCTION_CALL, tree_leaves, version_of
+from ampc._torch_private.dynamo import ASSIGN_TO_DATA, CUSTOM_FUNCTION_CALL
+from ampc._torch_private.tensors import tree_leaves, version_of
 
 # These watch the gradient of their first operand, so autograd must see every use of it.
 _OBSERVERS = {"register_hook", "retain_grad"}

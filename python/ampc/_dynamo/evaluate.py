@@ -12,7 +12,8 @@ from ampc._capture.tracer import rounding_casts
 from ampc._dynamo import nodes
 from ampc._dynamo.classify import Role
 from ampc._dynamo.normalize import Normalized, mode
-from ampc._torch_private import is_alias_of, set_grad_enabled, tree_leaves
+from ampc._torch_private.autograd import set_grad_enabled
+from ampc._torch_private.tensors import is_alias_of, tree_leaves
 
 Values = dict[Node, Any]
 

@@ -51,12 +51,12 @@ def forget() -> None:
 def _skipping() -> Iterator[None]:
     """Outside our calls the functions are as before, for other back ends. Some are PyTorch's, and serve every model."""
     for code in _skipped:
-        _torch_private.set_skipped(code, True)
+        _torch_private.dynamo.set_skipped(code, True)
     try:
         yield
     finally:
         for code in _skipped:
-            _torch_private.set_skipped(code, False)
+            _torch_private.dynamo.set_skipped(code, False)
 
 
 SKIPPED = CountedSwitch(_skipping)
@@ -82,7 +82,7 @@ def _restless_sites(code: CodeType, graph: Graph) -> dict[_Site, int]:
 
 
 def _collates(graph: Graph) -> bool:
-    inputs = (node for node in graph.find_nodes(op="placeholder") if not _torch_private.is_module_state(node))
+    inputs = (node for node in graph.find_nodes(op="placeholder") if not _torch_private.dynamo.is_module_state(node))
     shapes = [tuple(map(nodes.hint, tensor.shape)) for node in inputs for tensor in nodes.tensors(node)]
     calls = (nodes.name(node) for node in graph.nodes if node.op != "placeholder")
     has_work = any(map(nodes.requires_grad, graph.nodes)) or any(map(_MATRIX_CALL.search, calls))
@@ -90,7 +90,7 @@ def _collates(graph: Graph) -> bool:
     return len(shapes) > most_inputs and len(set(shapes)) > most_shapes
 
 
-def stop_if_restless(frame: _torch_private.TracedFrame) -> None:
+def stop_if_restless(frame: _torch_private.dynamo.TracedFrame) -> None:
     """Call this from the back end. It does not return if Dynamo is to skip the function that it has just traced."""
     if frame.is_fullgraph:
         return
@@ -106,4 +106,4 @@ def stop_if_restless(frame: _torch_private.TracedFrame) -> None:
         return
     _skipped.append(frame.code)
     report.left_to_python(subject, reason, places)
-    _torch_private.skip_frame(reason)
+    _torch_private.dynamo.skip_frame(reason)

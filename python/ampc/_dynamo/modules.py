@@ -58,7 +58,7 @@ def _kind(module: nn.Module) -> Hashable:
     return kind
 
 
-@_torch_private.hidden_from_dynamo
+@_torch_private.dynamo.hidden_from_dynamo
 def _caller_for(module: nn.Module, args: tuple[Any, ...]) -> _Call:
     operands = ((x.dim(), x.dtype, x.requires_grad) for x in args if isinstance(x, Tensor))
     return _caller(_kind(module), module.training, torch.is_grad_enabled(), *operands)
@@ -72,17 +72,17 @@ def _call_with_hooks(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """The hooks stay out of the graph, since those that break it, such as FSDP's, would take `forward` along."""
     vars(module)["forward"] = forward = types.MethodType(_forward, module)
     try:
-        return _torch_private.call_module(module, *args, **kwargs)
+        return _torch_private.modules.call_module(module, *args, **kwargs)
     finally:
         if vars(module).get("forward") is forward:
             del vars(module)["forward"]
 
 
-@_torch_private.hidden_from_dynamo
+@_torch_private.dynamo.hidden_from_dynamo
 def _call_of(module: nn.Module) -> _Call | None:
     if (options := current_options.get()) is None:
         return None
-    has_hooks = _torch_private.has_hooks(module)
+    has_hooks = _torch_private.modules.has_hooks(module)
     if isinstance(module, torch.jit.ScriptModule):
         # A subclass may have a `forward` in plain Python.
         is_scripted = isinstance(getattr(module, "forward", None), torch.ScriptMethod)
@@ -96,7 +96,7 @@ class _Interceptor:
     """Stands where `Module.compile` puts its function. With no `__set__`, it yields to a module's own."""
 
     def __get__(self, module: nn.Module | None, _: type | None = None) -> _Call | None:
-        if torch.compiler.is_dynamo_compiling() or module is None or not _torch_private.is_dynamo_watching():
+        if torch.compiler.is_dynamo_compiling() or module is None or not _torch_private.dynamo.is_dynamo_watching():
             return None
         call: _Call | None = _call_of(module)
         return call
@@ -105,8 +105,8 @@ class _Interceptor:
 @contextlib.contextmanager
 def _intercepting() -> Iterator[None]:
     for function in (_Interceptor.__get__, _forward, _call_with_hooks):
-        _torch_private.set_skipped(function.__code__, True)
-    with _torch_private.default_module_call(_Interceptor()):
+        _torch_private.dynamo.set_skipped(function.__code__, True)
+    with _torch_private.modules.default_module_call(_Interceptor()):
         yield
 
 

@@ -12,7 +12,8 @@ from torch.fx.node import map_arg
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from ampc._errors import is_installed, is_users
-from ampc._torch_private import SUBMODULE_TABLE, FakeTensor, is_functorch_wrapper, tree_leaves
+from ampc._torch_private.modules import SUBMODULE_TABLE
+from ampc._torch_private.tensors import FakeTensor, is_functorch_wrapper, tree_leaves
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 Place = tuple[str, int]

@@ -17,7 +17,7 @@ from ampc._dynamo.nodes import symbol_of
 from ampc._dynamo.options import SIXTEEN_BITS, Options
 
 DEVICE_TYPES = ("cpu", "cuda")
-_SWITCHES = _torch_private.MODE_SWITCHES | {torch.set_autocast_enabled, torch.set_autocast_dtype}
+_SWITCHES = _torch_private.dynamo.MODE_SWITCHES | {torch.set_autocast_enabled, torch.set_autocast_dtype}
 _ARITHMETIC = {
     f"{prefix}{name}{suffix}"
     for name in ("add", "sub", "mul", "div", "truediv")
@@ -43,7 +43,7 @@ class Switches:
         return Switches(self.grad, tuple((False, dtype) for _, dtype in self.autocast), self.nesting)
 
     def set_flags(self) -> None:
-        _torch_private.set_grad_enabled(self.grad)
+        _torch_private.autograd.set_grad_enabled(self.grad)
         for kind, (enabled, dtype) in zip(DEVICE_TYPES, self.autocast, strict=True):
             torch.set_autocast_enabled(kind, enabled)
             torch.set_autocast_dtype(kind, dtype)
@@ -100,7 +100,7 @@ def _copy(module: GraphModule) -> Graph:
     graph.output(graph.graph_copy(module.graph, {}))
     for node in graph.nodes:
         node.meta["owner"] = module
-        if node.target is _torch_private.get_data:
+        if node.target is _torch_private.dynamo.get_data:
             node.target = data
     return graph
 
@@ -123,7 +123,7 @@ def _record_modes(graph: Graph, options: Options, device_type: str) -> None:
 
 
 def _evaluate(expression: Any, symbols: tuple[Any, ...], *values: Any) -> Any:
-    return _torch_private.evaluate_size(expression, dict(zip(symbols, values, strict=True)))
+    return _torch_private.dynamo.evaluate_size(expression, dict(zip(symbols, values, strict=True)))
 
 
 def _detach_sizes(graph: Graph) -> None:
@@ -145,7 +145,7 @@ def _remove_unused(graph: Graph) -> None:
         measures = isinstance(nodes.example(node), torch.Size) or (
             nodes.is_number(node) and all(map(nodes.is_number, node.all_input_nodes))
         )
-        is_idle = measures or node.target in (_torch_private.log_api_usage, operator.getitem, scalars.number)
+        is_idle = measures or node.target in (_torch_private.dynamo.log_api_usage, operator.getitem, scalars.number)
         if is_idle and not node.users and node.op != "placeholder":
             graph.erase_node(node)
 
@@ -165,7 +165,7 @@ def _pass_numbers_as_tensors(graph: Graph) -> None:
                 options: dict[str, Any] = {"dtype": torch.float32, "device": result.device}
                 with graph.inserting_before(node):
                     scalar = graph.call_function(torch.full, ((), operand), options)
-                with _torch_private.FakeTensorMode():
+                with _torch_private.tensors.FakeTensorMode():
                     scalar.meta = node.meta | {"example_value": torch.full((), 0.0, **options), "stays_eager": True}
                 node.update_arg(position, scalar)
 

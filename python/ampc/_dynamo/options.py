@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from ampc._dynamo.shared import SharedRegion
-from ampc._region import Region
+from ampc._region.region import Region
 from ampc._settings import require, require_level
-from ampc._torch_private import is_within_autocast
+from ampc._torch_private.autograd import is_within_autocast
 
 SIXTEEN_BITS = (torch.float16, torch.bfloat16)
 

@@ -9,15 +9,15 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Node
 
+from ampc._capture.ir.value import inverse_permutation
 from ampc._dynamo import nodes, report
 from ampc._dynamo.evaluate import Evaluator, Values
 from ampc._dynamo.nodes import symbol_of
 from ampc._dynamo.normalize import Switches, mode
 from ampc._dynamo.options import Options
 from ampc._dynamo.partition import Stage, sources
-from ampc._ir.value import inverse_permutation
-from ampc._region import CaptureError
-from ampc._torch_private import set_grad_enabled
+from ampc._region.region import CaptureError
+from ampc._torch_private.autograd import set_grad_enabled
 
 # A piece with no matrix op gains too little to be compiled for more shapes than this, as in a loss over ragged boxes.
 _SHAPES_WITHOUT_MATRICES = 4

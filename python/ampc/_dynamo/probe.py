@@ -11,19 +11,17 @@ from torch import Tensor
 from torch.fx import Node
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from ampc import _region
 from ampc._dynamo import nodes
 from ampc._dynamo.normalize import Switches, mode
 from ampc._dynamo.options import SIXTEEN_BITS
-from ampc._torch_private import (
-    FakeTensorMode,
+from ampc._region import region
+from ampc._torch_private.autograd import (
     TorchDispatchMode,
     is_within_custom_function,
     noticing_custom_functions,
     schema_of,
-    tree_leaves,
-    tree_map,
 )
+from ampc._torch_private.tensors import FakeTensorMode, tree_leaves, tree_map
 
 _MATRIX_OP = re.compile(r"mm$|mv$|convolution|attention|lstm|gru|rnn")
 
@@ -142,7 +140,7 @@ class Prober:
             if isinstance(blank, Tensor) and StorageWeakRef(blank.untyped_storage()) in watcher.written
         }
         with torch.enable_grad():
-            refusal = _region.refusal(call_in_piece, *blanks)
+            refusal = region.refusal(call_in_piece, *blanks)
         # Dynamo does not look into a function that is allowed in its graph.
         if refusal is None and is_tracked and watcher.calls_custom_function:
             refusal = "it calls a custom autograd function"

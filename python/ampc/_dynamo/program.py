@@ -17,8 +17,8 @@ from ampc._dynamo.normalize import Normalized, Switches, mode, normalize
 from ampc._dynamo.options import Options
 from ampc._dynamo.partition import Stage, partition, sources
 from ampc._dynamo.piece import Piece, digest
-from ampc._overlap import overlapping_pairs
-from ampc._torch_private import CHECKPOINT_CALLS, TRANSFORM_ENTRIES, tracing_lock
+from ampc._model.overlap import overlapping_pairs
+from ampc._torch_private.dynamo import CHECKPOINT_CALLS, TRANSFORM_ENTRIES, tracing_lock
 
 
 class _CheckpointedBody:

@@ -19,15 +19,9 @@ from ampc._dynamo.normalize import DEVICE_TYPES, Switches
 from ampc._dynamo.options import SIXTEEN_BITS, Options, current_options
 from ampc._dynamo.shared import SharedRegion
 from ampc._switches import CountedSwitch
-from ampc._torch_private import (
-    NATIVE_FUNCTIONS,
-    FakeTensor,
-    native_functions_replaced,
-    pack_padded,
-    pad_packed,
-    without_dispatch_modes,
-    without_function_modes,
-)
+from ampc._torch_private.autograd import without_dispatch_modes, without_function_modes
+from ampc._torch_private.modules import NATIVE_FUNCTIONS, native_functions_replaced, pack_padded, pad_packed
+from ampc._torch_private.tensors import FakeTensor
 
 # Where unpacking a sequence should break the graph, older versions of Dynamo raise an error.
 _CALLERS = (rnn,) if torch.__version__ >= "2.13" else (rnn, packing)

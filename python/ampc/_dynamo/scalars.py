@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from ampc._dynamo import nodes
-from ampc._torch_private import is_numpy_call
+from ampc._torch_private.dynamo import is_numpy_call
 
 
 def number(scalar: Tensor) -> Any:

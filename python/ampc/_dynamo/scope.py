@@ -12,13 +12,13 @@ from ampc._switches import WITHOUT_FAST_ATTENTION
 
 @contextlib.contextmanager
 def running(options: Mapping[str, Any] | None) -> Iterator[None]:
-    breaks = _torch_private.graph_breaks()
+    breaks = _torch_private.dynamo.graph_breaks()
     known = len(breaks)
     token = current_options.set(Options.parse(options))
     try:
         with (
             WITHOUT_FAST_ATTENTION,
-            _torch_private.lenient_dynamo(),
+            _torch_private.dynamo.lenient_dynamo(),
             recurrent.REDIRECTED,
             modules.INTERCEPTED,
             loops.SKIPPED,

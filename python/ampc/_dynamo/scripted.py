@@ -13,7 +13,8 @@ from torch.fx import Graph, GraphModule, Node
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ampc import _torch_private, _tree
+from ampc import _torch_private
+from ampc._capture.cache import MAX_TRACES
 from ampc._capture.nested import map_tensors, tensors_in
 from ampc._dynamo import report
 from ampc._dynamo.normalize import Switches
@@ -22,7 +23,7 @@ from ampc._dynamo.probe import trial
 from ampc._dynamo.program import Program
 from ampc._errors import user_line
 from ampc._lazy.torchscript import interpreted
-from ampc._plans import MAX_TRACES
+from ampc._model import pytree
 
 
 class _Attributes(dict[str, Any]):
@@ -48,7 +49,7 @@ def _attributes_read(method: Any) -> _Attributes:
 class _Recorder(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
-        self.graph, self.fake_mode = Graph(), _torch_private.FakeTensorMode()
+        self.graph, self.fake_mode = Graph(), _torch_private.tensors.FakeTensorMode()
         # By the identity of their examples, which they keep alive.
         self._nodes: dict[int, Node] = {}
         self._trace = '  File "{}", line {}, in forward'.format(*user_line())
@@ -81,7 +82,7 @@ class _Recorder(TorchFunctionMode):
 @dataclass(frozen=True)
 class _Compiled:
     program: Program
-    results: _tree.Structure
+    results: pytree.Structure
 
 
 class _Script:
@@ -91,21 +92,21 @@ class _Script:
         self._graph, self._schema, self._read = method.graph, method.schema, _attributes_read(method)
         self._compiled: OrderedDict[Hashable, _Compiled | None] = OrderedDict()
 
-    def _record(self, structure: _tree.Structure, tensors: Sequence[Tensor]) -> tuple[GraphModule, _tree.Structure]:
+    def _record(self, structure: pytree.Structure, tensors: Sequence[Tensor]) -> tuple[GraphModule, pytree.Structure]:
         recorder = _Recorder()
         with trial(Switches.current()):
-            attributes, args, kwargs = _tree.unflatten(structure, iter([recorder.new_input(x) for x in tensors]))
+            attributes, args, kwargs = pytree.unflatten(structure, iter([recorder.new_input(x) for x in tensors]))
             method = SimpleNamespace(graph=self._graph, schema=self._schema, owner=attributes.as_object())
             if (run := interpreted(method, args, kwargs)) is None:
                 raise NotImplementedError("it has more than tensor ops, plain containers, branches and loops")
             with recorder:
                 nested = run()
         outputs: list[Tensor] = []
-        results = _tree.flatten(nested, outputs)
+        results = pytree.flatten(nested, outputs)
         recorder.graph.output(recorder.nodes_in(tuple(outputs)))
         return GraphModule(nn.Module(), recorder.graph), results
 
-    def _compile(self, options: Options, structure: _tree.Structure, tensors: Sequence[Tensor]) -> _Compiled | None:
+    def _compile(self, options: Options, structure: pytree.Structure, tensors: Sequence[Tensor]) -> _Compiled | None:
         try:
             module, results = self._record(structure, tensors)
         except Exception as error:  # Whatever it is, TorchScript can run the module instead.
@@ -115,14 +116,14 @@ class _Script:
 
     def __call__(self, options: Options, module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         tensors: list[Tensor] = []
-        structure = _tree.flatten((self._read.read_from(module), args, kwargs), tensors)
+        structure = pytree.flatten((self._read.read_from(module), args, kwargs), tensors)
         if any(type(x) not in (Tensor, nn.Parameter) or x.layout != torch.strided for x in tensors):
             return module.forward(*args, **kwargs)
         first = {id(x): index for index, x in enumerate(tensors)}
         layouts = tuple((x.shape, x.stride(), x.dtype, x.device, x.requires_grad, first[id(x)]) for x in tensors)
         switches = Switches.current()
         key = repr(structure), layouts, options, switches.grad, switches.autocast, bool(switches.nesting)
-        with _torch_private.tracing_lock():
+        with _torch_private.dynamo.tracing_lock():
             if key not in self._compiled:
                 self._compiled[key] = self._compile(options, structure, tensors)
                 if len(self._compiled) > MAX_TRACES:
@@ -131,7 +132,7 @@ class _Script:
             compiled = self._compiled[key]
         if compiled is None:
             return module.forward(*args, **kwargs)
-        return _tree.unflatten(compiled.results, iter(compiled.program(*tensors)))
+        return pytree.unflatten(compiled.results, iter(compiled.program(*tensors)))
 
 
 _scripts = WeakIdKeyDictionary()
@@ -141,7 +142,7 @@ def forget() -> None:
     _scripts.clear()
 
 
-@_torch_private.hidden_from_dynamo
+@_torch_private.dynamo.hidden_from_dynamo
 def call(options: Options, module: torch.jit.ScriptModule, /, *args: Any, **kwargs: Any) -> Any:
     if module not in _scripts:
         _scripts[module] = _Script(module.forward)

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ampc._plans import MAX_TRACES
-from ampc._region import Region
-from ampc._torch_private import tracing_lock
+from ampc._capture.cache import MAX_TRACES
+from ampc._region.region import Region
+from ampc._torch_private.dynamo import tracing_lock
 
 
 class SharedRegion:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from html import escape
 
 from ampc._explain.facts import Spread
-from ampc._history import Mark
+from ampc._overflows.history import Mark
 
 _WIDTH = 1080
 # Powers of two: f16's smallest number, its smallest normal one, and its overflow; and bf16's normal range.

@@ -7,9 +7,9 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from ampc._history import Mark
-from ampc._overflow import Overflow
-from ampc._runtime import explain, users_line
+from ampc._native.runtime import explain, users_line
+from ampc._overflows.history import Mark
+from ampc._overflows.overflow import Overflow
 
 _Row = TypeVar("_Row")
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from ampc._explain.tables import Table
 from ampc._explain.text import as_text
 from ampc._explain.words import size, without_folders
-from ampc._runtime import Timing, users_line
+from ampc._native.runtime import Timing, users_line
 
 
 def _row(label: tuple[str, ...], commands: Sequence[Timing], total: float) -> tuple[str, ...]:

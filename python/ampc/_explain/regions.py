@@ -12,8 +12,8 @@ from ampc._explain.facts import Facts, Spread, read_spreads
 from ampc._explain.words import counted
 from ampc._lazy.flops import FlopCounter
 from ampc._lazy.pieces import matrix_flops
-from ampc._region_watch import PROCESS, Call, overflows
-from ampc._torch_private import is_in_backward_pass
+from ampc._region.watch import PROCESS, Call, overflows
+from ampc._torch_private.autograd import is_in_backward_pass
 
 
 class _Recorder:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ampc._explain.facts import Facts, MatrixOp, grouped
 from ampc._explain.words import counted, family, folded, percent, size, without_folders
-from ampc._overflow import Cause
+from ampc._overflows.overflow import Cause
 
 # Below this share of the matrix FLOPs, ops that stay in f32 cost too little to ask for attention.
 _NOTABLE_SHARE = 0.01

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from ampc._explain.facts import Command, Facts, MatrixOp, grouped
 from ampc._explain.words import family, folded, percent, size, without_folders
-from ampc._overflow import Overflow
+from ampc._overflows.overflow import Overflow
 
 _ABOUT_TYPES = "Matrix ops are products, convolutions, attention and recurrent layers. All other arithmetic is f32."
 

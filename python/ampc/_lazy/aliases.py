@@ -5,7 +5,7 @@ from collections import defaultdict
 from torch import Tensor, nn
 
 from ampc._lazy.catalog import Catalog
-from ampc._overlap import share_memory, storage_of
+from ampc._model.overlap import share_memory, storage_of
 
 
 class Aliases:

@@ -35,7 +35,7 @@ def _is_plain_subclass(kind: type[Tensor]) -> bool:
     """As the subclasses of `nn.Parameter` are that only add attributes."""
     has_own_ops = kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
     is_unshaped = issubclass(kind, nn.UninitializedParameter | nn.UninitializedBuffer)
-    return kind.__torch_function__ is _torch_private.NO_TORCH_FUNCTION and not has_own_ops and not is_unshaped
+    return kind.__torch_function__ is _torch_private.tensors.NO_TORCH_FUNCTION and not has_own_ops and not is_unshaped
 
 
 def encode(values: Iterable[Any], tokens: list[Any], tensors: list[Any], numbers: list[Any]) -> None:

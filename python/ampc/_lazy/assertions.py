@@ -22,7 +22,7 @@ def require(condition: Tensor, expected: bool) -> None:
 
 def _traced_require(condition: Tensor, expected: bool) -> None:
     holds = condition.reshape(()).bool()
-    _torch_private.assert_async(holds if expected else ~holds, ASSERTION_MESSAGE)
+    _torch_private.autograd.assert_async(holds if expected else ~holds, ASSERTION_MESSAGE)
 
 
 TRACED_FORMS[require] = _traced_require

@@ -125,7 +125,7 @@ class Links:
         handle = self._handles.get(slot)
         if handle is None:
             handle = self._handles[slot] = _Standing.apply([tensor.new_zeros(()).expand(tensor.shape)], tensor)
-            self._watched.append((weakref.ref(tensor), _torch_private.hook_table(tensor)))
+            self._watched.append((weakref.ref(tensor), _torch_private.autograd.hook_table(tensor)))
         return handle
 
     def attach(self, slot: int, output: Tensor, values: Values, replica: _Replicator) -> Tensor:
@@ -141,7 +141,7 @@ class Links:
         """Whether the running backward pass may want the gradient of an output that the piece has used."""
         alive = [tensor for reference, _ in self._watched if (tensor := reference()) is not None]
         has_hooks = any(hooks for _, hooks in self._watched)
-        return has_hooks or any(x.retains_grad or _torch_private.backward_pass_has_inputs() for x in alive)
+        return has_hooks or any(x.retains_grad or _torch_private.autograd.backward_pass_has_inputs() for x in alive)
 
     def replicate(self, tape: Tape, inputs: Values) -> tuple[Values, Values]:
         """Runs the tape in PyTorch. Gives each slot's value before its gate, and the gates."""

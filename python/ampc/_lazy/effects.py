@@ -9,16 +9,16 @@ import torch
 from torch import Tensor, nn
 
 from ampc._capture.calls import Calls
+from ampc._capture.ir.graph import Graph, Site
+from ampc._capture.ir.value import Value, working_dtype
 from ampc._capture.memory import Block
 from ampc._capture.sites import Sites, given_site
 from ampc._capture.tracer import Tracer
 from ampc._errors import Error, UnsupportedError, without_place
-from ampc._ir.graph import Graph, Site
-from ampc._ir.value import Value, working_dtype
 from ampc._lazy.arguments import Tokens, decode
 from ampc._lazy.functions import ARITHMETIC, Function, is_foreign, name_of, needs_real_tensors
 from ampc._lazy.meta import Meta, meta_of
-from ampc._torch_private import tracing_lock
+from ampc._torch_private.dynamo import tracing_lock
 
 _MOST_KEPT = 2**14
 _MATRIX_OPS = ("amp.matmul", "amp.convolution", "amp.attention", "amp.rnn")

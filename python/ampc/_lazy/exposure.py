@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from ampc._lazy.catalog import Catalog
 from ampc._lazy.holders import Search
-from ampc._torch_private import storage_users
+from ampc._torch_private.tensors import storage_users
 
 REASON = "a tensor whose memory a NumPy array may share"
 # A larger tensor is copied only if an array shares it, since it may be a file of which a call reads little.

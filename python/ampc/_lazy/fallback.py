@@ -14,7 +14,7 @@ from ampc._lazy.functions import Function
 from ampc._lazy.meta import meta_of
 from ampc._lazy.piece import READERS
 from ampc._lazy.placeholder import Placeholder, held_value
-from ampc._overlap import share_memory, storage_of
+from ampc._model.overlap import share_memory, storage_of
 
 if TYPE_CHECKING:
     from ampc._lazy.recorder import Recorder

@@ -4,7 +4,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ampc._torch_private import FakeTensor, TorchDispatchMode, is_in_backward_pass
+from ampc._torch_private.autograd import TorchDispatchMode, is_in_backward_pass
+from ampc._torch_private.tensors import FakeTensor
 
 # The position of the first factor.
 _PRODUCTS = {"mm": 0, "bmm": 0, "mv": 0, "dot": 0, "addmm": 1, "baddbmm": 1, "addmv": 1}

@@ -22,7 +22,8 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from ampc._errors import frames
-from ampc._torch_private import base_of, storage_users, without_function_modes
+from ampc._torch_private.autograd import without_function_modes
+from ampc._torch_private.tensors import base_of, storage_users
 
 # By the identity of their storage.
 Tensors = defaultdict[int, list[Tensor]]

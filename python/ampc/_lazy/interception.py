@@ -74,7 +74,7 @@ def _opaque_context(context: Callable[..., Any]) -> Callable[..., Any]:
 def _unrecorded(reason: str) -> Iterator[None]:
     """As `aside`, for code that needs Dynamo, or must find no mode of ours."""
     recorder = THREAD.recorder
-    unstacked = _torch_private.without_mode(recorder) if recorder else contextlib.nullcontext()
+    unstacked = _torch_private.hooks.without_mode(recorder) if recorder else contextlib.nullcontext()
     with aside(reason), unstacked, torch.compiler.set_stance("default"):
         yield
 
@@ -111,7 +111,7 @@ def _exporting(export: Callable[..., Any]) -> Callable[..., Any]:
 def _look_up(function: type, name: str) -> Any:
     found = type.__getattribute__(function, name)
     if name in ("setup_context", "forward") and (recorder := listening()):
-        if _torch_private.is_checkpoint_plumbing(function) and not recorder.pieces.heeds_checkpoints:
+        if _torch_private.hooks.is_checkpoint_plumbing(function) and not recorder.pieces.heeds_checkpoints:
             # Python asks for the `grad_fn` of its result, which a placeholder could not give without a cut.
             return recorder.suspended()(found) if name == "forward" else found
         reason = f"the custom autograd function {type.__getattribute__(function, '__name__')}"
@@ -143,7 +143,7 @@ def _on_real_data(create: Callable[..., Any]) -> Callable[..., Any]:
 
 def _note_generator_access() -> None:
     """A checkpoint saves the state only to recompute, which it never does within a recording."""
-    recorder, checkpoint = listening(), _torch_private.CHECKPOINT_CONTEXT[0].__file__
+    recorder, checkpoint = listening(), _torch_private.hooks.CHECKPOINT_CONTEXT[0].__file__
     if recorder and not any(frame.f_code.co_filename == checkpoint for frame, _ in zip(frames(), range(6))):  # noqa: B905
         recorder.draws_in_pytorch = True
 
@@ -196,8 +196,8 @@ def _skipped_while_recording(flatten: Callable[[nn.RNNBase], None]) -> Callable[
 
 
 @functools.cache
-def _replacements() -> list[tuple[_torch_private.Hook, object]]:
-    private, higher_order = _torch_private, _torch_private.higher_order_context()
+def _replacements() -> list[tuple[_torch_private.hooks.Hook, object]]:
+    private, higher_order = _torch_private, _torch_private.hooks.higher_order_context()
     return [
         (private.FUNCTION_LOOKUP, _look_up),
         (private.VARIABLE_CALL, _new_variable),

@@ -8,7 +8,7 @@ from torch import Tensor
 from ampc._lazy.arguments import decode, tensors_within
 from ampc._lazy.tape import Tape, results_of
 from ampc._lazy.tree import Node
-from ampc._torch_private import is_alias_of
+from ampc._torch_private.tensors import is_alias_of
 
 REASON = "a write through .data to a tensor that the backward pass will read"
 

@@ -76,11 +76,11 @@ def _batch_sizes(lengths: Tensor, steps: int | None = None) -> Tensor:
     """PyTorch checks the lengths."""
     lengths = lengths.cpu()
     nothing = torch.empty(steps or int(lengths.max()), len(lengths), device="cpu")
-    return _torch_private.pack_padded(nothing, lengths, False)[1]
+    return _torch_private.modules.pack_padded(nothing, lengths, False)[1]
 
 
 def _pack(x: Tensor, lengths: Tensor, batch_first: bool) -> Tensor:
-    return _torch_private.pack_padded(x, lengths.cpu(), batch_first)[0]
+    return _torch_private.modules.pack_padded(x, lengths.cpu(), batch_first)[0]
 
 
 def _recur(name: str, rows: Tensor, lengths: Tensor, *settings: Any) -> Any:
@@ -88,7 +88,7 @@ def _recur(name: str, rows: Tensor, lengths: Tensor, *settings: Any) -> Any:
 
 
 def _pad(rows: Tensor, lengths: Tensor, batch_first: bool, fill: float, total: int) -> Tensor:
-    return _torch_private.pad_packed(rows, _batch_sizes(lengths), batch_first, fill, total)[0]
+    return _torch_private.modules.pad_packed(rows, _batch_sizes(lengths), batch_first, fill, total)[0]
 
 
 def _within(lengths: Tensor, x: Tensor) -> Tensor:
@@ -104,7 +104,7 @@ def _by_time(rows: Tensor, lengths: Tensor) -> Tensor:
 def _require_lengths(lengths: Tensor, most: int, what: str) -> None:
     """An exported step is given lengths that no Python has seen."""
     is_valid = ((lengths > 0) & (lengths <= most)).all()
-    _torch_private.assert_async(is_valid, f"each packed sequence needs a length from 1 to {what}")
+    _torch_private.autograd.assert_async(is_valid, f"each packed sequence needs a length from 1 to {what}")
 
 
 def _traced_pack(x: Tensor, lengths: Tensor, batch_first: bool) -> Tensor:

@@ -12,13 +12,13 @@ from torch import Tensor
 from ampc import _torch_private
 from ampc._capture.calls import autocast_flag
 from ampc._capture.region import Captured
+from ampc._capture.replayed_random import same_random_numbers
 from ampc._lazy.derivatives import Links, Replica
 from ampc._lazy.overwrites import is_saved
 from ampc._lazy.tape import Tape, Values
-from ampc._overlap import storage_of
-from ampc._reference import same_random_numbers
-from ampc._region import device_of
-from ampc._region_watch import Call
+from ampc._model.overlap import storage_of
+from ampc._region.region import device_of
+from ampc._region.watch import Call
 
 Gradients = Sequence[Tensor | None]
 # Runs a call's backward pass, given what its forward pass kept and its outputs' gradients.
@@ -46,7 +46,7 @@ class Piece:
         slots = list(tape.externals)
         # The slot of each of the program's inputs that is an external.
         self._input_slots = [slots[position] if position < len(slots) else None for position in captured.positions]
-        self._versions = dict(enumerate(map(_torch_private.version_of, call.inputs)))
+        self._versions = dict(enumerate(map(_torch_private.tensors.version_of, call.inputs)))
         # Whether its inputs must outlive its backward pass.
         self.is_examined_later = False
         self._outputs = weakref.WeakValueDictionary[int, Tensor]()
@@ -71,7 +71,7 @@ class Piece:
         for slot, tensor in (*self._inputs().items(), *self._outputs.items()):
             if storage_of(tensor) in storages:
                 source = self.tape.outdated.get(slot, tensor)
-                self._written.setdefault(slot, (source.detach(), _torch_private.version_of(source)))
+                self._written.setdefault(slot, (source.detach(), _torch_private.tensors.version_of(source)))
         self._copy_inputs([index for index, x in enumerate(self.call.inputs) if storage_of(x) in storages])
 
     def _copy_inputs(self, indices: Iterable[int]) -> None:
@@ -98,7 +98,7 @@ class Piece:
         identities = set(map(id, needed))
         for index, version in self._versions.items():
             tensor, slot = self.call.inputs[index], self._input_slots[index]
-            is_written = id(tensor) in identities and _torch_private.version_of(tensor) != version
+            is_written = id(tensor) in identities and _torch_private.tensors.version_of(tensor) != version
             if is_written and slot in self.tape.cone(outputs)[1]:
                 raise RuntimeError("a tensor needed for gradient computation has been modified by an inplace operation")
 
@@ -118,7 +118,9 @@ class Piece:
 
     def _overwritten(self) -> Values:
         """The new values of what PyTorch would have saved, where autograd has not seen the write."""
-        unseen = {slot: x for slot, (x, version) in self._written.items() if _torch_private.version_of(x) == version}
+        unseen = {
+            slot: x for slot, (x, version) in self._written.items() if _torch_private.tensors.version_of(x) == version
+        }
         before = self._inputs() if unseen else {}
         changed = {slot: x for slot, x in unseen.items() if slot not in before or not torch.equal(x, before[slot])}
         return {slot: x for slot, x in changed.items() if is_saved(self.tape, slot, self._results)}
@@ -139,13 +141,13 @@ class Piece:
         """That of the running backward pass, if it needs more than the compiled one gives."""
         if not vars(self):
             raise RuntimeError(_FREED)
-        replicas, current = self._replicas, _torch_private.current_backward_pass()
+        replicas, current = self._replicas, _torch_private.autograd.current_backward_pass()
         if current not in replicas:
             overwritten = self._overwritten()
-            is_batched = any(x is not None and _torch_private.is_batched(x) for x in gradients)
+            is_batched = any(x is not None and _torch_private.tensors.is_batched(x) for x in gradients)
             is_needed = overwritten or is_batched or torch.is_grad_enabled() or self.links.are_watched()
             replicas[current] = self._replicate(overwritten) if is_needed else None
-            _torch_private.after_backward_pass(lambda: replicas.pop(current))
+            _torch_private.autograd.after_backward_pass(lambda: replicas.pop(current))
         return replicas[current]
 
     def backward(self, gradients: Gradients) -> Gradients:
@@ -160,7 +162,7 @@ class Piece:
             inputs = [None if slot is None else replica.inputs[slot] for slot in self._input_slots]
             return replica.differentiate(given, inputs)
         finally:
-            if not _torch_private.backward_pass_keeps_graph() and not self._has_work_apart_from(given.keys()):
+            if not _torch_private.autograd.backward_pass_keeps_graph() and not self._has_work_apart_from(given.keys()):
                 self._kept = []
                 if not self.is_examined_later:
                     self.finish()
@@ -184,7 +186,7 @@ class _Node(torch.autograd.Function):
         return tuple(outputs)
 
     @staticmethod
-    @_torch_private.hidden_from_dynamo
+    @_torch_private.dynamo.hidden_from_dynamo
     def backward(ctx: Any, *gradients: Tensor | None) -> Gradients:
         found = ctx.piece.backward(gradients)
         return (None, None, None, *found) if found else (None,) * len(ctx.needs_input_grad)

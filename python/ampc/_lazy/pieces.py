@@ -7,7 +7,9 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from ampc import _torch_private, _tree
+from ampc import _torch_private
+from ampc._capture.cache import MAX_PLANS, Plan, Plans, shapes_of
+from ampc._capture.module_text import bare_module_text
 from ampc._capture.region import Captured, capture_region
 from ampc._capture.symbols import Symbols
 from ampc._errors import Error, as_assertion
@@ -17,15 +19,14 @@ from ampc._lazy.placeholder import make_real
 from ampc._lazy.scripts import Script, Scripts
 from ampc._lazy.tape import Tape, Values
 from ampc._lazy.tree import Tree
-from ampc._overflow import Cause
-from ampc._passes import Passes
-from ampc._plans import MAX_PLANS, Plan, Plans, shapes_of
-from ampc._region import write_back
-from ampc._region_watch import PROCESS, Call
-from ampc._runtime import Program, explain, target_of
+from ampc._model import pytree
+from ampc._native.runtime import Program, explain, target_of
+from ampc._overflows.overflow import Cause
+from ampc._overflows.triage import Triage
+from ampc._region.executor import Passes
+from ampc._region.region import write_back
+from ampc._region.watch import PROCESS, Call
 from ampc._settings import Settings
-from ampc._source import bare_module_text
-from ampc._triage import Triage
 
 _MOST_SCRIPTS, _MOST_DEPENDENCIES = 1024, 16
 _FLOPS: WeakKeyDictionary[Program, int] = WeakKeyDictionary()
@@ -64,8 +65,8 @@ class Pieces:
 
     def compile(self, script: Script, scripts: Scripts, tensors: list[Tensor]) -> tuple[Captured, Passes]:
         def capture(symbols: Symbols) -> tuple[Captured, str]:
-            structure = _tree.flatten(tensors, [])
-            with _torch_private.tracing_lock(), torch.enable_grad():
+            structure = pytree.flatten(tensors, [])
+            with _torch_private.dynamo.tracing_lock(), torch.enable_grad():
                 captured = capture_region(script, self.device, structure, tensors, symbols, keeps_order=True)
             return captured, bare_module_text(captured.lines)
 

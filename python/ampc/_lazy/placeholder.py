@@ -38,12 +38,12 @@ class Placeholder(Tensor):
     # Its value, if C++ held on to it when it was to become real.
     ampc_value: Tensor | None = None
 
-    __torch_function__ = _torch_private.NO_TORCH_FUNCTION
+    __torch_function__ = _torch_private.tensors.NO_TORCH_FUNCTION
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """Serves the code that no function mode sees, such as another thread or a legacy constructor."""
-        writes = _torch_private.schema_of(op).is_mutable
+        writes = _torch_private.autograd.schema_of(op).is_mutable
 
         def value_of(tensor: Tensor) -> Tensor:
             if not isinstance(tensor, Placeholder):
@@ -55,7 +55,7 @@ class Placeholder(Tensor):
                 )
             return tensor._value()
 
-        with _torch_private.without_function_modes():
+        with _torch_private.autograd.without_function_modes():
             return op(*map_tensors(value_of, tuple(args)), **map_tensors(value_of, kwargs or {}))
 
     def _value(self) -> Tensor:
@@ -69,18 +69,18 @@ class Placeholder(Tensor):
 
 
 def new_placeholder(meta: Meta, tape: "Tape", slot: int) -> Placeholder:
-    placeholder: Placeholder = _torch_private.make_wrapper(
+    placeholder: Placeholder = _torch_private.tensors.make_wrapper(
         Placeholder, meta.shape, meta.strides, dtype=meta.dtype, device=meta.device, requires_grad=meta.requires_grad
     )
     placeholder.ampc_tape, placeholder.ampc_slot = tape, slot
-    _torch_private.forbid_memory_access(placeholder, _NO_MEMORY)
+    _torch_private.tensors.forbid_memory_access(placeholder, _NO_MEMORY)
     return placeholder
 
 
 def make_real(placeholder: Placeholder, value: Tensor) -> Tensor:
     """Moves `value`, with its place in autograd's graph, into the placeholder. Returns the tensor that now has it."""
     # C++ may refer to the value too, as a profiler does, but not to a new alias of it.
-    swap = _torch_private.try_to_swap
+    swap = _torch_private.tensors.try_to_swap
     if not swap(placeholder, value) and not swap(placeholder, value[...]):
         placeholder.ampc_tape, placeholder.ampc_value = None, value
         return value
@@ -90,7 +90,7 @@ def make_real(placeholder: Placeholder, value: Tensor) -> Tensor:
 
 
 def exchange(first: Placeholder, second: Placeholder) -> None:
-    _torch_private.swap_contents(first, second)
+    _torch_private.tensors.swap_contents(first, second)
     first.ampc_slot, second.ampc_slot = second.ampc_slot, first.ampc_slot
 
 

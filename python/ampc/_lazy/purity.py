@@ -72,7 +72,7 @@ class Guards:
         """`names` are all that the user's code spells, and `layer_names` all that PyTorch's layers do."""
         self._names, self._layer_names, self._seen = names | {"forward", "__call__"}, layer_names, {*map(id, modules)}
         self._tables = [vars(module) for module in modules]
-        self._hooks = [*_torch_private.global_module_hooks()]
+        self._hooks = [*_torch_private.modules.global_module_hooks()]
         self._owners: list[Any] = []
         self._attributes: list[str] = []
         self._globals: list[dict[str, Any]] = []
@@ -89,7 +89,7 @@ class Guards:
         self._admit(function)
 
     def _admit_module(self, module: nn.Module) -> None:
-        members = {*map(id, _torch_private.module_members(module))}
+        members = {*map(id, _torch_private.modules.module_members(module))}
 
         def is_item(name: str) -> bool:
             """These containers keep what is no tensor under its index or key, which no code need spell."""

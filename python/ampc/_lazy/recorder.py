@@ -50,7 +50,7 @@ class Recorder(TorchFunctionMode):
         self.is_calling = self.is_suspended = False
         # Whether a region that keeps matrix ops in f32 is open around the whole call, and around the opaque code.
         self.starts_pinned = self.is_opaque_pinned = False
-        self._autocast_depth = _torch_private.autocast_depth()
+        self._autocast_depth = _torch_private.autograd.autocast_depth()
         self.tape_count = 0
         # Whether PyTorch runs all the rest of the call.
         self.has_given_up = False
@@ -114,7 +114,7 @@ class Recorder(TorchFunctionMode):
             return function(*args, **kwargs) if kwargs else function(*args)
         self.is_suspended = True
         try:
-            handler = special.observed if _torch_private.is_observed() else special.HANDLERS.get(function)
+            handler = special.observed if _torch_private.autograd.is_observed() else special.HANDLERS.get(function)
             return (handler or Recorder.record)(self, function, args, kwargs or {})
         finally:
             self.is_suspended = self.has_given_up
@@ -163,7 +163,7 @@ class Recorder(TorchFunctionMode):
         self.note_cause(reason)
         self.note_touched_model()
         self.is_opaque_pinned = not torch.is_autocast_enabled(self._device_type)
-        is_users = _torch_private.autocast_depth() > self._autocast_depth and not self.is_opaque_pinned
+        is_users = _torch_private.autograd.autocast_depth() > self._autocast_depth and not self.is_opaque_pinned
         with self.suspended(), autocast_flag(self._device_type, is_users), self.counting(reason):
             yield
 
@@ -316,7 +316,7 @@ class Recorder(TorchFunctionMode):
             return tape.externals
         # What `Packings` holds would count as kept.
         self.packings = None  # type: ignore[assignment]
-        with self.suspended(), torch.inference_mode(False), _torch_private.unobserved():
+        with self.suspended(), torch.inference_mode(False), _torch_private.autograd.unobserved():
             if self.is_calling:
                 tape.heed_numpy(tape.guarded)
             if tape.written:

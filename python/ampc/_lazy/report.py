@@ -5,7 +5,7 @@ import warnings
 from ampc._errors import Error, FallbackWarning, user_line
 from ampc._lazy.pieces import matrix_flops
 from ampc._lazy.recorder import Recorder
-from ampc._runtime import Program
+from ampc._native.runtime import Program
 
 # Counting slows PyTorch's ops down, so after the first calls only one in so many is counted.
 _CALLS_PER_COUNT = 64

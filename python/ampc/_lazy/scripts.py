@@ -20,7 +20,7 @@ from ampc._lazy.scalars import scalar_dtype, tensor_form
 from ampc._lazy.sizes import Formula, History, formula_for
 from ampc._lazy.tape import Tape, outputs_of_draw, results_of
 from ampc._lazy.tree import Node, Tree
-from ampc._runtime import dense_copy
+from ampc._native.runtime import dense_copy
 
 _REMEMBERED_CALLS, _MOST_SCRIPTS, _MOST_BINDINGS = 8, 64, 1024
 # A number that no input can stand for takes a program for each value, up to so many. It may take more if it follows
@@ -161,7 +161,7 @@ class Scripts:
         sizes: dict[History, Dim] = {}
         for slot in (*tape.externals, *range(len(tape.metas))):
             is_external = slot in tape.externals
-            marked = _torch_private.marked_dynamic(tape.externals[slot]) if is_external else []
+            marked = _torch_private.autograd.marked_dynamic(tape.externals[slot]) if is_external else []
             for dim, history in enumerate(zip(*(sight.shapes[slot] for sight in sights), strict=True)):
                 if (len(set(history)) > 1 or dim in marked) and slot not in tape.packed:
                     sizes.setdefault(history, (slot, dim))

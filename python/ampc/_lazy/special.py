@@ -80,7 +80,7 @@ def _read(recorder: "Recorder", function: Function, args: Any, options: Options)
     return recorder.run_in_pytorch(function, args, options, DATA_DEPENDENT_NUMBER)
 
 
-@_handles(_torch_private.is_all_true, *functions.named("_is_all_true", Tensor))
+@_handles(_torch_private.tensors.is_all_true, *functions.named("_is_all_true", Tensor))
 def _validate(recorder: "Recorder", function: Function, args: Any, options: Options) -> Any:
     """PyTorch uses this only to check arguments, as those of a distribution, so the check can wait."""
     if type(args[0]) is not Placeholder or may_be_caught(recorder.call.__code__):
@@ -123,7 +123,7 @@ def _where(recorder: "Recorder", function: Function, args: Any, options: Options
     return recorder.record(function, args, options)
 
 
-@_handles(_torch_private.reshape_from_tensor)
+@_handles(_torch_private.tensors.reshape_from_tensor)
 def _reshape_from_tensor(recorder: "Recorder", function: Function, args: Any, options: Options) -> Any:
     if len(args) != 2:
         return recorder.record(function, args, options)
@@ -133,7 +133,7 @@ def _reshape_from_tensor(recorder: "Recorder", function: Function, args: Any, op
 @_handles(*functions.RESHAPING_IN_PLACE)
 def _reshape_in_place(recorder: "Recorder", function: Function, args: Any, options: Options) -> Any:
     tensor = args[0]
-    if type(tensor) is Placeholder and _torch_private.is_sole_owner(tensor):
+    if type(tensor) is Placeholder and _torch_private.tensors.is_sole_owner(tensor):
         view = recorder.record(functions.RESHAPING_IN_PLACE[function], args, options)
         if type(view) is Placeholder and type(tensor) is Placeholder:
             if view is not tensor:
@@ -177,7 +177,7 @@ def _look_at_graph(recorder: "Recorder", function: Function, args: Any, options:
 @_handles(Tensor.view_as)
 def _view_as(recorder: "Recorder", function: Function, args: Any, options: Options) -> Any:
     """Where a custom Function returns an input, autograd makes this call, and gives its result the `grad_fn`."""
-    is_autograds = _torch_private.is_within_custom_function() and type(args[0]) is not Placeholder
+    is_autograds = _torch_private.autograd.is_within_custom_function() and type(args[0]) is not Placeholder
     return function(*args, **options) if is_autograds else recorder.record(function, args, options)
 
 
@@ -236,7 +236,7 @@ def _backward(recorder: "Recorder", function: Function, args: Any, options: Opti
         function(*args, **options)
 
 
-@_handles(_torch_private.make_dual)
+@_handles(_torch_private.tensors.make_dual)
 def _make_dual(recorder: "Recorder", function: Function, args: Any, options: Options) -> Any:
     """No placeholder carries a tangent."""
     with recorder.opaque("forward-mode differentiation"):
@@ -264,12 +264,12 @@ def _on_packed(recorder: "Recorder", function: Function, args: Any, options: Opt
     return recorder.run_in_pytorch(function, args, options, packed.REASON) if result is None else result
 
 
-@_handles(_torch_private.pack_padded)
+@_handles(_torch_private.modules.pack_padded)
 def _pack(recorder: "Recorder", function: Function, args: Any, options: Options) -> Any:
     return _on_packed(recorder, function, args, options, recorder.packings.pack(*args, **options))
 
 
-@_handles(_torch_private.pad_packed)
+@_handles(_torch_private.modules.pad_packed)
 def _pad(recorder: "Recorder", function: Function, args: Any, options: Options) -> Any:
     return _on_packed(recorder, function, args, options, recorder.packings.pad(*args, **options))
 

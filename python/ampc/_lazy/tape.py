@@ -132,7 +132,7 @@ class Tape:
 
         def unpack(saved: Tensor) -> Tensor:
             for copy, tensor in pairs:
-                if _torch_private.is_alias_of(saved, copy) and saved.dtype == copy.dtype:
+                if _torch_private.tensors.is_alias_of(saved, copy) and saved.dtype == copy.dtype:
                     current = torch.empty_like(copy).copy_(tensor.detach())
                     return current.as_strided(saved.shape, saved.stride(), saved.storage_offset())
             return saved
@@ -297,7 +297,7 @@ class Tape:
         try:
             for position in positions:
                 node = self.nodes[position]
-                _torch_private.set_grad_enabled(tracks_gradients and node.site.tracks_gradients)
+                _torch_private.autograd.set_grad_enabled(tracks_gradients and node.site.tracks_gradients)
                 if position in self.draws:
                     results = self._repeat_draw(node, self.draws[position], values)
                 else:
@@ -315,7 +315,7 @@ class Tape:
                 if keeps_draws and node.outline.is_random and position not in self.draws:
                     self.draws[position] = [values[slot].clone() for slot in outputs_of_draw(node)]
         finally:
-            _torch_private.set_grad_enabled(outer)
+            _torch_private.autograd.set_grad_enabled(outer)
         return values
 
     @staticmethod

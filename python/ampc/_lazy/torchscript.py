@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ampc._capture.calls import autocast_flag
-from ampc._torch_private import inline_calls, script_op_of
+from ampc._torch_private.hooks import inline_calls, script_op_of
 
 # The values of a graph, by their numbers.
 _Values = dict[int, Any]

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ampc._ir.graph import Site
+from ampc._capture.ir.graph import Site
 from ampc._lazy import preparation
 from ampc._lazy.arguments import Tokens
 from ampc._lazy.effects import Effect, Outline, Refusal

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from ampc._torch_private import copy_each, version_of
+from ampc._torch_private.tensors import copy_each, version_of
 
 
 @dataclass

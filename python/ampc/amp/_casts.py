@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ampc._errors import error_at_user_line
-from ampc._forward import pinned
+from ampc._region.forward import pinned
 from ampc.amp._policy import NARROW, Policy, cast, tensors_in
 from ampc.amp._state import STATE
 

@@ -15,7 +15,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ampc._torch_private import CALL, REPLICATE, is_exported_to_torchscript
+from ampc._torch_private.hooks import is_exported_to_torchscript
+from ampc._torch_private.modules import CALL, REPLICATE
 
 # Given the module, the name of its method, and the arguments.
 Serve = Callable[[nn.Module, str, tuple[Any, ...], dict[str, Any]], Any]

@@ -7,15 +7,15 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ampc import _optimizer
+from ampc._capture.ir import text
+from ampc._capture.module_text import module_text
 from ampc._errors import Error
-from ampc._inventory import Inventory, State
-from ampc._ir import text
-from ampc._result import Outcome
-from ampc._runtime import Program, is_dense, target_of
-from ampc._session import Session
+from ampc._model import optim
+from ampc._model.inventory import Inventory, State
+from ampc._native.runtime import Program, is_dense, target_of
 from ampc._settings import Settings
-from ampc._source import module_text
+from ampc._step.result import Outcome
+from ampc._step.session import Session
 
 _NO_MODEL = nn.Module()
 _SETTINGS = Settings("O0", torch.bfloat16, None, None, 1, {})
@@ -63,7 +63,7 @@ class FusedUpdate:
         self._programs: dict[tuple[Any, ...], Program] = {}
 
     def knows_the_rule(self) -> bool:
-        return _optimizer.refusal(self._optimizer) is None
+        return optim.refusal(self._optimizer) is None
 
     def _follow_optimizer(self) -> tuple[Inventory, Session]:
         inventory, session = self._inventory, self._session

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ampc._region_watch import PROCESS
-from ampc._torch_private import multiply_and_check, sparse_values
+from ampc._region.watch import PROCESS
+from ampc._torch_private.tensors import multiply_and_check, sparse_values
 from ampc.amp._scaler import Scaler
 from ampc.amp._state import STATE
 

@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ampc import _optimizer, _torch_private
+from ampc import _torch_private
 from ampc._errors import error_at_user_line
 from ampc._lazy.interception import aside
-from ampc._result import Outcome
+from ampc._model import optim
+from ampc._step.result import Outcome
 from ampc.amp._buffers import StagedBuffers
 from ampc.amp._fused import FusedUpdate
 from ampc.amp._gradients import Finding, Gradients, parameters_of
@@ -51,8 +52,8 @@ class Guard:
                 return (self._own_step if self._is_superseded else self._step)(*args, **options)
 
         function = torch.compiler.disable(step)
-        _torch_private.mark_step_as_tracked(function)
-        _optimizer.mark_as_guard(function, self._patch)
+        _torch_private.optimizers.mark_step_as_tracked(function)
+        optim.mark_as_guard(function, self._patch)
         self._method: Callable[..., Any] = types.MethodType(function, optimizer)
         vars(optimizer).update({"step": self._method, _ATTRIBUTE: self})
 
@@ -86,7 +87,7 @@ class Guard:
             self._report(unreported[1])
 
     def _step(self, *args: Any, **options: Any) -> Any:
-        _torch_private.note_optimizer_stepped(self._optimizer)
+        _torch_private.optimizers.note_optimizer_stepped(self._optimizer)
         self._report_fused()
         for model in list(STATE.models):
             model.end_forward_pass()
@@ -151,7 +152,7 @@ class Guard:
 
 @torch.no_grad()
 def _restore(parameters: list[Tensor], weights: list[Tensor]) -> None:
-    _torch_private.copy_each(parameters, weights)
+    _torch_private.tensors.copy_each(parameters, weights)
 
 
 def find_guard(optimizer: Optimizer) -> Guard | None:

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ampc._errors import error_at_user_line
-from ampc._foreign_scalers import SavedScaler
 from ampc._lazy.interception import listening
 from ampc._settings import require_scale
+from ampc._step.foreign_scalers import SavedScaler
 from ampc.amp._casts import disable_casts
 from ampc.amp._entries import has_entries
 from ampc.amp._guard import Guard, find_guard

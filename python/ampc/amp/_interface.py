@@ -12,13 +12,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ampc._distributed.ranks import Ranks
 from ampc._errors import error_at_user_line, user_line
-from ampc._foreign_scalers import APEX_KEY, read_scalers
 from ampc._lazy.interception import aside
-from ampc._ranks import Ranks
-from ampc._region_watch import PROCESS
-from ampc._repairs import Repairs
+from ampc._overflows.repairs import Repairs
+from ampc._region.watch import PROCESS
 from ampc._settings import LossScale, require
+from ampc._step.foreign_scalers import APEX_KEY, read_scalers
 from ampc.amp._gradients import Gradients, parameters_of
 from ampc.amp._guard import Guard, find_guard
 from ampc.amp._models import ServedModel, check_model

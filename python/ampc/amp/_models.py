@@ -10,13 +10,13 @@ import torch
 from torch import nn
 
 from ampc import _torch_private
+from ampc._distributed.ranks import Ranks
 from ampc._errors import error_at_user_line
-from ampc._forward import Forward
 from ampc._lazy.interception import PARALLEL_WRAPPERS, listening
 from ampc._lazy.report import ShareReport
-from ampc._ranks import Ranks
+from ampc._region.forward import Forward
 from ampc._settings import Settings
-from ampc._torch_private import CALL
+from ampc._torch_private.modules import CALL
 from ampc.amp._entries import add_entries, remove_entries
 from ampc.amp._policy import NARROW, Policy, cast
 
@@ -34,7 +34,7 @@ def check_model(model: nn.Module) -> None:
 
 def _unwrapped(model: nn.Module) -> nn.Module:
     """The module behind a proxy that poses as it, and within the wrappers of `torch.compile` and of parallelism."""
-    model = _torch_private.without_compile_wrapper(next(model.modules()))
+    model = _torch_private.modules.without_compile_wrapper(next(model.modules()))
     return _unwrapped(model.module) if isinstance(model, PARALLEL_WRAPPERS) else model
 
 
@@ -75,7 +75,7 @@ class ServedModel:
 
     def _serve(self, module: nn.Module, name: str, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
         method, recorder = getattr(type(module), name).__get__(module), listening()
-        if recorder is None and _torch_private.is_traced_or_transformed():
+        if recorder is None and _torch_private.autograd.is_traced_or_transformed():
             return method(*args, **options)
         if recorder is None:
             return self._record(module, name, args, options)
@@ -87,7 +87,7 @@ class ServedModel:
         return (self._with_casts(method) if name == "forward" and module is self._model else method)(*args, **options)
 
     def _record(self, module: nn.Module, name: str, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        wrapper = _torch_private.running_data_parallel()
+        wrapper = _torch_private.modules.running_data_parallel()
         if self._state.ranks is None and wrapper is not None:
             self._state.ranks = Ranks(wrapper.process_group)
         call, is_own = self._call, id(module) in self._modules

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ampc._errors import error_at_user_line
 from ampc._settings import LossScale, require, require_level, require_scale
-from ampc._torch_private import tree_leaves, tree_map_only
+from ampc._torch_private.tensors import tree_leaves, tree_map_only
 
 _T = TypeVar("_T")
 NARROW = (torch.float16, torch.bfloat16)

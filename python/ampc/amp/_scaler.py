@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ampc._foreign_scalers import RULE_KEYS, SavedScaler
 from ampc._settings import LossScale
-from ampc._torch_private import incoming_gradient_types
+from ampc._step.foreign_scalers import RULE_KEYS, SavedScaler
+from ampc._torch_private.autograd import incoming_gradient_types
 
 
 class Scaler:

@@ -7,8 +7,8 @@ from weakref import WeakSet
 import torch.distributed as dist
 from torch.utils.hooks import RemovableHandle
 
+from ampc._distributed.ranks import Ranks
 from ampc._errors import FallbackWarning, error_at_user_line, user_line
-from ampc._ranks import Ranks
 from ampc.amp._buffers import StagedBuffers
 from ampc.amp._models import ServedModel
 from ampc.amp._policy import Policy

@@ -1,7 +1,7 @@
 // Attention and its gradients against loops in double precision.
 
 #include "Harness.h"
-#include "ampc/Runtime/Random.h"
+#include "ampc/ABI/Random.h"
 
 #include <algorithm>
 #include <cfloat>

@@ -3,7 +3,7 @@
 #ifndef AMPC_TEST_RUNTIME_CUDNN_COMMANDS_H
 #define AMPC_TEST_RUNTIME_CUDNN_COMMANDS_H
 
-#include "ampc/Runtime/Program.h"
+#include "ampc/ABI/Program.h"
 
 #include <utility>
 

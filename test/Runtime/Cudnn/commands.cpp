@@ -4,8 +4,8 @@
 #include "../../CAPI/Support.h"
 #include "Floats.h"
 #include "Simulator.h"
+#include "ampc/ABI/Random.h"
 #include "ampc/Runtime/Backend.h"
-#include "ampc/Runtime/Random.h"
 
 #include <cmath>
 #include <cstring>

@@ -1,10 +1,10 @@
 // Has the real cuDNN choose and compile kernels for the back end's graphs. It
 // can without a card, from a description of one.
 
-#include "../../../lib/Runtime/CUDA/CudnnPlan.h"
 #include "../../CAPI/Support.h"
 #include "../Convolutions.h"
 #include "Commands.h"
+#include "Runtime/CUDA/Library/CudnnPlan.h"
 #include "ampc/Runtime/Backend.h"
 
 #include <dlfcn.h>

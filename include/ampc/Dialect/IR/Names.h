@@ -1,0 +1,79 @@
+// The names that passes and hosts agree on. docs/ir.md lists them for users.
+
+#ifndef AMPC_DIALECT_IR_NAMES_H
+#define AMPC_DIALECT_IR_NAMES_H
+
+#include "llvm/ADT/StringRef.h"
+
+namespace ampc::names {
+
+/// Module attribute: the version of the input format. Absent means 1.
+inline constexpr llvm::StringLiteral kVersion = "amp.version";
+inline constexpr int64_t kCurrentVersion = 1;
+/// Module attributes, from --amp-specialize: the sizes that no value of the
+/// symbolic ones changes, and the values that its formulas took.
+inline constexpr llvm::StringLiteral kFixedSizes = "amp.fixed_sizes";
+inline constexpr llvm::StringLiteral kVaryingNumbers = "amp.varying_numbers";
+/// Module attribute, from --amp-plan-memory: the size of the arena.
+inline constexpr llvm::StringLiteral kArenaBytes = "amp.arena_bytes";
+/// Op attribute, from --amp-plan-memory: for each result, an offset in the
+/// arena or the state that it overwrites.
+inline constexpr llvm::StringLiteral kPlaces = "amp.places";
+/// Attributes of a matrix op, from --amp-choose-precision: the name that
+/// repairs know it by, its `Width`, and why it has that.
+inline constexpr llvm::StringLiteral kOpName = "amp.op";
+inline constexpr llvm::StringLiteral kWidth = "amp.width";
+inline constexpr llvm::StringLiteral kReason = "amp.reason";
+/// Module attribute, from --amp-choose-precision: a power of two that
+/// multiplies the loss scale, to make up for a tiny constant factor of the
+/// loss.
+inline constexpr llvm::StringLiteral kSeedBoost = "amp.seed_boost";
+/// Attribute of a gather, from --amp-compact-gradients: it picks each element
+/// that is not zero exactly once.
+inline constexpr llvm::StringLiteral kSpreads = "amp.spreads";
+/// Attribute of a sum, from --amp-differentiate: it is stored at once, so that
+/// its terms need not be.
+inline constexpr llvm::StringLiteral kRunningSum = "amp.running_sum";
+/// Module attribute, from --amp-lower-attention: `runtime::Program::fallbacks`.
+inline constexpr llvm::StringLiteral kFallbacks = "amp.fallbacks";
+/// Module attributes, from the probing passes: `runtime::Program::narrowLimit`,
+/// and a dictionary for each `runtime::Probe`.
+inline constexpr llvm::StringLiteral kNarrowLimit = "amp.narrow_limit";
+inline constexpr llvm::StringLiteral kProbes = "amp.probes";
+/// Attribute of a function's argument or result: its name for the host.
+inline constexpr llvm::StringLiteral kName = "amp.name";
+/// Attributes of a function's arguments, which docs/ir.md explains.
+inline constexpr llvm::StringLiteral kWantsGradient = "amp.wants_gradient";
+inline constexpr llvm::StringLiteral kWeight = "amp.weight";
+inline constexpr llvm::StringLiteral kOverwritten = "amp.overwritten";
+/// Attribute of an argument, from --amp-differentiate: the number of the output
+/// whose gradient it is. On a result, that of the input.
+inline constexpr llvm::StringLiteral kGradientOf = "amp.gradient_of";
+/// Attributes from --amp-split-backward: a tensor's offset in the saved memory,
+/// and the number of an input that the backward pass reads again.
+inline constexpr llvm::StringLiteral kSavedAt = "amp.saved_at";
+inline constexpr llvm::StringLiteral kInput = "amp.input";
+/// The key of a place that is one of the function's own results.
+inline constexpr llvm::StringLiteral kResultPlace = "result";
+
+/// Entry points.
+inline constexpr llvm::StringLiteral kForward = "forward";
+inline constexpr llvm::StringLiteral kBackward = "amp:backward";
+inline constexpr llvm::StringLiteral kTrain = "train";
+inline constexpr llvm::StringLiteral kAccumulate = "amp:accumulate";
+inline constexpr llvm::StringLiteral kRefresh = "amp:refresh";
+
+/// Control states.
+inline constexpr llvm::StringLiteral kScale = "amp:scale";
+inline constexpr llvm::StringLiteral kGrowthTracker = "amp:growth_tracker";
+inline constexpr llvm::StringLiteral kSeed = "amp:seed";
+inline constexpr llvm::StringLiteral kCounter = "amp:counter";
+inline constexpr llvm::StringLiteral kWindow = "amp:window";
+inline constexpr llvm::StringLiteral kSpoiled = "amp:spoiled";
+
+/// What follows a parameter's name in that of its 16-bit copy.
+inline constexpr llvm::StringLiteral kNarrowCopySuffix = ":half";
+
+} // namespace ampc::names
+
+#endif // AMPC_DIALECT_IR_NAMES_H

@@ -1,0 +1,47 @@
+// What a gradient rule sees of the backward pass that is being built.
+
+#ifndef AMPC_DIALECT_RULES_ADJOINTS_H
+#define AMPC_DIALECT_RULES_ADJOINTS_H
+
+#include "ampc/Dialect/Builders/TensorBuilder.h"
+
+namespace ampc {
+
+class Adjoints {
+public:
+  explicit Adjoints(TensorBuilder &builder) : builder(builder) {}
+
+  /// Adds a share, of any float type, to the gradient of `value`. A rule need
+  /// not ask whether it is wanted: what nothing reads is erased.
+  void add(mlir::Value value, mlir::Value share) {
+    shares[value].push_back(share);
+  }
+
+  /// As `add`, for a large value that many layers may share. The share is at
+  /// once made as small as it can be and added to the earlier ones.
+  void addEagerly(mlir::Value value, mlir::Value share);
+
+  bool contains(mlir::Value value) const { return shares.contains(value); }
+
+  /// The sum of the shares, taken in f32 and given as `gradientType(value)`.
+  /// Null if there are none.
+  Tensor total(mlir::Value value);
+
+  /// Whether the value is a state or an argument marked as a weight, or plain
+  /// arithmetic on those, as a normalized weight is.
+  static bool isWeight(mlir::Value value);
+
+  /// An activation's gradient has the activation's type. A weight's is f32.
+  static mlir::Type gradientType(mlir::Value value);
+
+  TensorBuilder &builder;
+
+private:
+  void addToRunningSum(mlir::Value value, mlir::Value share);
+
+  llvm::DenseMap<mlir::Value, llvm::SmallVector<mlir::Value, 1>> shares;
+};
+
+} // namespace ampc
+
+#endif // AMPC_DIALECT_RULES_ADJOINTS_H

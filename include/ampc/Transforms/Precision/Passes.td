@@ -1,0 +1,121 @@
+// The passes that choose which values are 16-bit, and watch them.
+
+def ChoosePrecision : Amp_Pass<"amp-choose-precision"> {
+  let summary = "Decides how much of each matrix op stays f32, and why";
+  let description = [{
+    Changes no type. Afterwards each matrix op has a name, which is its module
+    and its number among that module's matrix ops, and a width with its reason.
+    The width follows from pins, from the repairs in `widen` and `widen-result`,
+    from the ranges of the operands, and from the digits that the result's users
+    need. A name that no op has is ignored, since another trace of the model may
+    have that op. In f16, a tiny constant factor of the loss also gives the module
+    an `amp.seed_boost`, by which a dynamic scale is multiplied.
+
+    ```mlir
+    %angles = amp.matmul %positions, %frequencies
+    %y = math.cos %angles
+    ```
+    gains
+    ```mlir
+    {amp.op = "rotary#0", amp.width = "wide",
+     amp.reason = "an operand holds positions up to 1023 steps from zero, ..."}
+    ```
+  }];
+  let options = PrecisionOptions # [
+    TargetOption,
+    ListOption<"widen", "widen", "std::string", "The ops that are all f32">,
+    ListOption<"widenResult", "widen-result", "std::string",
+               "The ops whose result is f32">
+  ];
+}
+
+def AssignPrecision : Amp_Pass<"amp-assign-precision"> {
+  let summary = "Stores values in 16 bits where that is safe";
+  let description = [{
+    Gives each matrix op the width that `--amp-choose-precision` chose, and
+    chooses likewise for any that has none. All other arithmetic stays f32. Each
+    cast sits at the source of a chain of views, so the views stay free.
+
+    ```mlir
+    %y = amp.matmul %x, %w : ... -> tensor<16x8xf32>
+    ```
+    becomes
+    ```mlir
+    %x16 = arith.truncf %x
+    %w16 = arith.truncf %w
+    %y16 = amp.matmul %x16, %w16 : ... -> tensor<16x8xbf16>
+    %y = arith.extf %y16
+    ```
+  }];
+  let options = PrecisionOptions;
+}
+
+def CheckOverflow : Amp_Pass<"amp-check-overflow"> {
+  let summary = "Checks the f16 values whose overflow a later op could hide";
+  let description = [{
+    Afterwards an overflow at any f16 store of the forward pass makes a checked
+    value non-finite. A value needs no check if its range fits, or if its
+    infinity is sure to reach a checked one. The loss does not serve as a check,
+    since a loss that is not finite skips no update by itself.
+
+    ```mlir
+    %y16 = amp.matmul %x16, %w16
+    %z = math.tanh %y
+    ```
+    gains, for all three of its f16 values,
+    ```mlir
+    amp.check %y16
+    ```
+  }];
+}
+
+def InsertProbes : Amp_Pass<"amp-insert-probes"> {
+  let summary = "Marks the values and gradients that a replay measures";
+  let description = [{
+    Afterwards each matrix op's operands and result have a probe, and a tap for
+    their gradients. With `every-op`, so has each float that is not a plain view.
+    A probe says whether the chosen width stores its value in 16 bits. The
+    function asserts and stores nothing, and `unused-outputs` are detached. In a
+    step, the loss and the elements that would spoil a buffer have probes too.
+
+    ```mlir
+    %y = math.sqrt %x
+    ```
+    becomes
+    ```mlir
+    %tapped = amp.tap computed %x
+    %y = math.sqrt %tapped
+    amp.probe computed %y
+    ```
+  }];
+  let options = [
+    Option<"everyOp", "every-op", "bool", "false", "Probe all values">,
+    PrecisionOptions[1],
+    TargetOption,
+    ListOption<"unusedOutputs", "unused-outputs", "int64_t",
+               "The outputs of `@forward` that get no gradient">
+  ];
+}
+
+def CollectProbes : Amp_Pass<"amp-collect-probes"> {
+  let summary = "Returns each probe's least and greatest element";
+  let description = [{
+    Takes the place of loss scaling and the optimizer. Afterwards the function is
+    a lone `@forward` that holds both passes and returns only measurements. The
+    module lists the probes, each with the nearest ones that it is computed from.
+
+    ```mlir
+    amp.probe computed %y
+    ```
+    becomes
+    ```mlir
+    %least = amp.reduce min %y
+    %greatest = amp.reduce max %y
+    return %least, %greatest
+    ```
+  }];
+  let options = [
+    Option<"samples", "samples", "bool", "false",
+           "Also return a sample of each matrix op's result and its gradient">
+  ];
+}

@@ -1,0 +1,39 @@
+// How much of each matrix op stays f32.
+
+#ifndef AMPC_TRANSFORMS_PRECISION_WIDTHS_H
+#define AMPC_TRANSFORMS_PRECISION_WIDTHS_H
+
+#include "ampc/Transforms/Passes.h"
+
+namespace ampc {
+
+/// Gives a name, a width and a reason to each matrix op that has none.
+void chooseWidths(mlir::ModuleOp module, const ChoosePrecisionOptions &options);
+
+/// Empty for an op whose width is yet to be chosen.
+std::optional<Width> widthOf(mlir::Operation *op);
+
+/// The operands that are narrowed together.
+inline llvm::MutableArrayRef<mlir::OpOperand> matrixOperandsOf(MatrixOp op) {
+  return op->getOpOperands().take_front(op.getNumMatrixOperands());
+}
+
+/// An operand as its op reads it: a recurrent layer's padding, which may hold
+/// anything, becomes zeros.
+mlir::Value withoutPadding(mlir::OpOperand &operand);
+
+/// Whether the library writes only its operands' type, as cuDNN's convolutions
+/// and attention do in every direction.
+inline bool writesOperandType(mlir::Operation *op, llvm::StringRef target) {
+  return target != "cpu" && llvm::isa<ConvolutionOp, AttentionOp>(op);
+}
+
+/// The module's `names::kSeedBoost`, or one.
+double seedBoostOf(mlir::ModuleOp module);
+
+/// The least magnitude that rounds to infinity.
+double overflowLimitOf(mlir::FloatType type);
+
+} // namespace ampc
+
+#endif // AMPC_TRANSFORMS_PRECISION_WIDTHS_H

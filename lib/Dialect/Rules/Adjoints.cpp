@@ -1,0 +1,76 @@
+#include "ampc/Dialect/Rules/Adjoints.h"
+
+#include "ampc/Dialect/IR/Names.h"
+
+using namespace mlir;
+using namespace ampc;
+
+Tensor Adjoints::total(Value value) {
+  auto found = shares.find(value);
+  if (found == shares.end())
+    return {};
+  Tensor sum = builder(found->second.front());
+  for (Value share : llvm::drop_begin(found->second))
+    sum = sum.widened() + builder(share).widened();
+  return sum.to(gradientType(value));
+}
+
+void Adjoints::addEagerly(Value value, Value share) {
+  // A mask may be a sum over all earlier layers, which each must not walk.
+  constexpr size_t kMostSteps = 16;
+  SmallVector<std::pair<Value, Value>> reached{{value, share}};
+  for (size_t next = 0; next < reached.size(); ++next) {
+    auto [tensor, gradient] = reached[next];
+    Operation *op = tensor.getDefiningOp();
+    if (next >= kMostSteps || sizeOf(tensor) < sizeOf(value) ||
+        !isa_and_present<arith::AddFOp, arith::SelectOp, ReshapeOp,
+                         BroadcastOp>(op)) {
+      addToRunningSum(tensor, gradient);
+      continue;
+    }
+    Adjoints step(builder);
+    cast<Differentiable>(op).backpropagate(step, builder(gradient).widened());
+    for (Value operand : SetVector<Value>(llvm::from_range, op->getOperands()))
+      if (Tensor total = step.total(operand))
+        reached.emplace_back(operand, total);
+  }
+}
+
+void Adjoints::addToRunningSum(Value value, Value share) {
+  if (Tensor earlier = total(value)) {
+    auto sum = arith::AddFOp::create(builder, earlier.widened(),
+                                     builder(share).widened());
+    sum->setDiscardableAttr(names::kRunningSum, builder.getUnitAttr());
+    share = sum;
+  }
+  shares[value] = {share};
+}
+
+static bool isWeightArgument(BlockArgument input) {
+  auto function = dyn_cast<func::FuncOp>(input.getOwner()->getParentOp());
+  return function && function.getArgAttr(input.getArgNumber(), names::kWeight);
+}
+
+bool Adjoints::isWeight(Value value) {
+  SetVector<Value> sources;
+  sources.insert(value);
+  for (size_t next = 0; next < sources.size(); ++next) {
+    Operation *op = sources[next].getDefiningOp();
+    if (!op) {
+      if (!isWeightArgument(cast<BlockArgument>(sources[next])))
+        return false;
+    } else if (op->hasTrait<OpTrait::Elementwise>() ||
+               isa<LoadOp, arith::ConstantOp, ReshapeOp, TransposeOp,
+                   BroadcastOp, SliceOp, ConcatOp, ReduceOp, ReverseOp>(op)) {
+      sources.insert_range(op->getOperands());
+    } else {
+      return false;
+    }
+  }
+  return true;
+}
+
+Type Adjoints::gradientType(Value value) {
+  return isWeight(value) ? Float32Type::get(value.getContext())
+                         : elementOf(value);
+}

@@ -1,0 +1,175 @@
+#include "Explanation.h"
+
+#include "Program/ProgramBuilder.h"
+#include "ampc/Dialect/IR/Names.h"
+#include "ampc/Dialect/IR/Origin.h"
+#include "ampc/JIT/Pipeline.h"
+#include "ampc/Transforms/Precision/Widths.h"
+#include "mlir/Pass/PassRegistry.h"
+
+using namespace mlir;
+
+namespace ampc {
+
+static OwningOpRef<ModuleOp> runOnCopy(ModuleOp module, const Twine &options) {
+  OwningOpRef<ModuleOp> copy = module.clone();
+  auto passes = PassManager::on<ModuleOp>(module.getContext());
+  auto report = [&](const Twine &message) {
+    return LogicalResult(
+        emitError(UnknownLoc::get(module.getContext()), message));
+  };
+  if (failed(buildPipeline(passes, options.str(), report, Through::Graph)) ||
+      failed(passes.run(*copy)))
+    return nullptr;
+  return copy;
+}
+
+static int64_t multiplyAddsOf(MatrixOp op) {
+  auto width = [](Value tensor) { return shapeOf(tensor).back(); };
+  if (auto convolution = dyn_cast<ConvolutionOp>(*op)) {
+    auto [input, weight, output] = convolution.getTensors();
+    return sizeOf(output) / width(output) * sizeOf(weight);
+  }
+  if (auto attention = dyn_cast<AttentionOp>(*op))
+    return (sizeOf(attention.getQuery()) + sizeOf(attention)) *
+           shapeOf(attention.getKey())[1] / (attention.getCausal() ? 2 : 1);
+  Value first = op->getOperand(0);
+  if (isa<MatmulOp>(op))
+    return sizeOf(op->getResult(0)) * width(first);
+  int64_t weights = 0;
+  for (OpOperand &weight : matrixOperandsOf(op).drop_front())
+    weights += sizeOf(weight.get());
+  return sizeOf(first) / width(first) * weights;
+}
+
+static Explanation::MatrixOp describeMatrixOp(MatrixOp op) {
+  auto text = [&](StringRef name) {
+    return op->getAttrOfType<StringAttr>(name).str();
+  };
+  auto typeName = [](Value tensor) {
+    Type type = elementOf(tensor);
+    return type.isF32() ? "f32" : type.isF16() ? "f16" : "bf16";
+  };
+  return {.name = text(names::kOpName),
+          .op = plainNameOf(op).str(),
+          .module = moduleOf(op->getLoc()).str(),
+          .source = sourceOf(op->getLoc()),
+          .operandType = typeName(op->getOperand(0)),
+          .resultType = typeName(op->getResult(0)),
+          .reason = text(names::kReason),
+          .flops = 2 * multiplyAddsOf(op)};
+}
+
+static FailureOr<runtime::Program> plan(ModuleOp module, const Twine &options) {
+  OwningOpRef<ModuleOp> planned = runOnCopy(module, options);
+  runtime::Program program;
+  if (!planned || failed(buildProgram(*planned, program)))
+    return failure();
+  return program;
+}
+
+static int64_t bytesOfRole(const runtime::Program &program, ampc_role role) {
+  int64_t bytes = 0;
+  for (const runtime::Slot &slot : program.slots)
+    if (slot.role == role)
+      bytes +=
+          llvm::product_of(slot.shape) * int64_t(runtime::byteWidth(slot.type));
+  return bytes;
+}
+
+static std::vector<Explanation::Bytes>
+compareMemory(const runtime::Program &mixed, const runtime::Program &wide) {
+  if (mixed.region && wide.region)
+    return {{"saved for the backward pass", int64_t(mixed.region->savedBytes),
+             int64_t(wide.region->savedBytes)},
+            {"scratch", mixed.arenaBytes, wide.arenaBytes}};
+  std::vector<Explanation::Bytes> parts{
+      {"activations and gradients", mixed.arenaBytes, wide.arenaBytes}};
+  for (auto [part, role] : {std::pair("weights", AMPC_ROLE_PARAMETER),
+                            {"16-bit weights", AMPC_ROLE_CACHE},
+                            {"optimizer state", AMPC_ROLE_MOMENT},
+                            {"buffers", AMPC_ROLE_BUFFER},
+                            {"scaler and accumulation", AMPC_ROLE_CONTROL}})
+    parts.push_back({part, bytesOfRole(mixed, role), bytesOfRole(wide, role)});
+  return parts;
+}
+
+FailureOr<Explanation> explainModule(ModuleOp module, StringRef options) {
+  FailureOr<runtime::Program> mixed = plan(module, options);
+  if (failed(mixed))
+    return failure();
+  FailureOr<runtime::Program> wide = plan(module, options + " opt-level=O0");
+  OwningOpRef<ModuleOp> typed =
+      runOnCopy(module, options + " stop-after=amp-assign-precision");
+  if (failed(wide) || !typed)
+    return failure();
+
+  Explanation explanation;
+  typed->walk([&](MatrixOp op) {
+    explanation.matrixOps.push_back(describeMatrixOp(op));
+  });
+  explanation.commands = mixed->train.notes;
+  if (const std::optional<runtime::Region> &region = mixed->region)
+    for (const runtime::Entry *entry : {&region->forward, &region->backward})
+      llvm::append_range(explanation.commands, entry->notes);
+  explanation.memory = compareMemory(*mixed, *wide);
+  return explanation;
+}
+
+namespace {
+class ExplainPass : public PassWrapper<ExplainPass, OperationPass<ModuleOp>> {
+public:
+  MLIR_DEFINE_EXPLICIT_INTERNAL_INLINE_TYPE_ID(ExplainPass)
+
+  explicit ExplainPass(StringRef options) : options(options) {}
+
+  void getDependentDialects(DialectRegistry &registry) const override {
+    registry.insert<AmpDialect>();
+  }
+
+  void runOnOperation() override {
+    FailureOr<Explanation> explanation = explainModule(getOperation(), options);
+    if (failed(explanation))
+      return signalPassFailure();
+    for (const Explanation::MatrixOp &op : explanation->matrixOps)
+      remarkAt(op.source) << op.op << ' ' << op.name << " takes "
+                          << op.operandType << " and gives " << op.resultType
+                          << ": " << op.reason;
+    for (const runtime::Note &command : explanation->commands)
+      remarkAt(command.source)
+          << command.kind << ' ' << command.name << " moves " << command.bytes
+          << " bytes" << (command.module.empty() ? "" : " in ")
+          << command.module;
+    for (auto [part, mixed, fp32] : explanation->memory)
+      emitRemark(getOperation().getLoc())
+          << part << ": " << mixed << " bytes, against " << fp32 << " in fp32";
+    markAllAnalysesPreserved();
+  }
+
+private:
+  InFlightDiagnostic remarkAt(StringRef source) {
+    auto [file, digits] = source.rsplit(':');
+    unsigned line = 0;
+    return emitRemark(digits.getAsInteger(10, line)
+                          ? getOperation().getLoc()
+                          : FileLineColLoc::get(&getContext(), file, line, 1));
+  }
+
+  std::string options;
+};
+} // namespace
+
+void registerExplainPass() {
+  registerPassPipeline(
+      "amp-explain",
+      "Remarks on the types, commands and memory that --amp-pipeline would "
+      "give with these options",
+      [](OpPassManager &passes, StringRef options,
+         function_ref<LogicalResult(const Twine &)>) {
+        passes.addPass(std::make_unique<ExplainPass>(options));
+        return success();
+      },
+      [](function_ref<void(const mlir::detail::PassOptions &)>) {});
+}
+
+} // namespace ampc

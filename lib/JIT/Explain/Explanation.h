@@ -1,0 +1,37 @@
+// What the compiler decided for a module, and what that costs.
+
+#ifndef AMPC_LIB_JIT_EXPLAIN_EXPLANATION_H
+#define AMPC_LIB_JIT_EXPLAIN_EXPLANATION_H
+
+#include "ampc/ABI/Program.h"
+#include "mlir/IR/BuiltinOps.h"
+
+namespace ampc {
+
+struct Explanation {
+  struct MatrixOp {
+    std::string name, op, module, source, operandType, resultType, reason;
+    /// Of the forward pass.
+    int64_t flops = 0;
+  };
+  struct Bytes {
+    const char *part;
+    int64_t mixed, fp32;
+  };
+
+  std::vector<MatrixOp> matrixOps;
+  /// Those of a step that updates, or of both passes of a region.
+  std::vector<runtime::Note> commands;
+  std::vector<Bytes> memory;
+};
+
+/// Runs the pipeline with these options on copies of the module.
+mlir::FailureOr<Explanation> explainModule(mlir::ModuleOp module,
+                                           llvm::StringRef options);
+
+/// Registers --amp-explain, which gives the explanation as remarks.
+void registerExplainPass();
+
+} // namespace ampc
+
+#endif // AMPC_LIB_JIT_EXPLAIN_EXPLANATION_H

@@ -1,0 +1,49 @@
+// The f32 arithmetic of attention, on one tile of scores.
+
+#ifndef AMPC_LIB_RUNTIME_CPU_LIBRARY_ATTENTION_SOFTMAX_H
+#define AMPC_LIB_RUNTIME_CPU_LIBRARY_ATTENTION_SOFTMAX_H
+
+#include "Library/Matrix.h"
+
+namespace ampc::runtime::cpu {
+
+/// One row of `Attention::statistics`.
+struct RowStatistics {
+  float maximum, sum;
+};
+
+/// Some queries of one head against some of its keys.
+struct ScoreTile {
+  const Attention &attention;
+  int64_t firstQuery, queries, firstKey;
+  /// The length of a row: whole vectors, so it may run past the last key.
+  int64_t keys;
+  /// Query-key products, which are overwritten.
+  float *scores;
+  /// The head's own mask, or null.
+  const float *mask;
+  /// The dropout key, and the index of the head's first score.
+  uint64_t randomKey, randomIndex;
+  /// Those of the tile's first query and the ones after it.
+  RowStatistics *statistics;
+};
+
+/// Takes the tile into the running statistics, and writes its weights relative
+/// to the new maxima. Rescales the `sums` of earlier tiles to match.
+void accumulateWeights(const ScoreTile &tile, Matrix weights, Matrix sums);
+
+/// Divides each row of `sums` by its sum of exponentials.
+void normalize(Matrix sums, const RowStatistics *statistics, int64_t rows);
+
+/// Rebuilds the tile's final weights, and turns their gradients into those of
+/// the query-key products. `projections` come from `dotRows`.
+void differentiateWeights(const ScoreTile &tile, const float *weightGradients,
+                          const float *projections, Matrix weights,
+                          Matrix productGradients);
+
+/// The dot product of each row of `lhs` with the same row of `rhs`.
+void dotRows(Matrix lhs, Matrix rhs, float *out, int64_t rows, int64_t columns);
+
+} // namespace ampc::runtime::cpu
+
+#endif // AMPC_LIB_RUNTIME_CPU_LIBRARY_ATTENTION_SOFTMAX_H

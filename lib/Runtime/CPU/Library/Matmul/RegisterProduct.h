@@ -1,0 +1,46 @@
+// The back end's own f32 product, for CPUs without AVX-512. There oneDNN 3.2
+// takes no packed operand, and copies both again in every call.
+
+#ifndef AMPC_LIB_RUNTIME_CPU_LIBRARY_MATMUL_REGISTERPRODUCT_H
+#define AMPC_LIB_RUNTIME_CPU_LIBRARY_MATMUL_REGISTERPRODUCT_H
+
+#include "Library/Matrix.h"
+#include "Library/Simd.h"
+
+namespace ampc::runtime::cpu {
+
+inline bool usesRegisterProducts() {
+  return !supports(dnnl_cpu_isa_avx512_core);
+}
+
+/// The rows of the result that stay in registers, beside `kLanes` columns.
+constexpr int64_t kRegisterRows = 6;
+
+/// A right operand in panels of `kLanes` columns, the last of them whole too.
+struct Panels {
+  const float *data;
+  int64_t rowStride, panelStride;
+};
+
+struct ProductSizes {
+  int64_t m, n, k;
+};
+
+/// What a later copy will touch, which a product fetches bit by bit meanwhile.
+struct Lookahead {
+  Lookahead() = default;
+  Lookahead(Matrix source, int64_t rows, int64_t columns);
+
+  /// There are `runs` of contiguous bytes, `stride` bytes apart.
+  const std::byte *data = nullptr;
+  int64_t runs = 0, runBytes = 0, stride = 0;
+};
+
+/// `lhs` has any strides, and `out` is row-major. Each sum is taken in order.
+/// One panel should fit the L1 cache.
+void multiplyInRegisters(Matrix lhs, Panels rhs, Matrix out, ProductSizes sizes,
+                         bool accumulates, std::array<Lookahead, 2> ahead = {});
+
+} // namespace ampc::runtime::cpu
+
+#endif // AMPC_LIB_RUNTIME_CPU_LIBRARY_MATMUL_REGISTERPRODUCT_H

@@ -1,0 +1,160 @@
+// Attention as calls of cuDNN, with any mask in a form that it gets right.
+//
+// cuDNN keeps one f32 for each row, the log-sum-exp of its scores. Near
+// `finfo.min` that has no digits left for the weights, and for a row of -inf it
+// has no meaning. So each row of a mask is shifted until its maximum is zero,
+// and the rows that see nothing are put right after the call.
+
+#include "FlashCalls.h"
+#include "ampc/ABI/Program.h"
+
+using namespace mlir;
+using namespace ampc;
+
+/// Stands for -inf, which a running maximum need not survive. In cuDNN the
+/// difference of two much lower numbers can be NaN; JAX passes this one too.
+static constexpr double kLowestBias = -0x1p41;
+/// A mask within this bound leaves a log-sum-exp 13 bits after the point.
+static constexpr double kLargestUnshifted = 1024;
+
+namespace {
+class CudnnCall final : public Lowering {
+public:
+  using Lowering::Lowering;
+
+  Tensor forward() override;
+  Gradients backward(AttentionGradOp op) override;
+
+private:
+  Tensor positions(int64_t count, ArrayRef<int64_t> shape) {
+    return b.iota({count}, 0, b.getI32Type()).reshape(shape);
+  }
+  Tensor inBand();
+  Tensor prepareBias(FlashOperands &operands);
+  Value prepareLengths(Tensor bias);
+
+  FlashAttentionOp call;
+  /// As the backward call needs them.
+  Tensor out, statistics;
+  /// [batch, head, query, 1] with repeats left out, or null if no row can be.
+  Tensor isBlind;
+  /// [batch], or null if no key is skipped.
+  Tensor keyCounts;
+};
+} // namespace
+
+Tensor CudnnCall::inBand() {
+  int64_t queries = attention.queries(), keys = attention.keys();
+  return attention.mask.band.contains(positions(queries, {queries, 1}),
+                                      positions(keys, {keys}));
+}
+
+Tensor CudnnCall::prepareBias(FlashOperands &operands) {
+  const MaskStructure &mask = attention.mask;
+  Tensor bias = b(mask.rest);
+  bool shifts = mask.facts.finiteLow < -kLargestUnshifted ||
+                mask.facts.high > kLargestUnshifted;
+  Tensor seen = mask.band.hasBounds() ? select(inBand(), bias, kHidden) : bias;
+  Tensor top = seen.reduceRows(Combiner::Max);
+  if (mask.mayBlind)
+    isBlind = equal(top, kHidden);
+  if (shifts)
+    bias = select(equal(seen, kHidden), kHidden, seen - top);
+  // Added to a huge mask, a score is rounded away. So such a row
+  // weighs its highest keys evenly, though its scores still get a gradient.
+  operands.hasFlatRows =
+      mask.facts.finiteLow <= kNegligible || mask.facts.high >= -kNegligible;
+  if (operands.hasFlatRows)
+    bias = select(atLeast(top.apply<math::AbsFOp>(), -kNegligible) &
+                      equal(bias, 0),
+                  runtime::Attention::kFlat, bias);
+  return maximum(bias, kLowestBias);
+}
+
+Value CudnnCall::prepareLengths(Tensor bias) {
+  const MaskStructure &mask = attention.mask;
+  int64_t batch = attention.batch(), keys = attention.keys();
+  // With a window, some queries would be left with no block of keys at all.
+  if (bias && mask.facts.low <= kLowestBias && mask.facts.varies[kBatchDim] &&
+      !mask.band.back && !attention.hasLearnedMask)
+    keyCounts = select(equal(bias, kLowestBias), 1, positions(keys, {keys}) + 1)
+                    .reduce(Combiner::Max, {kHeadDim, kQueryDim, kKeyDim})
+                    .broadcast({batch});
+  // Without lengths, the backward pass on sm_90 gives weight to the 64 keys
+  // beyond the last, and NaN for a row whose scores are all very low.
+  bool isPlainCausal =
+      !bias && mask.band.isCausal() && attention.queries() <= keys;
+  bool endsMidTile = keys % 128 == 64 && !isPlainCausal;
+  if (!keyCounts && !endsMidTile)
+    return {};
+  auto all = [&](int64_t count) {
+    return b.constant(RankedTensorType::get({1, batch}, b.getI32Type()),
+                      double(count));
+  };
+  return b.concat({all(attention.queries()),
+                   keyCounts ? keyCounts.reshape({1, batch}) : all(keys)},
+                  0);
+}
+
+Tensor CudnnCall::forward() {
+  FlashOperands operands{aligned(attention.query, 3),
+                         aligned(attention.key, 3),
+                         aligned(attention.value, 3),
+                         {}};
+  Tensor bias;
+  if (attention.mask.rest) {
+    bias = prepareBias(operands);
+    const Facts &facts = attention.mask.facts;
+    bool fitsBf16 = facts.finiteLow >= 0 && facts.high <= 0 &&
+                    attention.resultElement.isBF16();
+    operands.mask =
+        aligned(fitsBf16 ? bias.to(b.getBF16Type()) : bias, kKeyDim);
+  }
+  operands.lengths = prepareLengths(bias);
+  call = callForward(attention, operands, /*statisticsOfRow=*/1);
+  out = b(call.getOut());
+  statistics = b(call.getStatistics());
+  if (isBlind) {
+    // Against a log-sum-exp of zero, every weight of the row is zero.
+    statistics = select(isBlind, 0, statistics);
+    out = select(isBlind.transpose({0, 2, 1, 3}), 0, out.widened())
+              .to(attention.resultElement);
+  }
+  return out.slice(3, 0, shapeOf(attention.value)[3]);
+}
+
+Gradients CudnnCall::backward(AttentionGradOp op) {
+  SmallVector<Type> types(call->getOperands().take_front(3).getTypes());
+  bool wantsMask = wantsMaskGradient(op) && call.getMask();
+  if (wantsMask)
+    types.push_back(typeOf(out).clone(attention.scores()));
+  FlashAttentionGradOp gradients = callBackward(
+      call, types, out, statistics, aligned(b(op.getOutGradient()), 3));
+
+  auto trimmed = [&](Value gradient, Tensor operand) {
+    return b(gradient).slice(3, 0, shapeOf(operand)[3]);
+  };
+  // cuDNN need not write what it skips.
+  auto ofCountedKeys = [&](Tensor gradient) {
+    if (!keyCounts)
+      return gradient;
+    int64_t keys = attention.keys();
+    return select(less(positions(keys, {keys, 1, 1}),
+                       keyCounts.reshape({attention.batch(), 1, 1, 1})),
+                  gradient.widened(), 0);
+  };
+  Tensor ofMask;
+  if (wantsMask) {
+    ofMask = b(gradients.getMaskGradient()).widened();
+    if (attention.mask.band.hasBounds())
+      ofMask = select(inBand(), ofMask, 0);
+  }
+  return {trimmed(gradients.getQueryGradient(), attention.query),
+          ofCountedKeys(trimmed(gradients.getKeyGradient(), attention.key)),
+          ofCountedKeys(trimmed(gradients.getValueGradient(), attention.value)),
+          ofMask};
+}
+
+std::unique_ptr<Lowering> ampc::lowerToCudnn(const Attention &attention) {
+  return std::make_unique<CudnnCall>(attention);
+}

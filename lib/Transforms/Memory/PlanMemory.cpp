@@ -1,0 +1,300 @@
+#include "Fusion/StoredValues.h"
+#include "ampc/Analysis/LaunchBatches.h"
+#include "ampc/Dialect/IR/Names.h"
+#include "ampc/Transforms/Passes.h"
+
+using namespace mlir;
+
+namespace ampc {
+#define GEN_PASS_DEF_PLANMEMORY
+#include "ampc/Transforms/Passes.h.inc"
+
+/// What cuBLASLt's fastest kernels ask for; also a whole number of cache lines.
+static constexpr int64_t kAlignment = 256;
+
+namespace {
+/// A stretch of the arena, in use from one op to another.
+struct Allocation {
+  int64_t bytes;
+  unsigned first, last;
+  int64_t offset = 0;
+};
+
+class Planner {
+public:
+  Planner(Block &body, const SymbolTable &symbols);
+  /// Returns the bytes of arena that the body needs.
+  int64_t plan();
+  /// Writes the places, with the body's part of the arena starting at `start`.
+  void writePlaces(int64_t start);
+
+private:
+  bool canOverwrite(Value next, ArrayRef<Value> olds) const;
+  void placeYielded(LoopOp loop);
+  void placeInResult(Value returned, int64_t number);
+  void allocateBucket(FinishSumOp finish);
+  void placeInBucket(Value piece, int64_t offset);
+  void allocate(OpResult result);
+  int64_t pack();
+
+  Block &body;
+  const SymbolTable &symbols;
+  DenseMap<Operation *, unsigned> times;
+  DenseMap<Value, unsigned> lastReads;
+  DenseMap<Attribute, SmallVector<Value, 1>> loads;
+  DenseMap<Value, Attribute> fixedPlaces;
+  DenseMap<Value, size_t> allocationOf;
+  /// For what shares an allocation with the other pieces of a bucket.
+  DenseMap<Value, int64_t> offsetsInBucket;
+  std::vector<Allocation> allocations;
+  /// The planner of each loop's body, and the allocation that it works in.
+  std::vector<std::pair<std::unique_ptr<Planner>, size_t>> loops;
+};
+} // namespace
+
+static bool computes(Operation &op) {
+  return op.getNumResults() > 0 && !isa<LoadOp, StridedOp>(op);
+}
+
+Planner::Planner(Block &body, const SymbolTable &symbols)
+    : body(body), symbols(symbols) {
+  for (auto [position, op] : llvm::enumerate(body)) {
+    unsigned time = times.try_emplace(&op, position).first->second;
+    for (LaunchOp member : batchAt(&op))
+      times[member] = time;
+    for (Value operand : op.getOperands())
+      lastReads[storageOf(operand)] = time;
+    if (auto load = dyn_cast<LoadOp>(op))
+      loads[load.getStateAttr()].push_back(load);
+  }
+}
+
+/// Whether each point of the kernel reads `input` only where it alone writes
+/// `output`, and before it does.
+static bool readsInPlace(KernelOp kernel, Value input, Value output) {
+  if (!kernel.getOps<RowReduceOp>().empty() || !output.hasOneUse())
+    return false;
+  auto put = dyn_cast<PutOp>(*output.user_begin());
+  if (!put || !(put.getIndex().isFunctionOfDim(1) || kernel.getColumns() == 1))
+    return false;
+  return llvm::all_of(input.getUsers(), [&](Operation *user) {
+    auto get = dyn_cast<GetOp>(user);
+    return get && get.getIndex() == put.getIndex();
+  });
+}
+
+/// Whether `next` can be computed in the memory that holds `olds`.
+bool Planner::canOverwrite(Value next, ArrayRef<Value> olds) const {
+  auto launch = next.getDefiningOp<LaunchOp>();
+  if (!launch || fixedPlaces.contains(next))
+    return false;
+  auto kernel = symbols.lookup<KernelOp>(launch.getKernel());
+  ValueRange buffers = kernel.getBuffers();
+  Value output = buffers[launch.getInputs().size() +
+                         cast<OpResult>(next).getResultNumber()];
+  for (Value old : olds) {
+    auto readsMeanwhile = [&](Operation *user) {
+      return user != launch && times.lookup(user) == times.lookup(launch);
+    };
+    if (lastReads.lookup(old) > times.lookup(launch) ||
+        llvm::any_of(old.getUsers(), readsMeanwhile))
+      return false;
+    for (auto [input, buffer] : llvm::zip(launch.getInputs(), buffers))
+      if (input == old && !readsInPlace(kernel, buffer, output))
+        return false;
+  }
+  return true;
+}
+
+/// Has each value computed where the loop keeps it, unless that would overwrite
+/// one that this turn still reads.
+void Planner::placeYielded(LoopOp loop) {
+  Builder builder(loop);
+  for (OpOperand &yielded : body.getTerminator()->getOpOperands()) {
+    unsigned number = yielded.getOperandNumber();
+    Value next = yielded.get();
+    if (loop.isOverwritten(number)
+            ? canOverwrite(next, {body.getArgument(number)})
+            : canOverwrite(next, {}))
+      fixedPlaces[next] = builder.getDictionaryAttr(builder.getNamedAttr(
+          YieldOp::kPlace, builder.getI64IntegerAttr(number)));
+  }
+}
+
+/// The computed tensor that `value` is the whole of, or null.
+static OpResult wholeResult(Value value) {
+  auto tensor = dyn_cast<OpResult>(storageOf(value));
+  bool isWhole =
+      tensor && computes(*tensor.getOwner()) && sizeOf(tensor) == sizeOf(value);
+  return isWhole ? tensor : OpResult();
+}
+
+static bool hasOneReader(Value value) {
+  return value.hasOneUse() && storageOf(value).hasOneUse();
+}
+
+/// What a scatter starts this result as, or null.
+static Value baseOf(OpResult result) {
+  auto launch = dyn_cast<LaunchOp>(result.getOwner());
+  return launch && result.getResultNumber() == 0 ? launch.getBase() : Value();
+}
+
+/// Has a tensor computed where the host wants it, if it is returned whole.
+void Planner::placeInResult(Value returned, int64_t number) {
+  OpResult tensor = wholeResult(returned);
+  if (!tensor || fixedPlaces.contains(tensor))
+    return;
+  Builder builder(tensor.getContext());
+  fixedPlaces[tensor] = builder.getDictionaryAttr(builder.getNamedAttr(
+      names::kResultPlace, builder.getI64IntegerAttr(number)));
+  if (Value base = baseOf(tensor); base && hasOneReader(base))
+    placeInResult(base, number);
+}
+
+/// Has a piece computed in the latest bucket, unless more than the sum reads
+/// it.
+void Planner::placeInBucket(Value piece, int64_t offset) {
+  OpResult tensor = wholeResult(piece);
+  if (!tensor || !hasOneReader(piece) || allocationOf.contains(tensor))
+    return;
+  allocationOf[tensor] = allocations.size() - 1;
+  offsetsInBucket[tensor] = offset;
+  unsigned &first = allocations.back().first;
+  first = std::min(first, times[tensor.getOwner()]);
+  if (Value base = baseOf(tensor))
+    placeInBucket(base, offset);
+}
+
+void Planner::allocateBucket(FinishSumOp finish) {
+  StartSumOp start = finish.getStart();
+  Allocation &bucket =
+      allocations.emplace_back(Allocation{0, times[start], times[finish]});
+  for (auto [piece, pending, sum] :
+       llvm::zip(start.getPieces(), start.getSums(), finish.getSums())) {
+    for (Value held : {pending, sum}) {
+      allocationOf[held] = allocations.size() - 1;
+      offsetsInBucket[held] = bucket.bytes;
+    }
+    placeInBucket(piece, bucket.bytes);
+    bucket.last = std::max(bucket.last, lastReads.lookup(sum));
+    bucket.bytes += int64_t(llvm::alignTo(bytesOf(sum), kAlignment));
+  }
+}
+
+void Planner::allocate(OpResult result) {
+  unsigned time = times[result.getOwner()];
+  unsigned last = lastReads.lookup_or(result, time);
+  // A scatter takes over a base that nothing else still reads.
+  if (Value base = baseOf(result)) {
+    auto launch = cast<LaunchOp>(result.getOwner());
+    if (auto view = base.getDefiningOp<StridedOp>();
+        view && view.getOffset() == 0)
+      base = view.getSource();
+    auto found = allocationOf.find(base);
+    if (found != allocationOf.end() && lastReads[base] == time &&
+        !offsetsInBucket.contains(base) &&
+        !llvm::is_contained(launch.getInputs(), base)) {
+      size_t index = found->second;
+      allocations[index].last = last;
+      allocationOf[result] = index;
+      return;
+    }
+  }
+  allocationOf[result] = allocations.size();
+  allocations.push_back(
+      {int64_t(llvm::alignTo(bytesOf(result), kAlignment)), time, last});
+}
+
+/// Largest first, each in the lowest gap that is free for all of its life.
+int64_t Planner::pack() {
+  SmallVector<Allocation *> bySize(llvm::make_pointer_range(allocations));
+  llvm::sort(bySize, [](Allocation *lhs, Allocation *rhs) {
+    return std::tie(rhs->bytes, lhs) < std::tie(lhs->bytes, rhs);
+  });
+  int64_t extent = 0;
+  std::vector<Allocation> byOffset;
+  for (Allocation *next : bySize) {
+    for (const Allocation &placed : byOffset) {
+      if (placed.last < next->first || next->last < placed.first)
+        continue;
+      if (next->offset + next->bytes <= placed.offset)
+        break;
+      next->offset = std::max(next->offset, placed.offset + placed.bytes);
+    }
+    byOffset.insert(std::ranges::upper_bound(byOffset, next->offset, {},
+                                             &Allocation::offset),
+                    *next);
+    extent = std::max(extent, next->offset + next->bytes);
+  }
+  return extent;
+}
+
+int64_t Planner::plan() {
+  for (StoreOp store : body.getOps<StoreOp>())
+    if (canOverwrite(store.getValue(), loads.lookup(store.getStateAttr())))
+      fixedPlaces[store.getValue()] = store.getStateAttr();
+  if (auto loop = dyn_cast<LoopOp>(body.getParentOp()))
+    placeYielded(loop);
+  if (auto function = dyn_cast<func::FuncOp>(body.getParentOp());
+      function && (function.getName() == names::kForward ||
+                   function.getName() == names::kBackward))
+    for (OpOperand &result : body.getTerminator()->getOpOperands())
+      placeInResult(result.get(), result.getOperandNumber());
+  for (FinishSumOp finish : body.getOps<FinishSumOp>())
+    allocateBucket(finish);
+  for (Operation &op : llvm::make_filter_range(body, computes))
+    for (OpResult result : op.getResults())
+      if (!fixedPlaces.contains(result) && !allocationOf.contains(result))
+        allocate(result);
+  for (LoopOp loop : body.getOps<LoopOp>()) {
+    auto inner = std::make_unique<Planner>(*loop.getBody(), symbols);
+    allocations.push_back({inner->plan(), times[loop], times[loop]});
+    loops.emplace_back(std::move(inner), allocations.size() - 1);
+  }
+  return pack();
+}
+
+void Planner::writePlaces(int64_t start) {
+  for (auto &[inner, allocation] : loops)
+    inner->writePlaces(start + allocations[allocation].offset);
+  Builder builder(body.getParentOp());
+  for (Operation &op : llvm::make_filter_range(body, computes)) {
+    SmallVector<Attribute> places;
+    for (Value result : op.getResults()) {
+      Attribute state = fixedPlaces.lookup(result);
+      places.push_back(state ? state
+                             : builder.getI64IntegerAttr(
+                                   start +
+                                   allocations[allocationOf[result]].offset +
+                                   offsetsInBucket.lookup(result)));
+    }
+    op.setAttr(names::kPlaces, builder.getArrayAttr(places));
+  }
+}
+
+namespace {
+struct PlanMemoryPass : impl::PlanMemoryBase<PlanMemoryPass> {
+  void runOnOperation() override {
+    ModuleOp module = getOperation();
+    SymbolTable symbols(module);
+    int64_t bytes = 0;
+    for (auto function : module.getOps<func::FuncOp>()) {
+      for (Block &body : function) {
+        for (Operation &op : llvm::make_filter_range(body, computes)) {
+          if (isa<LaunchOp>(op) || isCall(&op))
+            continue;
+          emitError(op.getLoc(), "cannot place this ")
+              << op.getName() << "; run --amp-fuse first";
+          return signalPassFailure();
+        }
+        Planner planner(body, symbols);
+        bytes = std::max(bytes, planner.plan());
+        planner.writePlaces(0);
+      }
+    }
+    module->setAttr(names::kArenaBytes,
+                    Builder(module).getI64IntegerAttr(bytes));
+  }
+};
+} // namespace
+} // namespace ampc

@@ -1,0 +1,108 @@
+#include "ModuleUtils.h"
+
+#include "ampc/Dialect/IR/Names.h"
+
+using namespace mlir;
+using namespace ampc;
+
+func::FuncOp ampc::findTrain(ModuleOp module) {
+  auto train = module.lookupSymbol<func::FuncOp>(names::kTrain);
+  if (!train || !train.getBody().hasOneBlock()) {
+    emitError(module.getLoc(), "expected a function @train with one block");
+    return {};
+  }
+  auto scalar =
+      RankedTensorType::get({}, Float32Type::get(module.getContext()));
+  if (train.getNumResults() == 0 || train.getResultTypes().front() != scalar) {
+    emitError(train.getLoc(), "expected the first result of @train to be the "
+                              "loss, a tensor<f32>, but its type is ")
+        << train.getFunctionType();
+    return {};
+  }
+  return train;
+}
+
+UpdateOp ampc::findUpdate(ModuleOp module) {
+  func::FuncOp train = findTrain(module);
+  if (!train)
+    return {};
+  auto update = findOp<UpdateOp>(train.front());
+  if (!update)
+    emitError(train.getLoc(),
+              "expected an amp.update; run --amp-differentiate first");
+  return update;
+}
+
+func::FuncOp ampc::findForward(ModuleOp module) {
+  auto forward = module.lookupSymbol<func::FuncOp>(names::kForward);
+  return forward && forward.getBody().hasOneBlock() ? forward : func::FuncOp();
+}
+
+func::FuncOp ampc::findEntryPoint(ModuleOp module) {
+  func::FuncOp forward = findForward(module);
+  return forward ? forward : findTrain(module);
+}
+
+Value ampc::appendArgument(func::FuncOp function, Type type, Location loc,
+                           NamedAttribute attribute) {
+  (void)function.insertArgument(
+      function.getNumArguments(), type,
+      DictionaryAttr::get(type.getContext(), attribute), loc);
+  return function.getArguments().back();
+}
+
+void ampc::returnAlso(func::FuncOp function, ArrayRef<AddedResult> results) {
+  Operation *end = function.front().getTerminator();
+  Builder builder(function.getContext());
+  SmallVector<DictionaryAttr> attributes;
+  function.getAllResultAttrs(attributes);
+  for (const auto &[value, attribute] : results) {
+    end->insertOperands(end->getNumOperands(), value);
+    attributes.push_back(builder.getDictionaryAttr(attribute));
+  }
+  function.setFunctionType(builder.getFunctionType(function.getArgumentTypes(),
+                                                   end->getOperandTypes()));
+  function.setAllResultAttrs(attributes);
+}
+
+SmallVector<OpOperand *> ampc::argumentGradientsOf(UpdateOp update) {
+  auto step = update->getParentOfType<func::FuncOp>();
+  SmallVector<OpOperand *> gradients;
+  for (OpOperand &result : step.front().getTerminator()->getOpOperands())
+    if (step.getResultAttr(result.getOperandNumber(), names::kGradientOf))
+      gradients.push_back(&result);
+  return gradients;
+}
+
+void ampc::eraseDeadOps(Block &block) {
+  for (Operation &op : llvm::make_early_inc_range(llvm::reverse(block)))
+    if (isOpTriviallyDead(&op))
+      op.erase();
+}
+
+StateOp StateTable::declare(Role role, const Twine &name, RankedTensorType type,
+                            ElementsAttr initial) {
+  if (StateOp known = lookup(name))
+    return known;
+  OpBuilder builder(module.getContext());
+  auto state = StateOp::create(builder, module.getLoc(), role, name.str(), type,
+                               FlatSymbolRefAttr(), initial);
+  // The functions come last, so the search for the first of them is short.
+  Block::iterator place = module.getBody()->end();
+  while (place != module.getBody()->begin() &&
+         isa<func::FuncOp>(*std::prev(place)))
+    --place;
+  symbols.insert(state, place);
+  return state;
+}
+
+StateOp StateTable::declareScalar(Role role, const Twine &name,
+                                  TypedAttr initial) {
+  auto type = RankedTensorType::get({}, initial.getType());
+  return declare(role, name, type, DenseElementsAttr::get(type, initial));
+}
+
+StateOp StateTable::declareCounter(StringRef name) {
+  Type i64 = IntegerType::get(module.getContext(), 64);
+  return declare(Role::Control, name, RankedTensorType::get({}, i64));
+}

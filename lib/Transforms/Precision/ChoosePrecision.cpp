@@ -1,0 +1,284 @@
+#include "ModuleUtils.h"
+#include "Simplify/Patterns.h"
+#include "ampc/Analysis/IndexSpace.h"
+#include "ampc/Analysis/PrecisionSensitivity.h"
+#include "ampc/Dialect/IR/Names.h"
+#include "ampc/Dialect/IR/Origin.h"
+#include "ampc/Dialect/Rules/Adjoints.h"
+#include "ampc/Transforms/Precision/Widths.h"
+#include "llvm/ADT/StringExtras.h"
+#include "llvm/Support/Format.h"
+#include "llvm/Support/FormatVariadic.h"
+
+using namespace mlir;
+
+namespace ampc {
+#define GEN_PASS_DEF_CHOOSEPRECISION
+#include "ampc/Transforms/Passes.h.inc"
+
+std::optional<Width> widthOf(Operation *op) {
+  auto width = op->getAttrOfType<StringAttr>(names::kWidth);
+  return width ? symbolizeWidth(width) : std::nullopt;
+}
+
+double overflowLimitOf(FloatType type) {
+  const llvm::fltSemantics &semantics = type.getFloatSemantics();
+  return std::ldexp(2 - std::exp2(-double(type.getFPMantissaWidth())),
+                    APFloat::semanticsMaxExponent(semantics));
+}
+
+Value withoutPadding(OpOperand &operand) {
+  auto layer = dyn_cast<RnnOp>(operand.getOwner());
+  if (!layer || !layer.getLengths() || &operand != &layer.getInputMutable())
+    return operand.get();
+  TensorBuilder b(layer);
+  Tensor input = b(operand.get()), lengths = b(layer.getLengths());
+  Tensor time = b.iota({shapeOf(input)[0], 1, 1}, 0, elementOf(lengths));
+  return select(less(time, lengths.reshape({sizeOf(lengths), 1})),
+                input.widened(), 0);
+}
+
+double seedBoostOf(ModuleOp module) {
+  auto boost = module->getAttrOfType<FloatAttr>(names::kSeedBoost);
+  return boost ? boost.getValueAsDouble() : 1;
+}
+
+/// Escapes as a URL does, so that a name can stand in a pipeline's options.
+static std::string escape(StringRef module) {
+  std::string text;
+  for (char letter : module)
+    text += llvm::isAlnum(letter) || letter == '.' || letter == '_'
+                ? std::string(1, letter)
+                : "%" + llvm::toHex(StringRef(&letter, 1));
+  return text;
+}
+
+static std::string approximately(double number) {
+  std::string text;
+  llvm::raw_string_ostream(text) << llvm::format("%.3g", number);
+  return text;
+}
+
+static std::string describe(Operation *op) {
+  std::string source = sourceOf(op->getLoc());
+  return ("the " + plainNameOf(op) + (source.empty() ? "" : " at ") + source)
+      .str();
+}
+
+namespace {
+struct Choice {
+  Width width;
+  std::string reason;
+};
+
+class Chooser {
+public:
+  Chooser(func::FuncOp function, const ChoosePrecisionOptions &options)
+      : options(options),
+        type(getFloatType(function.getContext(), options.dtype)),
+        typeName(options.dtype == NarrowType::F16 ? "f16" : "bf16"),
+        ranges(function), digits(function, ranges) {
+    for (Operation &op : function.getOps())
+      if (isa<MatrixOp>(op) || llvm::any_of(op.getOperands(), [&](Value value) {
+            return learned.contains(value);
+          }))
+        learned.insert_range(op.getResults());
+  }
+
+  /// What the user's code or the level settles, if anything.
+  std::optional<Choice> settled(MatrixOp op) const;
+  /// What the repairs or the analyses ask for, if anything.
+  std::optional<Choice> required(MatrixOp op, StringRef name) const;
+  Choice usual(MatrixOp op) const;
+
+private:
+  std::optional<Choice> forOperands(MatrixOp op) const;
+  std::optional<Choice> forUsers(MatrixOp op) const;
+  /// Why the type cannot hold values of that size, or nothing.
+  std::string misfit(const Range &range) const;
+
+  const ChoosePrecisionOptions &options;
+  FloatType type;
+  StringRef typeName;
+  Ranges ranges;
+  Digits digits;
+  /// The values that have been through a matrix op.
+  DenseSet<Value> learned;
+};
+} // namespace
+
+std::string Chooser::misfit(const Range &range) const {
+  // Below this, a subnormal number has at most four bits.
+  double smallest =
+      16 * APFloat::getSmallest(FloatType(type).getFloatSemantics())
+               .convertToDouble();
+  bool isHuge = range.typical >= overflowLimitOf(type);
+  if (!isHuge && (range.typical >= smallest || range.typical == 0))
+    return "";
+  return llvm::formatv("constants bring to about {0}, which is too {1} for {2}",
+                       approximately(range.typical), isHuge ? "large" : "small",
+                       typeName);
+}
+
+std::optional<Choice> Chooser::settled(MatrixOp op) const {
+  if (!elementOf(op->getOperand(0)).isF32())
+    return Choice{elementOf(op->getResult(0)).isF32() ? Width::Wide_Result
+                                                      : Width::Narrow,
+                  "16-bit in the input"};
+  if (op->hasAttr("pinned"))
+    return Choice{Width::Wide, "pinned to f32"};
+  if (options.level == OptLevel::O0)
+    return Choice{Width::Wide, "O0 is f32"};
+  return std::nullopt;
+}
+
+std::optional<Choice> Chooser::forOperands(MatrixOp op) const {
+  for (OpOperand &operand : matrixOperandsOf(op)) {
+    Range range = ranges.of(operand.get());
+    if (std::string problem = misfit(range); !problem.empty())
+      return Choice{Width::Wide, "it has an operand that " + problem};
+    if (double steps = std::round(range.positions);
+        steps > std::exp2(FloatType(type).getFPMantissaWidth()))
+      return Choice{Width::Wide,
+                    llvm::formatv("an operand holds positions up to {0} steps "
+                                  "from zero, which {1} cannot tell apart",
+                                  int64_t(steps), typeName)};
+  }
+  return std::nullopt;
+}
+
+std::optional<Choice> Chooser::forUsers(MatrixOp op) const {
+  // Rounded operands move a phase of this many radians by a hundredth.
+  constexpr double kLargePhase = 4;
+  Value result = op->getResult(0);
+  Need need = digits.neededBy(result);
+  if (need.singular)
+    return Choice{Width::Wide, "its result reaches " + describe(need.singular) +
+                                   ", which magnifies errors near zero"};
+  if (need.periodic) {
+    // Raw coordinates may be of any size.
+    auto isRaw = [&](OpOperand &operand) {
+      return !learned.contains(operand.get());
+    };
+    bool hasCoordinates =
+        llvm::all_of(matrixOperandsOf(op), isRaw) ||
+        llvm::any_of(matrixOperandsOf(op), [&](OpOperand &operand) {
+          return isRaw(operand) && !Adjoints::isWeight(operand.get());
+        });
+    bool isLarge = need.gain * ranges.of(result).typical > kLargePhase;
+    return Choice{hasCoordinates || isLarge ? Width::Wide : Width::Wide_Result,
+                  "its result is the phase of " + describe(need.periodic)};
+  }
+  if (std::string problem = misfit(ranges.of(result)); !problem.empty())
+    return Choice{Width::Wide_Result, "it has a result that " + problem};
+  if (need.norm && type.isF16())
+    return Choice{Width::Wide_Result, "its result's norm reaches " +
+                                          describe(need.norm) +
+                                          ", where an underflow would matter"};
+  return std::nullopt;
+}
+
+std::optional<Choice> Chooser::required(MatrixOp op, StringRef name) const {
+  if (llvm::is_contained(options.widen, name))
+    return Choice{Width::Wide, "repaired after it failed in 16 bits"};
+  std::optional<Choice> choice = forOperands(op);
+  if (!choice)
+    choice = forUsers(op);
+  if (!choice && llvm::is_contained(options.widenResult, name))
+    choice = {Width::Wide_Result,
+              "repaired after its result failed in 16 bits"};
+  if (choice && writesOperandType(op, options.target))
+    choice->width = Width::Wide;
+  return choice;
+}
+
+Choice Chooser::usual(MatrixOp op) const {
+  if (options.level == OptLevel::O1 && !writesOperandType(op, options.target))
+    return {Width::Wide_Result,
+            "matrix operands are 16-bit, and O1 stores f32"};
+  return {Width::Narrow, "matrix operands and results are 16-bit"};
+}
+
+/// The default scale is dynamic only where there is f16, and a run must keep
+/// its scale when the last such op is widened.
+static void keepDynamicScale(ModuleOp module) {
+  if (!findForward(module) && !findOp<LossScaleOp>(*module.getBody()))
+    addDefaultLossScale(module);
+}
+
+/// The largest constant factor of a loss's terms, leaving out a mean's count.
+static double factorOf(Value loss, int depth = 0) {
+  constexpr int kDeepest = 8;
+  Operation *op = loss.getDefiningOp();
+  if (depth == kDeepest || sizeOf(loss) != 1 ||
+      !isa_and_present<ReshapeOp, arith::NegFOp, arith::AddFOp, arith::SubFOp,
+                       arith::MulFOp, arith::DivFOp>(op))
+    return 1;
+  Value lhs = op->getOperand(0), rhs = op->getOperands().back();
+  if (!isa<arith::MulFOp, arith::DivFOp>(op))
+    return std::max(factorOf(lhs, depth + 1),
+                    lhs == rhs ? 0 : factorOf(rhs, depth + 1));
+  if (isa<arith::MulFOp>(op) && matchSplat(lhs))
+    std::swap(lhs, rhs);
+  std::optional<double> number = matchSplat(rhs);
+  if (!number ||
+      (isa<arith::DivFOp>(op) && stripViews(lhs).getDefiningOp<ReduceOp>()))
+    return 1;
+  return factorOf(lhs, depth + 1) *
+         std::abs(isa<arith::DivFOp>(op) ? 1 / *number : *number);
+}
+
+/// A dynamic scale would take thousands of steps to grow out of a tiny factor,
+/// and f16 gradients would underflow all that while.
+static void boostTinyLoss(ModuleOp module) {
+  constexpr double kSmallestFactor = 1.0 / 256, kLargestBoost = 0x1p64;
+  auto train = module.lookupSymbol<func::FuncOp>(names::kTrain);
+  auto settings = findOp<LossScaleOp>(*module.getBody());
+  if (!train || train.isExternal() || train.getNumResults() == 0 ||
+      (settings && settings.getFixed()))
+    return;
+  double factor = factorOf(train.front().getTerminator()->getOperand(0));
+  double boost = std::exp2(std::floor(std::log2(kSmallestFactor / factor)));
+  if (boost > 1 && boost <= kLargestBoost)
+    module->setAttr(names::kSeedBoost, Builder(module).getF64FloatAttr(boost));
+}
+
+void chooseWidths(ModuleOp module, const ChoosePrecisionOptions &options) {
+  Builder builder(module.getContext());
+  llvm::StringMap<unsigned> counts;
+  for (auto function : module.getOps<func::FuncOp>()) {
+    SmallVector<MatrixOp> open = llvm::filter_to_vector(
+        function.getOps<MatrixOp>(), [](MatrixOp op) { return !widthOf(op); });
+    if (open.empty())
+      continue;
+    Chooser chooser(function, options);
+    for (MatrixOp op : open) {
+      StringRef owner = moduleOf(op->getLoc());
+      std::string name = escape(owner) + "#" + std::to_string(counts[owner]++);
+      std::optional<Choice> choice = chooser.settled(op);
+      if (!choice) {
+        choice = chooser.required(op, name);
+        if (choice && options.dtype == NarrowType::F16)
+          keepDynamicScale(module);
+      }
+      auto [width, reason] = choice.value_or(chooser.usual(op));
+      op->setAttr(names::kOpName, builder.getStringAttr(name));
+      op->setAttr(names::kWidth, builder.getStringAttr(stringifyWidth(width)));
+      op->setAttr(names::kReason, builder.getStringAttr(reason));
+    }
+  }
+}
+
+namespace {
+struct ChoosePrecisionPass : impl::ChoosePrecisionBase<ChoosePrecisionPass> {
+  using Base::Base;
+
+  void runOnOperation() override {
+    chooseWidths(getOperation(), {level, dtype, target, llvm::to_vector(widen),
+                                  llvm::to_vector(widenResult)});
+    if (dtype == NarrowType::F16 && level != OptLevel::O0)
+      boostTinyLoss(getOperation());
+  }
+};
+} // namespace
+} // namespace ampc

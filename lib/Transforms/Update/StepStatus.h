@@ -1,0 +1,81 @@
+// Decides whether a step's update may be applied, and tells the host.
+
+#ifndef AMPC_LIB_TRANSFORMS_UPDATE_STEPSTATUS_H
+#define AMPC_LIB_TRANSFORMS_UPDATE_STEPSTATUS_H
+
+#include "ampc/ABI/Program.h"
+#include "ampc/Dialect/Builders/TensorBuilder.h"
+
+namespace ampc {
+
+struct Faults {
+  /// The f32 number of the first broken assertion, counted from one, or zero.
+  Tensor first;
+  llvm::SmallVector<mlir::Attribute> messages;
+};
+
+/// Erases the assertions of the block that `b` stands in.
+Faults takeAssertions(TensorBuilder &b);
+
+/// Erases the checks of the block that `b` stands in. Returns whether they all
+/// hold.
+Tensor takeChecks(TensorBuilder &b);
+
+/// Where a finite `old` would become infinite, or any number NaN. An infinity
+/// that a buffer holds already, such as a running minimum's start, may stay.
+Tensor spoils(Tensor old, Tensor next);
+
+/// Adds checks that the step spoils no element of a buffer.
+void checkBuffers(UpdateOp update);
+
+/// Publishes these fields of a verdict, and zeros for the others.
+PublishOp publishFields(
+    TensorBuilder &b, const Faults &faults,
+    llvm::ArrayRef<std::pair<runtime::VerdictField, mlir::Value>> fields);
+
+class Verdict {
+public:
+  /// Takes over the function's assertions and checks, and checks the gradients
+  /// of its arguments. `b` stands at the update.
+  Verdict(TensorBuilder &b, UpdateOp update);
+
+  /// Notes whether these gradients are finite, and returns their norm. The
+  /// first call also settles whether a loss that is not finite matters: it does
+  /// only if a gradient is not finite either.
+  Tensor inspect(llvm::ArrayRef<Tensor> gradients);
+
+  /// What this rank has found wrong so far, as numbers to sum over all ranks.
+  Tensor troubles();
+  /// Takes that sum, so that any rank's trouble is everyone's.
+  void agree(Tensor summed);
+
+  /// Decides on an update with these gradients. Without this call, the step
+  /// only accumulates.
+  void judge(llvm::ArrayRef<Tensor> gradients);
+
+  /// Whether this call has given no cause to skip, whatever earlier ones did.
+  Tensor isHealthy() const;
+
+  /// Publishes the verdict, and gives it to the users of the update's results.
+  void publish();
+
+  /// The forward pass is not to blame and no assertion failed, so a gradient
+  /// that is not finite may be the scale's fault.
+  Tensor sound;
+  Tensor areGradientsFinite;
+  /// Whether a gradient is not finite, and no earlier call has shown that.
+  Tensor hasBadGradient;
+  Tensor applied, norm;
+
+private:
+  TensorBuilder &b;
+  UpdateOp update;
+  /// The loss is not finite, and `inspect` has yet to show whether it matters.
+  Tensor isLossSuspect;
+  Tensor isForwardFinite, skipped, overflowed;
+  Faults faults;
+};
+
+} // namespace ampc
+
+#endif // AMPC_LIB_TRANSFORMS_UPDATE_STEPSTATUS_H

@@ -1,0 +1,40 @@
+"""How each ATen op becomes IR."""
+
+from ampc._capture.ops import (
+    angles,
+    convolution,
+    creation,
+    division,
+    elementwise,
+    indexing,
+    losses,
+    network,
+    norms,
+    order,
+    recurrent,
+    reductions,
+    scatter,
+    structure,
+    windows,
+)
+from ampc._capture.ops.table import RULES, SHAPED
+
+__all__ = [
+    "RULES",
+    "SHAPED",
+    "angles",
+    "convolution",
+    "creation",
+    "division",
+    "elementwise",
+    "indexing",
+    "losses",
+    "network",
+    "norms",
+    "order",
+    "recurrent",
+    "reductions",
+    "scatter",
+    "structure",
+    "windows",
+]

@@ -1,0 +1,86 @@
+"""What the ranks of a step tell one another in a call, whether each runs one program or pieces.
+
+Every call begins with a comparison. If that shows different programs, all ranks run the call in pieces.
+"""
+
+import contextlib
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ampc._capture.parallel import synchronized_norms
+from ampc._distributed.ranks import Comparison
+from ampc._distributed.replica import Replica
+from ampc._distributed.sums import Sums
+from ampc._model.follower import Follower
+from ampc._native.runtime import Program
+from ampc._step.controls import Trouble
+
+# Leaves of autograd's graph, with their gradients.
+LeafGradients = list[tuple[Tensor, Tensor]]
+
+
+class Peers:
+    """Without a replica, every method has nothing to do."""
+
+    def __init__(self, replica: Replica | None, model: Follower, progress: Callable[[], object]) -> None:
+        self._replica, self._model, self._progress = replica, model, progress
+        self._sums = None if replica is None else Sums(replica.ranks, model.session.trainer)
+        self.has_compared = False
+
+    def _compare(self, replica: Replica, path: object) -> Comparison:
+        self.has_compared = True
+        return replica.compare(path, self._progress(), self._model.inventory, self._model.is_touched())
+
+    def around(self, program: Program, is_mixed: bool = False) -> contextlib.AbstractContextManager[None]:
+        """Surrounds a run of the program, and raises `PathsDifferError` unless every rank runs the same."""
+        if self._replica is None or self._sums is None:
+            return contextlib.nullcontext()
+        return self._sums.serving(self._compare(self._replica, (program.sum_signature, is_mixed)))
+
+    def meet(self, channels: int | None = None) -> None:
+        """Before a call in pieces talks to the others: for a norm of so many channels, or for its backward pass."""
+        if self._replica is None:
+            return
+        if not self.has_compared:
+            self._compare(self._replica, None).finish()
+        if self._model.inventory.sync_norms:
+            fact = "reach different SyncBatchNorms. Every rank must run the same ones, in the same order"
+            Comparison(self._replica.ranks, self._model.inventory.device, {fact: channels}).finish()
+
+    def norms(self) -> contextlib.AbstractContextManager[None]:
+        norms = self._model.inventory.sync_norms
+        if self._replica is None or not norms:
+            return contextlib.nullcontext()
+        return synchronized_norms(norms, self._replica.ranks, self.meet)
+
+    def agree(self, own: Trouble) -> Trouble:
+        if self._replica is None:
+            return own
+        flags = [own is Trouble.UNSOUND, own is Trouble.OVERFLOWED]
+        found = self._replica.ranks.maximum(torch.tensor(flags, dtype=torch.int64, device=self._model.inventory.device))
+        return Trouble.UNSOUND if found[0] else Trouble.OVERFLOWED if found[1] else Trouble.NONE
+
+    @property
+    def averages_others(self) -> bool:
+        return self._replica is not None and bool(self._model.inventory.others)
+
+    def average_others(self, gradients: LeafGradients) -> LeafGradients:
+        """Gives the ranks' mean to the model's parameters among those leaves, as DistributedDataParallel would."""
+        others = self._model.inventory.others
+        if self._replica is None or not others:
+            return gradients
+        names = {id(tensor): name for name, tensor in others.items()}
+        own: dict[str, Tensor] = {}
+        for name, gradient in ((names[id(leaf)], gradient) for leaf, gradient in gradients if id(leaf) in names):
+            own[name] = own[name] + gradient if name in own else gradient
+        means = [(others[name], mean) for name, mean in self._replica.average(others, own).items()]
+        return [(leaf, gradient) for leaf, gradient in gradients if id(leaf) not in names] + means
+
+    def share_buffers(self, written: list[Tensor] | None = None) -> None:
+        """Takes the first rank's values of those buffers, or else of all."""
+        if self._replica is not None and self._replica.shares_buffers:
+            states = self._model.inventory.states.values()
+            every = [state.tensor for state in states if not state.is_parameter]
+            self._replica.ranks.copy_from_first(every if written is None else written)

@@ -1,0 +1,128 @@
+"""The processes that train one model together, and what they tell one another outside a compiled step."""
+
+import contextlib
+import hashlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ampc._errors import error_at_user_line
+from ampc._native.runtime import dense_copy
+from ampc._settings import require
+
+_T = TypeVar("_T")
+# Each key says what it means if its value differs between ranks.
+Facts = Mapping[str, object]
+
+
+def _without_repeats(tensor: Tensor) -> Tensor:
+    """An expanded tensor cannot be written."""
+    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+
+
+class Ranks:
+    """Every rank must make the same calls, in the same order."""
+
+    def __init__(self, group: "dist.ProcessGroup") -> None:
+        is_group = dist.is_available() and isinstance(group, dist.ProcessGroup)
+        require(is_group, "process_group", "a torch.distributed.ProcessGroup that holds this process", group)
+        self.group, self.rank, self.size = group, group.rank(), group.size()
+
+    @contextlib.contextmanager
+    def _reaching_others(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as cause:
+            self._hang_up()
+            raise error_at_user_line(f"cannot reach the other ranks, one of which may have died: {cause}") from cause
+
+    def _hang_up(self) -> None:
+        """Only a dead rank's neighbours notice it, and the others wait for them. A timeout closes Gloo's links."""
+        if dist.get_backend(self.group) != "gloo":
+            return
+        for other in set(range(self.size)) - {self.rank}:
+            with contextlib.suppress(RuntimeError):
+                self.group.recv([torch.zeros(1, device="cpu")], other, 0).wait(timedelta(milliseconds=1))
+
+    def gather(self, own: _T, device: torch.device) -> list[_T]:
+        found: list[Any] = [None] * self.size
+        # NCCL sends objects through the current device.
+        with self._reaching_others(), torch.cuda.device(device if device.type == "cuda" else -1):
+            dist.all_gather_object(found, own, self.group)
+        return found
+
+    def maximum(self, own: Tensor) -> Tensor:
+        """Overwrites `own`."""
+        with self._reaching_others():
+            dist.all_reduce(own, dist.ReduceOp.MAX, self.group)
+        return own
+
+    def start_sum(self, own: Tensor) -> "dist.Work":
+        with self._reaching_others():
+            work: dist.Work = dist.all_reduce(own, group=self.group, async_op=True)
+        return work
+
+    def finish(self, work: "dist.Work") -> None:
+        with self._reaching_others():
+            work.wait()
+
+    def add_up(self, own: Tensor) -> Tensor:
+        """Overwrites `own`, which is contiguous."""
+        self.finish(self.start_sum(own))
+        return own
+
+    def copy_from_first(self, tensors: Sequence[Tensor]) -> None:
+        """In one message. It leaves the tensors' versions alone."""
+        if not tensors:
+            return
+        # Wide elements go first, so that each tensor's bytes are aligned.
+        targets = sorted((_without_repeats(tensor.data) for tensor in tensors), key=Tensor.element_size, reverse=True)
+        message = torch.cat(
+            [dense_copy(target, target.dtype, target.device).view(-1).view(torch.uint8) for target in targets]
+        )
+        with self._reaching_others():
+            dist.broadcast(message, group=self.group, group_src=0)
+        for target, part in zip(targets, message.split([target.nbytes for target in targets]), strict=True):
+            target.copy_(part.view(target.dtype).view(target.shape))
+
+    def require_same(self, facts: Facts, device: torch.device) -> None:
+        first, *others = self.gather(facts, device)
+        for rank, other in enumerate(others, 1):
+            for meaning in first:
+                if other[meaning] != first[meaning]:
+                    raise error_at_user_line(f"ranks 0 and {rank} {meaning}")
+
+
+class Comparison:
+    """As `require_same`, but cheap enough for every step. The device goes on with its work until `finish`.
+
+    `costly_facts` are compared too if any rank has `doubts`. Ranks may differ in their `path`.
+    """
+
+    def __init__(
+        self,
+        ranks: Ranks,
+        device: torch.device,
+        facts: Facts,
+        costly_facts: Callable[[], Facts] = dict,
+        doubts: bool = False,
+        path: object = None,
+    ) -> None:
+        self._ranks, self._device, self._facts, self._costly_facts = ranks, device, facts, costly_facts
+        mark, way = (int.from_bytes(hashlib.blake2b(repr(x).encode(), digest_size=7).digest()) for x in (facts, path))
+        marks = dense_copy(torch.tensor([mark, -mark, doubts, way, -way], device="cpu"), torch.int64, device)
+        self._extremes = ranks.maximum(marks).to("cpu", non_blocking=True)
+        self._copied = torch.cuda.current_stream(device).record_event() if marks.is_cuda else None
+
+    def finish(self) -> bool:
+        """Returns whether all ranks take the same path."""
+        if self._copied is not None:
+            self._copied.synchronize()
+        extremes = self._extremes.tolist()
+        if sum(extremes[:3]):
+            self._ranks.require_same({**self._facts, **self._costly_facts()}, self._device)
+        return not sum(extremes[3:])

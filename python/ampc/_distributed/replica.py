@@ -1,0 +1,134 @@
+"""What makes a compiled step one replica of a data-parallel run. See docs/distributed.md."""
+
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ampc import _torch_private
+from ampc._capture.parallel import replacing_forward
+from ampc._distributed.ranks import Comparison, Ranks
+from ampc._errors import error_at_user_line
+from ampc._model import optim
+from ampc._model.inventory import Inventory
+from ampc._settings import Settings, require
+from ampc._step.controls import SEED
+
+LossFunction = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Replica:
+    ranks: Ranks
+    shares_buffers: bool = True
+    bucket_bytes: int | None = None
+
+    def pipeline_options(self) -> str:
+        buckets = "" if self.bucket_bytes is None else f" bucket-bytes={self.bucket_bytes}"
+        return f" ranks={self.ranks.size} rank={self.ranks.rank}{buckets}"
+
+    def join(self, inventory: Inventory, settings: Settings, controls: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Takes the first rank's weights and buffers. Returns the controls with its seed."""
+        trained = (tensor for group in inventory.optimizer.param_groups for tensor in group["params"])
+        model = inventory.model
+        held = {id(x): x for x in (*model.parameters(), *trained, *(model.buffers() if self.shares_buffers else ()))}
+        shared = [x for x in held.values() if x.device == inventory.device and x.layout == torch.strided]
+        self.ranks.require_same(
+            {
+                "have different models": [(tensor.shape, tensor.dtype) for tensor in shared],
+                "gave compile_step different options": (settings, self.bucket_bytes, self.shares_buffers),
+            },
+            inventory.device,
+        )
+        for tensor in shared:
+            self.ranks.copy_from_first([tensor])
+        seed = self.ranks.gather(int(controls[SEED]), inventory.device)[0]
+        return {**controls, SEED: controls[SEED].new_tensor(seed)}
+
+    def compare(self, path: object, progress: object, inventory: Inventory, is_touched: bool) -> Comparison:
+        facts = {
+            "are at different points of training. Load the same checkpoint on every rank": progress,
+            "have different learning rates, or other settings of the optimizer. Give a scheduler the same "
+            "metric on every rank": [
+                (
+                    optim.structure(inventory.optimizer, group),
+                    optim.hyperparameters(inventory.optimizer, group),
+                )
+                for group in inventory.optimizer.param_groups
+            ],
+        }
+        meaning = "hold different weights or optimizer state. Load or change them alike on every rank"
+        return Comparison(
+            self.ranks, inventory.device, facts, lambda: {meaning: _checksum(inventory)}, is_touched, path
+        )
+
+    def average(self, tensors: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The mean gradient of each of those tensors that has one on any rank. It overwrites this rank's `own`."""
+        if not tensors:
+            return {}
+        kinds = [0 if name not in own else 1 if own[name].is_sparse else 2 for name in tensors]
+        device, sums = next(iter(tensors.values())).device, {}
+        for name, kind in zip(tensors, self.ranks.maximum(torch.tensor(kinds, device=device)).tolist(), strict=True):
+            if kind:
+                gradient = own[name].to_dense() if name in own else torch.zeros_like(tensors[name])
+                sums[name] = gradient.contiguous(), kind
+        for work in [self.ranks.start_sum(gradient) for gradient, _ in sums.values()]:
+            self.ranks.finish(work)
+        means = ((name, total.div_(self.ranks.size), kind) for name, (total, kind) in sums.items())
+        return {name: mean.to_sparse(1) if kind == 1 else mean for name, mean, kind in means}
+
+
+def _checksum(inventory: Inventory) -> int:
+    trained = list(inventory.trained.values())
+    moments = [moment for tensor in trained for moment in inventory.optimizer.state.get(tensor, {}).values()]
+    floats = [x for x in (*trained, *moments) if isinstance(x, Tensor) and x.dtype == torch.float32]
+    return sum(int(x.detach().view(torch.int32).sum()) for x in floats)
+
+
+def _call_module(wrapper: DistributedDataParallel, *args: Any, **options: Any) -> Any:
+    return wrapper.module(*args, **options)
+
+
+def _through(wrapper: DistributedDataParallel, loss_fn: LossFunction) -> LossFunction:
+    """The loss function still gets the wrapper, but its calls go straight to the module."""
+
+    def call(_: nn.Module, *batch: Any) -> Any:
+        with replacing_forward([wrapper], DistributedDataParallel, _call_module):
+            return loss_fn(wrapper, *batch)
+
+    return call
+
+
+def _refuse_fsdp(model: nn.Module) -> None:
+    # No model can be sharded before this has been imported.
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    if fsdp and any(isinstance(each, fsdp.FSDPModule | fsdp.FullyShardedDataParallel) for each in model.modules()):
+        raise error_at_user_line(
+            "this model is sharded by FSDP, which swaps its parameters within each pass, so a step cannot update them. "
+            'Keep your loop, and call model.compile(backend="ampc")'
+        )
+
+
+def unwrap(loss_fn: LossFunction, model: nn.Module, group: Any) -> tuple[LossFunction, nn.Module, Replica | None]:
+    """The loss function and the model of this process alone, and its replica if there is a process group."""
+    _refuse_fsdp(model)
+    # What torch.compile returns holds the wrapper.
+    if isinstance(inner := _torch_private.modules.without_compile_wrapper(model), DistributedDataParallel):
+        model = inner
+        require(group in (None, model.process_group), "process_group", "left out, or be the model's own", group)
+        if _torch_private.modules.has_communication_hooks(model) or model.parameters_to_ignore:
+            raise error_at_user_line(
+                "a compiled step averages every gradient itself, "
+                "so it cannot heed DistributedDataParallel's communication hooks or ignored parameters"
+            )
+        replica = Replica(Ranks(model.process_group), model.broadcast_buffers, max(model.bucket_bytes_cap, 1))
+        loss_fn, model = _through(model, loss_fn), model.module
+    elif group is None:
+        return loss_fn, model, None
+    else:
+        replica = Replica(Ranks(group))
+    return loss_fn, model, replica

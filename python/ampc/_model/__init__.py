@@ -1,0 +1,1 @@
+"""What ampc knows of the user's model, optimizer and batch."""

@@ -1,0 +1,93 @@
+"""Keeps a step's inventory and session in line with a model that the user may change at any time."""
+
+from collections.abc import Collection, Mapping
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ampc import _torch_private
+from ampc._capture.sites import Sites
+from ampc._errors import error_at_user_line
+from ampc._lazy.catalog import Catalog
+from ampc._lazy.recorder import Recorder
+from ampc._model import optim
+from ampc._model.inventory import Inventory
+from ampc._settings import Settings
+from ampc._step.session import Session
+from ampc._step.window import Window
+
+
+def _inventory(model: nn.Module, optimizer: Optimizer, assigned: Collection[str] = ()) -> Inventory:
+    inventory = Inventory(model, optimizer, assigned)
+    if any(isinstance(module, nn.parallel.DistributedDataParallel) for module in inventory.modules):
+        raise error_at_user_line(
+            "a part of the model is a DistributedDataParallel. Wrap all of it, or none and pass process_group"
+        )
+    if not inventory.trained:
+        raise error_at_user_line("the optimizer has no parameter that requires a gradient")
+    return inventory
+
+
+class Follower:
+    def __init__(self, model: nn.Module, optimizer: Optimizer, settings: Settings, watches_weights: bool) -> None:
+        """Only if it `watches_weights` does `is_touched` tell anything."""
+        self._settings, self._watches_weights = settings, watches_weights
+        self.inventory, self.window = _inventory(model, optimizer), Window()
+        self.sites = self._new_sites()
+        self.session = Session(self.inventory.device, {}, settings.initial_scale)
+        self._marks: object = None
+
+    def _new_sites(self) -> Sites:
+        return Sites(self.inventory.model, self._settings.precision, self.inventory.device.type, Recorder.call.__code__)
+
+    def catalog(self, inventory: Inventory, is_trial: bool = False) -> Catalog:
+        return inventory.catalog(self.sites, optim.takes_sparse_gradients(inventory.optimizer), is_trial)
+
+    def gradient_so_far(self, parameter: Tensor) -> Tensor | None:
+        """What `.grad` would hold in an eager loop, which has divided the window's earlier losses by `accumulate`."""
+        name = self.inventory.names().get(id(parameter))
+        return self.session.sums[name] / self._settings.accumulate if name in self.window.trained else None
+
+    def _carried_sums(self, inventory: Inventory) -> Mapping[str, Tensor]:
+        """Those with which the window goes on after the model has changed its shapes or its device."""
+        sums = {name: self.session.sums[name] for name in self.window.trained & inventory.tensors.keys()}
+        if any(total.shape != inventory.tensors[name].shape for name, total in sums.items()):
+            raise error_at_user_line("a parameter changed its shape within an accumulation window. Call flush() first")
+        return {name: total.to(inventory.device) for name, total in sums.items()}
+
+    def follow(self, assigned: Collection[str] = ()) -> None:
+        """Takes stock again if the model or the optimizer has changed, or if more buffers are being assigned."""
+        old = self.inventory
+        if old.assigned.issuperset(assigned) and old.is_current():
+            return
+        inventory = _inventory(old.model, old.optimizer, old.assigned.union(assigned))
+        sums = self._carried_sums(inventory)
+        if not self.session.fits(inventory):
+            self.session = Session(inventory.device, self.session.controls.read_all(), self._settings.initial_scale)
+        self.session.forget_bindings()
+        self.session.sums, self.inventory, origins = dict(sums), inventory, self.sites.origins
+        self.sites = self._new_sites()
+        self.sites.origins = origins
+
+    def _take_marks(self) -> object:
+        return self.session.changes, _torch_private.tensors.versions_of(list(self.inventory.trained.values()))
+
+    def is_touched(self) -> bool:
+        """Whether the user is known to have changed a weight or a moment since `note_untouched`."""
+        return self._take_marks() != self._marks
+
+    def note_untouched(self) -> None:
+        """At the end of a call. What changes from here on is the user's doing."""
+        self.window.backups.mark(self.inventory.buffers)
+        if self._watches_weights:
+            self._marks = self._take_marks()
+
+    def zero_grad(self) -> None:
+        for parameter in self.inventory.trained.values():
+            if parameter.grad is not None:
+                parameter.grad = None
+
+    def require_weights_fit_f16(self) -> None:
+        for name, tensor in self.inventory.trained.items():
+            if (tensor.detach().half().isinf() & tensor.isfinite()).any():
+                raise error_at_user_line(f"{name} is beyond float16, in which O3 keeps weights. Use O2 or bfloat16")

@@ -1,0 +1,198 @@
+"""Reads the update rules, numbers and moments of a `torch.optim` optimizer."""
+
+import ctypes
+import inspect
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import SGD, Adam, Optimizer, RMSprop
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from ampc import _torch_private
+from ampc._capture.ir import text
+from ampc._errors import error_at_user_line
+from ampc._native.runtime import Slot, dense_copy, is_dense
+
+Group = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class _Rule:
+    """An update that ampc compiles, and the keys of a group that PyTorch reads for it. Both ignore any other."""
+
+    name: str
+    # The class whose `step` implements it.
+    owner: type[Optimizer]
+    numbers: tuple[str, ...]
+    # Numbers whose zero lets the rule do less, and switches.
+    structure: tuple[str, ...]
+
+
+_RULES = (
+    _Rule("adam", Adam, ("lr", "eps"), ("weight_decay", "decoupled_weight_decay", "amsgrad", "maximize")),
+    _Rule("sgd", SGD, ("lr",), ("weight_decay", "momentum", "dampening", "nesterov", "maximize")),
+    _Rule("rmsprop", RMSprop, ("lr", "alpha", "eps"), ("weight_decay", "momentum", "centered", "maximize")),
+)
+# The modules of PyTorch's own wrappers of `step`, which run hooks, turn gradients off and tell a scheduler.
+_WRAPPING_MODULES = (Optimizer.__module__, LRScheduler.__module__)
+_GUARDED = "_ampc_guarded"
+
+
+def _find_rule(optimizer: Optimizer) -> _Rule | None:
+    for rule in _RULES:
+        if isinstance(optimizer, rule.owner):
+            return rule
+    return None
+
+
+def _rule_of(optimizer: Optimizer) -> _Rule:
+    rule = _find_rule(optimizer)
+    if rule is None:
+        raise TypeError(f"ampc has no update rule for {type(optimizer).__name__}")
+    return rule
+
+
+def mark_as_guard(guard: Callable[..., Any], guarded: Callable[..., Any] | None) -> None:
+    """Lets `refusal` look through `guard` at the instance's earlier `step`, or with None at that of its class."""
+    # `functools.wraps` copies the mark to any wrapper of the guard, so the mark says whose it is.
+    vars(guard)[_GUARDED] = guard, guarded
+
+
+def _is_stock_step(step: Any, optimizer: Optimizer, rule: _Rule) -> bool:
+    """Whether `step` runs only PyTorch's code. A function's globals tell, since `functools.wraps` leaves them alone."""
+    while True:
+        if type(step) is MethodType and step.__self__ is optimizer:
+            step = step.__func__
+        if type(step) is not FunctionType:
+            return False
+        module = step.__globals__.get("__name__")
+        if module in _WRAPPING_MODULES:
+            step = getattr(step, "__wrapped__", None)
+        elif (mark := getattr(step, _GUARDED, None)) and mark[0] is step:
+            step = mark[1] or type(optimizer).step
+        else:
+            return bool(module == rule.owner.__module__)
+
+
+def refusal(optimizer: Optimizer) -> str | None:
+    """Why a compiled update cannot stand in for `optimizer.step()`, if it cannot. Every step asks."""
+    kind, rule = type(optimizer), _find_rule(optimizer)
+    if rule is None:
+        return f"ampc has no compiled update for the optimizer {kind.__name__}"
+    if not _is_stock_step(optimizer.step, optimizer, rule):
+        if _is_stock_step(kind.step, optimizer, rule):
+            return f"the step of this {kind.__name__} has been patched"
+        if _is_stock_step(rule.owner.step, optimizer, rule):
+            return f"{kind.__name__} overrides {rule.owner.__name__}.step"
+        return f"{rule.owner.__name__}.step has been patched"
+    if _torch_private.optimizers.overrides_state_setup(optimizer):
+        return f"{kind.__name__} overrides a part of {rule.owner.__name__}.step"
+    if _torch_private.optimizers.step_hooks(optimizer):
+        return "the optimizer has a step hook"
+    if _torch_private.optimizers.is_within_grad_scaler_step(optimizer):
+        return "the optimizer is left to unscale a GradScaler's gradients"
+    for group in (optimizer.defaults, *optimizer.param_groups):
+        if group.get("differentiable"):
+            return "the optimizer has differentiable=True"
+    return None
+
+
+def needs_closure(optimizer: Optimizer) -> bool:
+    """Whether its step evaluates the loss itself, as that of LBFGS does."""
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty
+
+
+def takes_sparse_gradients(optimizer: Optimizer) -> bool:
+    """The compiled rules give the same update from a dense gradient, if they take a sparse one at all."""
+    return _find_rule(optimizer) is None
+
+
+def check_scheduler(scheduler: LRScheduler, optimizer: Optimizer) -> None:
+    if isinstance(scheduler, ReduceLROnPlateau):
+        raise error_at_user_line("ReduceLROnPlateau needs a metric. Leave out scheduler= and step it yourself")
+    if getattr(scheduler, "optimizer", None) is not optimizer:
+        raise error_at_user_line("the scheduler must be a learning rate scheduler of this step's optimizer")
+
+
+def group_name(index: int) -> str:
+    return f"param_groups[{index}]"
+
+
+def hyperparameters(optimizer: Optimizer, group: Group) -> dict[str, float]:
+    """The numbers that the optimizer's rule uses. A zero that lets the rule do less is left out."""
+    rule = _find_rule(optimizer)
+    if rule is None:
+        return {key: float(value) for key, value in group.items() if isinstance(value, int | float)}
+    found = {key: float(group[key]) for key in rule.numbers}
+    if group["weight_decay"]:
+        found["weight_decay"] = float(group["weight_decay"])
+    if rule.owner is Adam:
+        found["beta1"], found["beta2"] = map(float, group["betas"])
+    elif group["momentum"]:
+        found["momentum"] = float(group["momentum"])
+        if rule.owner is SGD and group["dampening"]:
+            found["dampening"] = float(group["dampening"])
+    return found
+
+
+def structure(optimizer: Optimizer, group: Group) -> tuple[bool, ...]:
+    """All that takes another program when it changes."""
+    rule = _find_rule(optimizer)
+    return () if rule is None else tuple([bool(group[key]) for key in rule.structure])
+
+
+def check_hyperparameters(index: int, numbers: dict[str, float]) -> None:
+    for name, number in numbers.items():
+        rounded, is_beta = ctypes.c_float(number).value, name.startswith("beta")
+        if not (0 <= rounded < 1 if is_beta else math.isfinite(rounded)):
+            raise error_at_user_line(
+                f"the optimizer's {group_name(index)} has {name} = {number}, "
+                f"but it must be {'in [0, 1)' if is_beta else 'finite'} when rounded to float32"
+            )
+
+
+def check_groups(optimizer: Optimizer) -> None:
+    for index, group in enumerate(optimizer.param_groups) if _find_rule(optimizer) else ():
+        check_hyperparameters(index, hyperparameters(optimizer, group))
+
+
+def declaration(optimizer: Optimizer, index: int, group: Group) -> str:
+    rule, numbers = _rule_of(optimizer), hyperparameters(optimizer, group)
+    check_hyperparameters(index, numbers)
+    is_set = {key: bool(group[key]) for key in rule.structure}
+    algorithm = "adamw" if is_set.get("decoupled_weight_decay") else rule.name
+    flags = {"nesterov": is_set.get("nesterov", False) and "momentum" in numbers}
+    flags |= {flag: is_set.get(flag, False) for flag in ("amsgrad", "centered", "maximize")}
+    return f"amp.optimizer {text.symbol(group_name(index))} {algorithm}{text.attributes(numbers | flags)}"
+
+
+def is_private_moment(optimizer: Optimizer, key: str) -> bool:
+    """PyTorch's SGD has no step count, and tells its first step by the lack of a momentum buffer."""
+    return key == "step" and isinstance(optimizer, SGD)
+
+
+def drop_step_counts(optimizer: Optimizer) -> None:
+    """Migrates the saved state of a dampened SGD, where a count of zero marked a buffer that was yet to be used."""
+    for state in optimizer.state.values() if isinstance(optimizer, SGD) else ():
+        if "momentum_buffer" in state and not state.pop("step", 1):
+            del state["momentum_buffer"]
+
+
+def moment(state: dict[str, Any], key: str, slot: Slot, device: torch.device) -> Tensor:
+    """The tensor that belongs at `state[key]`: the one there, a copy that kernels can use, or its first value."""
+    found = state.get(key)
+    if found is None:
+        return slot.zeros(device).fill_(key == "step" and state.get("momentum_buffer") is not None)
+    found = torch.as_tensor(found)
+    if found.shape != slot.shape:
+        raise error_at_user_line(
+            f"the optimizer's state {slot.name} has the shape {tuple(found.shape)}, but needs {slot.shape}"
+        )
+    usable = found.dtype == slot.dtype and found.device == device and is_dense(found)
+    return found if usable else dense_copy(found, slot.dtype, device)

@@ -1,0 +1,1 @@
+"""Reports and repairs of values that were not finite."""

@@ -1,0 +1,1 @@
+"""Compiled regions: forward and backward passes whose loss and update are someone else's."""

@@ -1,0 +1,1 @@
+"""`compile_step`: a whole training step, as one program or in pieces."""

@@ -1,0 +1,76 @@
+"""The counts and the scale that steer training, which both compiled steps and the host's updates advance."""
+
+import enum
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from ampc._native.library import Role
+from ampc._native.runtime import Program, Slot, Trainer
+
+SEED, COUNTER, SCALE, GROWTH_TRACKER = "amp:seed", "amp:counter", "amp:scale", "amp:growth_tracker"
+WINDOW, SPOILED = "amp:window", "amp:spoiled"
+COUNTS = (SEED, COUNTER, GROWTH_TRACKER, WINDOW, SPOILED)
+
+
+class Trouble(enum.IntEnum):
+    """The values of `SPOILED`: why an update will be skipped."""
+
+    NONE = 0
+    # No loss scale would have helped.
+    UNSOUND = 1
+    OVERFLOWED = 2
+
+    def then(self, later: "Trouble") -> "Trouble":
+        return later if later is Trouble.UNSOUND or self is Trouble.NONE else self
+
+
+class Controls:
+    """Each lies in the trainer once a program has declared it, and until then waits on the host."""
+
+    def __init__(self, trainer: Trainer, values: Mapping[str, Tensor], initial_scale: float = 1) -> None:
+        self._trainer, self._initial_scale = trainer, initial_scale
+        self._waiting = dict(values)
+        self._slots: dict[str, Slot] = {}
+
+    def hand_over(self, program: Program) -> None:
+        """Once the program is loaded."""
+        for slot in program.slots[Role.CONTROL]:
+            if slot.name == SCALE or slot.name in COUNTS:
+                self._slots[slot.name] = slot
+                if slot.name in self._waiting:
+                    self._trainer.write(slot.name, self._waiting.pop(slot.name))
+
+    def _read(self, name: str) -> Tensor | None:
+        if name not in self._slots:
+            return self._waiting.get(name)
+        self._trainer.follow_stream()
+        return self._trainer.read(self._slots[name])
+
+    def count(self, name: str) -> int:
+        return int(self._read(name) or 0)
+
+    @property
+    def scale(self) -> float:
+        return float(self._read(SCALE) or self._initial_scale)
+
+    def write(self, name: str, number: float) -> None:
+        value = torch.tensor(number, dtype=torch.float32 if name == SCALE else torch.int64, device="cpu")
+        if name in self._slots:
+            self._trainer.follow_stream()
+            self._trainer.write(name, value)
+        else:
+            self._waiting[name] = value
+
+    def read_all(self) -> dict[str, Tensor]:
+        found = {name: self._read(name) for name in (*self._waiting, *self._slots)}
+        return {name: value.clone() for name, value in found.items() if value is not None}
+
+    def write_all(self, values: Mapping[str, Tensor]) -> None:
+        """Those that are not given start afresh."""
+        self._waiting = {}
+        for name in self._slots.keys() - values.keys():
+            self.write(name, self._initial_scale if name == SCALE else 0)
+        for name, value in values.items():
+            self.write(name, value.item())

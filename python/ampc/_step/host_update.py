@@ -1,0 +1,116 @@
+"""Ends an accumulation window with the user's own optimizer, by the rules of a compiled update."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ampc import _torch_private
+from ampc._distributed.replica import Replica
+from ampc._model import optim
+from ampc._model.inventory import Inventory
+from ampc._native.library import Verdict
+from ampc._settings import Settings
+from ampc._step.controls import GROWTH_TRACKER, SCALE, Trouble
+from ampc._step.gradients import set_grads, total_norm
+from ampc._step.session import Session
+
+# Evaluates the loss again, and gives it with its gradients.
+Evaluation = Callable[[], tuple[Tensor, dict[str, Tensor]]]
+
+
+@dataclass(frozen=True)
+class HostUpdate:
+    inventory: Inventory
+    session: Session
+    settings: Settings
+    replica: Replica | None
+
+    def add_to_sums(self, gradients: Mapping[str, Tensor]) -> None:
+        """The gradients are those of the loss divided by `accumulate`, and the sums are undivided."""
+        sums, count = self.session.sums, self.settings.accumulate
+        for name, gradient in gradients.items():
+            if name not in sums:
+                sums[name] = gradient * count
+            elif sums[name].is_sparse:
+                sums[name] = gradient * count + sums[name]
+            else:
+                sums[name].add_(gradient, alpha=count)
+
+    def take_means(self, names: set[str], count: int) -> dict[str, Tensor]:
+        """Empties the sums."""
+        sums = self.session.sums
+        means = {name: sums[name] / count for name in self.inventory.grouped if name in names and name in sums}
+        self.clear_sums(names)
+        return means
+
+    def clear_sums(self, names: Iterable[str]) -> None:
+        sums = self.session.sums
+        for name in sums.keys() & names:
+            sums.pop(name) if sums[name].is_sparse else sums[name].zero_()
+
+    def _offer(self, gradients: Mapping[str, Tensor]) -> float:
+        """Puts the gradients where the optimizer looks for them. Returns their norm before clipping."""
+        trained, limit = self.inventory.grouped, self.settings.max_grad_norm
+        if not optim.takes_sparse_gradients(self.inventory.optimizer):
+            gradients = {name: gradient.to_dense() for name, gradient in gradients.items()}
+        if self.replica is not None:
+            gradients = self.replica.average(trained, gradients)
+        norm = total_norm(gradients.values())
+        # The guard against a zero norm is that of PyTorch's clip_grad_norm_.
+        if limit is not None and (factor := limit / (norm + 1e-6)) < 1:
+            _torch_private.tensors.multiply_each(list(gradients.values()), factor)
+        set_grads(trained, gradients)
+        return norm
+
+    def _step_with_closure(self, first_loss: Tensor, evaluate: Evaluation) -> None:
+        losses = [first_loss]
+
+        def closure() -> Tensor:
+            if losses:
+                return losses.pop()
+            set_grads(self.inventory.grouped, {})
+            loss, gradients = evaluate()
+            self._offer(gradients)
+            return loss
+
+        self.inventory.optimizer.step(closure)  # type: ignore[arg-type]
+
+    def back_off(self) -> None:
+        controls, rule = self.session.controls, self.settings.scaler
+        if self.settings.has_dynamic_scale:
+            controls.write(SCALE, max(controls.scale * rule.backoff_factor, rule.min))
+            controls.write(GROWTH_TRACKER, 0)
+
+    def _grow(self) -> None:
+        controls, rule = self.session.controls, self.settings.scaler
+        if self.settings.has_dynamic_scale:
+            streak = controls.count(GROWTH_TRACKER) + 1
+            grows = streak >= rule.growth_interval
+            controls.write(SCALE, min(controls.scale * rule.growth_factor, rule.max) if grows else controls.scale)
+            controls.write(GROWTH_TRACKER, 0 if grows else streak)
+
+    def apply(
+        self, gradients: Mapping[str, Tensor], trouble: Trouble, loss: Tensor, evaluate: Evaluation | None = None
+    ) -> Verdict:
+        optimizer, scale = self.inventory.optimizer, self.session.controls.scale
+        optim.check_groups(optimizer)
+        optim.drop_step_counts(optimizer)
+        try:
+            norm = self._offer(gradients)
+            applies = trouble is Trouble.NONE and math.isfinite(norm)
+            if applies and evaluate is not None and optim.needs_closure(optimizer):
+                self._step_with_closure(loss, evaluate)
+            elif applies:
+                with torch.autocast(self.inventory.device.type, enabled=False):
+                    optimizer.step()
+        finally:
+            set_grads(self.inventory.grouped, {})
+        if applies:
+            _torch_private.optimizers.note_optimizer_stepped(optimizer)
+            self._grow()
+        elif trouble is Trouble.OVERFLOWED:
+            self.back_off()
+        return Verdict(float(loss), scale, norm, applies, not applies)

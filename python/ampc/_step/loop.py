@@ -1,0 +1,156 @@
+"""All that a step keeps from call to call, and what its calls share, whether they run whole or in pieces."""
+
+import functools
+import hashlib
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from ampc._distributed.peers import Peers
+from ampc._distributed.replica import Replica
+from ampc._errors import Error
+from ampc._lazy.loops import Loops
+from ampc._lazy.pieces import Pieces
+from ampc._lazy.report import ShareReport
+from ampc._lazy.tree import Tree
+from ampc._model.follower import Follower
+from ampc._native.runtime import Program, target_of
+from ampc._overflows.triage import Triage
+from ampc._settings import Settings
+from ampc._step import checkpoint
+from ampc._step.controls import COUNTER, SEED, SPOILED, WINDOW, Controls, Trouble
+from ampc._step.host_update import Evaluation, HostUpdate
+from ampc._step.loss_call import LossCall
+from ampc._step.result import Outcome
+from ampc._step.scaled_run import ScaledRun
+from ampc._step.statuses import REMEDIES, Verdicts
+from ampc._step.whole import Operands, Planned, WholePrograms
+from ampc._step.window import Window
+
+# Python can write to any tensor between calls without a trace, so no copy of one may outlive a call.
+_NO_COPIES = " weight-copies=false stage-buffers=false"
+
+
+def piece_seed(controls: Controls, evaluation: int, piece: int) -> Tensor:
+    key = repr((controls.count(SEED), controls.count(COUNTER), evaluation, piece)).encode()
+    return torch.tensor(int.from_bytes(hashlib.blake2b(key, digest_size=7).digest()), device="cpu")
+
+
+def _progress(verdicts: Verdicts) -> object:
+    return verdicts.history.calls, verdicts.loaded
+
+
+class Loop:
+    def __init__(
+        self,
+        loss_fn: Callable[..., Any],
+        model: nn.Module,
+        optimizer: Optimizer,
+        scheduler: LRScheduler | None,
+        settings: Settings,
+        replica: Replica | None,
+    ) -> None:
+        self.loss_fn, self.settings, self.replica = loss_fn, settings, replica
+        self.model = Follower(model, optimizer, settings, replica is not None or settings.keeps_f16_weights)
+        self.verdicts = Verdicts(scheduler, settings.repair, replica.ranks if replica else None)
+        self.report = ShareReport("the step")
+        self.initial_controls = checkpoint.initial_controls()
+        if replica is not None:
+            self.initial_controls = replica.join(self.model.inventory, settings, self.initial_controls)
+        self.model.session.controls.write_all(self.initial_controls)
+        # The latest call's batch and loss, and its program or else those of its pieces.
+        self.latest_batch: tuple[Any, ...] | None = None
+        self.latest_loss: Tensor | None = None
+        self.latest: Planned | list[Program] | None = None
+        # Why that call was not one program.
+        self.latest_cause = ""
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
+        """Drops all recordings and programs."""
+        self.session = session = self.model.session
+        session.unload_all()
+        self._level_options = self.settings.pipeline_options(target_of(session.trainer.device))
+        self.tree, self.whole = Tree(Loops(not self.settings.fullgraph)), WholePrograms(session, self.options)
+        # Ranks diagnose a whole program together, and so must keep that triage alike.
+        own = Triage(self.verdicts.triage.log, REMEDIES, self.settings.repair)
+        self.pieces = Pieces(self.settings, session.trainer.device, own if self.replica else self.verdicts.triage)
+        self.peers = Peers(self.replica, self.model, functools.partial(_progress, self.verdicts))
+
+    @property
+    def lone_options(self) -> str:
+        """Those of a process without ranks, and of a host that declares its writes."""
+        return self._level_options + self.verdicts.triage.repairs.options()
+
+    @property
+    def options(self) -> str:
+        return self.lone_options + _NO_COPIES + (self.replica.pipeline_options() if self.replica else "")
+
+    def follow(self, assigned: Collection[str] = ()) -> None:
+        self.model.follow(assigned)
+        if self.model.session is not self.session:
+            self.start_afresh()
+
+    def resume(self) -> None:
+        """Before a call or a flush."""
+        self.verdicts.settle()
+        self.follow()
+        self.model.window.resume(self.model.inventory.buffers)
+
+    def new_call(self, evaluation: int = 0) -> LossCall:
+        """`evaluation` counts the calls that an optimizer makes for one update."""
+        inventory, controls = self.model.inventory, self.session.controls
+        seed = functools.partial(piece_seed, controls, evaluation)
+        run = ScaledRun(self.pieces, self.verdicts.history.calls, seed, lambda: controls.scale)
+        catalog = self.model.catalog(inventory)
+        switches = self.settings.fullgraph, self.report.wants_count()
+        return LossCall(inventory, catalog, self.tree, run, *switches, self.model.gradient_so_far)
+
+    def record(self, call: LossCall, batch: tuple[Any, ...]) -> None:
+        self.tree.begin_call()
+        call.record(self.loss_fn, batch)
+        may_have_changed = call.recorder.has_touched_model or not call.inventory.has_same_groups()
+        if may_have_changed or not call.inventory.assigned.issuperset(call.assigned):
+            self.follow(call.assigned)
+            call.inventory = self.model.inventory
+
+    def plan(self, call: LossCall, kept: Sequence[int]) -> tuple[Planned | Error, Operands]:
+        operands = Operands.of(call, kept)
+        self.whole.plans.set_options(self.options)
+        return self.whole.plan(call, operands, self.settings), operands
+
+    def close_call(self, call: LossCall, is_healthy: bool) -> None:
+        if not is_healthy:
+            call.backups.restore(call.inventory.buffers)
+        self.model.window.backups.take_over(call.backups)
+
+    def close_window(self, is_applied: bool) -> None:
+        if not is_applied:
+            self.model.window.backups.restore(self.model.inventory.buffers)
+        self.model.window = Window()
+
+    @property
+    def host_update(self) -> HostUpdate:
+        return HostUpdate(self.model.inventory, self.session, self.settings, self.replica)
+
+    def update(
+        self, gradients: dict[str, Tensor], trouble: Trouble, loss: Tensor, evaluate: Evaluation | None = None
+    ) -> Outcome:
+        """Ends the window with the user's own optimizer."""
+        verdict = None
+        try:
+            verdict = self.host_update.apply(gradients, trouble, loss, evaluate)
+        finally:
+            self.close_window(bool(verdict and verdict.applied))
+        return Outcome(verdict, {})
+
+    def update_from_sums(self, loss: Tensor) -> Outcome:
+        window, controls = self.model.window, self.session.controls
+        means, trouble = self.host_update.take_means(window.trained, window.position), Trouble(controls.count(SPOILED))
+        controls.write(WINDOW, 0)
+        controls.write(SPOILED, 0)
+        return self.update(means, trouble, loss)

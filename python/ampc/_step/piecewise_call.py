@@ -1,0 +1,87 @@
+"""Runs a recorded call in pieces, with PyTorch's autograd and the user's own optimizer."""
+
+import itertools
+import math
+from typing import Any
+
+from torch import Tensor
+
+from ampc._errors import Error
+from ampc._native.library import Verdict
+from ampc._native.signals import DeferredSignals
+from ampc._step.controls import COUNTER, SPOILED, WINDOW, Trouble
+from ampc._step.gradients import add_to_grads, differentiate, judge, require_training
+from ampc._step.host_update import Evaluation
+from ampc._step.loop import Loop
+from ampc._step.loss_call import LossCall
+from ampc._step.result import Outcome, StepResult
+from ampc._torch_private.autograd import gradient_hooks
+
+
+def _backward(loop: Loop, call: LossCall, loss: Tensor) -> tuple[dict[str, Tensor], Trouble]:
+    """Gives the trained parameters' gradients. Other leaves get theirs, unless the call is in trouble."""
+    loop.peers.meet()
+    # A hook that runs after accumulation sees the window's sum, and may change it.
+    hooked = {name: x for name, x in call.inventory.trained.items() if gradient_hooks(x)[1]}
+    sums = {name: total for name, x in hooked.items() if (total := loop.model.gradient_so_far(x)) is not None}
+    gradients = differentiate(call, loss, 1 / loop.settings.accumulate, sums)
+    loop.host_update.clear_sums(sums.keys())
+    is_at_floor = loop.settings.is_at_floor(call.pieces.scale())
+    trouble = loop.peers.agree(judge(call, float(loss.detach()), gradients, is_at_floor))
+    call.pieces.finish()
+    if trouble is Trouble.NONE:
+        add_to_grads(loop.peers.average_others(gradients.outside))
+    return gradients.trained, trouble
+
+
+def _evaluation(loop: Loop, batch: tuple[Any, ...]) -> Evaluation:
+    numbers = itertools.count(1)
+
+    def evaluate() -> tuple[Tensor, dict[str, Tensor]]:
+        while True:
+            with loop.new_call(next(numbers)) as call:
+                loop.record(call, batch)
+                loss = call.run_rest()[0]
+                gradients, trouble = _backward(loop, call, loss)
+            if trouble is not Trouble.OVERFLOWED or loop.settings.is_at_floor(call.pieces.scale()):
+                return loss.detach(), gradients
+            # The optimizer is under way, and cannot skip.
+            call.undo()
+            loop.host_update.back_off()
+
+    return evaluate
+
+
+def _accumulate(loop: Loop, gradients: dict[str, Tensor], trouble: Trouble, loss: Tensor) -> Outcome:
+    window, controls = loop.model.window, loop.session.controls
+    loop.host_update.add_to_sums(gradients)
+    window.trained |= gradients.keys()
+    window.position += 1
+    gradients.clear()
+    controls.write(WINDOW, window.position)
+    controls.write(SPOILED, Trouble(controls.count(SPOILED)).then(trouble))
+    if window.position == loop.settings.accumulate:
+        return loop.update_from_sums(loss)
+    return Outcome(Verdict(float(loss), controls.scale, math.nan, False, False), {})
+
+
+def run_in_pieces(loop: Loop, call: LossCall, cause: Error) -> StepResult:
+    if loop.settings.fullgraph:
+        raise cause
+    loss, extras = call.run_rest()
+    require_training(loss, call.inventory)
+    loop.report.note(call.recorder, call.pieces.programs, call.recorder.cause or cause)
+    gradients, trouble = _backward(loop, call, loss)
+    loss = loss.detach().reshape(()).clone()
+    with DeferredSignals():
+        loop.latest, loop.latest_batch, loop.latest_loss = call.pieces.programs, call.batch, loss
+        loop.close_call(call, trouble is Trouble.NONE)
+        if loop.settings.accumulate == 1:
+            outcome = loop.update(gradients, trouble, loss, _evaluation(loop, call.batch))
+        else:
+            outcome = _accumulate(loop, gradients, trouble, loss)
+        loop.verdicts.expect(outcome)
+        loop.session.controls.write(COUNTER, loop.session.controls.count(COUNTER) + 1)
+        loop.peers.share_buffers()
+        loop.verdicts.settle()
+    return StepResult(loss, extras, outcome)

@@ -1,0 +1,59 @@
+"""The pieces of one call of a step, whose loss scale applies only within each, so that hooks see true gradients."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from ampc import _torch_private
+from ampc._lazy.piece import Gradients, Piece
+from ampc._lazy.pieces import PieceRun, Pieces
+from ampc._region.watch import Call, norm_of
+
+
+class ScaledRun(PieceRun):
+    def __init__(self, pieces: Pieces, number: int, seed: Callable[[int], Tensor], scale: Callable[[], float]) -> None:
+        super().__init__(pieces, number, seed)
+        self.scale = functools.cache(scale)
+        # Whether the backward pass of the whole loss is running, and not one that the user's code began.
+        self.is_final = False
+        self._done: list[Piece] = []
+        # For each piece of that pass in turn, what it was given and the norm of what it gave, both scaled.
+        self._backward_passes: list[tuple[Call, Gradients, Tensor]] = []
+
+    def note_piece(self, piece: Piece) -> None:
+        piece.is_examined_later = True
+        self._done.append(piece)
+
+    def backward(self, call: Call, kept: list[Any], gradients: Gradients) -> Gradients:
+        scale = self.scale() if self.is_final else 1
+        given = [gradient if gradient is None or scale == 1 else gradient * scale for gradient in gradients]
+        found = call.passes.backward(kept, given)
+        if self.is_final and (self.pieces.is_watched or scale != 1):
+            self._backward_passes.append((call, given, norm_of(found)))
+        if scale != 1 and (present := [gradient for gradient in found if gradient is not None]):
+            _torch_private.tensors.multiply_each(present, 1 / scale)
+        return found
+
+    def overflowed_piece(self) -> tuple[Call, Gradients] | None:
+        """The first backward pass that turned finite gradients into others, with what it was given."""
+        for call, given, norm in self._backward_passes:
+            if not norm.isfinite() and norm_of(given).isfinite():
+                return call, given
+        return None
+
+    def unsound_piece(self) -> tuple[Call, list[Tensor]] | None:
+        """The first forward pass whose outputs were not finite, with those. It runs the passes again."""
+        for piece in self._done:
+            outputs = piece.call.passes.forward(piece.call.inputs, piece.call.seed)[0]
+            if any(output.is_floating_point() and not output.isfinite().all() for output in outputs):
+                return piece.call, outputs
+        return None
+
+    def finish(self) -> None:
+        """Frees what the backward passes needed."""
+        for piece in self._done:
+            piece.finish()
+        self._done.clear()
+        self._backward_passes.clear()

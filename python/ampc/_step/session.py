@@ -1,0 +1,243 @@
+"""One trainer, kept in step with the user's model and optimizer."""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from ampc import _torch_private
+from ampc._model import optim
+from ampc._model.inventory import Inventory
+from ampc._model.overlap import Regions
+from ampc._native.library import Role
+from ampc._native.runtime import Program, Slot, Timing, Trainer, dense_copy, is_dense
+from ampc._step.controls import Controls
+
+ACCUMULATED = ":accumulated"
+# Surrounds a step that nothing can refuse any more.
+Around = Callable[[], contextlib.AbstractContextManager[None]]
+
+
+@dataclass(frozen=True)
+class Bindings:
+    """The user's tensors that one program uses."""
+
+    written: list[Tensor]
+    written_buffers: list[Tensor]
+    regions: Regions
+    # Tensors that kernels cannot use where they lie, each with its dense stand-in, and whether that is written.
+    shadows: list[tuple[Tensor, Tensor, bool]]
+    # The names of the parameters that it gives a gradient.
+    trained: frozenset[str]
+    # The moments that the optimizer is yet to have, each with its parameter and its key.
+    unpublished: list[tuple[Tensor, str, Tensor]]
+
+
+class Session:
+    def __init__(self, device: torch.device, controls: Mapping[str, Tensor], initial_scale: float = 1) -> None:
+        self.trainer = Trainer(device)
+        self.controls = Controls(self.trainer, controls, initial_scale)
+        # By the parameter's name, the sum of its gradients in the accumulation window. Between windows it is zero.
+        self.sums: dict[str, Tensor] = {}
+        # By name: each bound address, the tensor's shape and type, and its storage, which keeps the memory from being
+        # reused. An alias would look like a NumPy array's.
+        self._bound: dict[str, tuple[int, tuple[torch.Size, torch.dtype], UntypedStorage]] = {}
+        # By name, the shadows, and the moments that the optimizer does not hold.
+        self._own: dict[str, Tensor] = {}
+        self._prepared: WeakKeyDictionary[Program, Bindings] = WeakKeyDictionary()
+        self._moment_marks: list[Any] = []
+        # Counts the times that the model or the moments were found to be others.
+        self.changes = 0
+        self._program: Program | None = None
+        self._hyperparameters: list[dict[str, float]] = []
+
+    def fits(self, inventory: Inventory) -> bool:
+        """Whether the trainer can serve this model: a state of a trainer never changes its shape or type."""
+        return inventory.device == self.trainer.device and all(
+            (state.tensor.shape, state.tensor.dtype) == self._bound[name][1]
+            for name, state in inventory.states.items()
+            if name in self._bound
+        )
+
+    def forget_bindings(self) -> None:
+        self.changes += 1
+        self._prepared.clear()
+        self._own.clear()
+
+    def _bind(self, name: str, tensor: Tensor) -> None:
+        # The address is kept apart, since `share_memory_` moves the memory of every alias.
+        if name not in self._bound or self._bound[name][0] != tensor.data_ptr():
+            self.trainer.bind(name, tensor)
+            self._bound[name] = tensor.data_ptr(), (tensor.shape, tensor.dtype), tensor.untyped_storage()
+
+    def _moment(self, slot: Slot, inventory: Inventory, unpublished: list[tuple[Tensor, str, Tensor]]) -> Tensor:
+        name, _, key = slot.name.rpartition(":")
+        parameter, optimizer = inventory.states[name].tensor, inventory.optimizer
+        state = optimizer.state.get(parameter, {})
+        if state.get(key) is not None:
+            state[key] = moment = optim.moment(state, key, slot, inventory.device)
+            return moment
+        if slot.name not in self._own:
+            self._own[slot.name] = optim.moment(state, key, slot, inventory.device)
+        if not optim.is_private_moment(optimizer, key):
+            unpublished.append((parameter, key, self._own[slot.name]))
+        return self._own[slot.name]
+
+    def _sum(self, slot: Slot) -> Tensor:
+        name, device = slot.name.removesuffix(ACCUMULATED), self.trainer.device
+        held = self.sums.get(name)
+        if held is None or held.is_sparse or held.device != device or not is_dense(held):
+            self.sums[name] = slot.zeros(device) if held is None else dense_copy(held.to_dense(), slot.dtype, device)
+        return self.sums[name]
+
+    def _load(self, program: Program, inventory: Inventory) -> Bindings:
+        optim.drop_step_counts(inventory.optimizer)
+        bound: dict[Slot, Tensor] = {}
+        shadows = []
+        for slot in program.slots[Role.PARAMETER] + program.slots[Role.BUFFER]:
+            bound[slot] = tensor = inventory.states[slot.name].tensor
+            if not is_dense(tensor):
+                if slot.name not in self._own:
+                    self._own[slot.name] = dense_copy(tensor, tensor.dtype, tensor.device)
+                bound[slot] = self._own[slot.name]
+                shadows.append((tensor.data, bound[slot], slot.written))
+        written = {slot: inventory.states[slot.name].tensor for slot in bound if slot.written}
+        unpublished: list[tuple[Tensor, str, Tensor]] = []
+        bound |= {slot: self._moment(slot, inventory, unpublished) for slot in program.slots[Role.MOMENT]}
+        bound |= {slot: self._sum(slot) for slot in program.slots[Role.CONTROL] if slot.name.endswith(ACCUMULATED)}
+        for slot, tensor in bound.items():
+            self._bind(slot.name, tensor)
+        self.trainer.load(program)
+        self.controls.hand_over(program)
+        self._program = None
+        return Bindings(
+            written=[*written.values(), *(bound[slot] for slot in program.slots[Role.MOMENT])],
+            written_buffers=[tensor for slot, tensor in written.items() if slot.role is Role.BUFFER],
+            regions=Regions({slot.name: tensor for slot, tensor in bound.items() if slot.written}),
+            shadows=shadows,
+            trained=frozenset(slot.name for slot in written if slot.role is Role.PARAMETER),
+            unpublished=unpublished,
+        )
+
+    @staticmethod
+    def _marks_of_moments(inventory: Inventory) -> list[Any]:
+        """It runs in every call, so its loops are those of C, unless a state holds more than tensors."""
+        moments = list(chain.from_iterable(map(dict.values, inventory.optimizer.state.values())))
+        try:
+            return list(map(Tensor.data_ptr, moments))
+        except TypeError:
+            return [value.data_ptr() if isinstance(value, Tensor) else value for value in moments]
+
+    def prepare(self, program: Program, inventory: Inventory) -> Bindings:
+        """Loads the program and binds all that it needs, unless that still holds."""
+        self.trainer.follow_stream()
+        if self._marks_of_moments(inventory) != self._moment_marks:
+            self.forget_bindings()
+        bindings = self._prepared.get(program)
+        if bindings is None:
+            with torch.inference_mode(False):
+                bindings = self._prepared[program] = self._load(program, inventory)
+            self._moment_marks = self._marks_of_moments(inventory)
+        return bindings
+
+    def publish_moments(self, bindings: Bindings, inventory: Inventory) -> None:
+        """After an applied update. Before its first one, a parameter has no state in PyTorch either."""
+        for parameter, key, moment in bindings.unpublished:
+            inventory.optimizer.state[parameter][key] = moment
+        if bindings.unpublished:
+            self.forget_bindings()
+
+    def unload(self, program: Program) -> None:
+        self._prepared.pop(program, None)
+        self.trainer.unload(program)
+
+    def unload_all(self) -> None:
+        for program in list(self.trainer.programs):
+            self.unload(program)
+        self.forget_bindings()
+
+    def _write_hyperparameters(self, program: Program, inventory: Inventory) -> None:
+        if program is not self._program:
+            self._program, self._hyperparameters = program, [{} for _ in inventory.optimizer.param_groups]
+        for index, group in enumerate(inventory.optimizer.param_groups):
+            numbers, before = optim.hyperparameters(inventory.optimizer, group), self._hyperparameters[index]
+            if numbers != before:
+                optim.check_hyperparameters(index, numbers)
+                for key, number in numbers.items():
+                    name = f"{optim.group_name(index)}:{key}"
+                    if number != before.get(key) and name in program.names[Role.HYPERPARAMETER]:
+                        self.trainer.write_float(name, number)
+                self._hyperparameters[index] = numbers
+
+    def fill_shadows(self, program: Program) -> None:
+        for tensor, shadow, _ in self._prepared[program].shadows:
+            shadow.copy_(tensor)
+
+    def save(
+        self,
+        program: Program,
+        inventory: Inventory,
+        path: Path,
+        inputs: Mapping[Slot, Tensor],
+        backups: Mapping[str, Tensor],
+    ) -> None:
+        """For a program that stages its buffers, and so keeps in each buffer the value of its backup."""
+        self.prepare(program, inventory)
+        self._write_hyperparameters(program, inventory)
+        self.fill_shadows(program)
+        try:
+            for slot in program.slots[Role.CONTROL]:
+                name, _, kind = slot.name.rpartition(":")
+                if kind == "staged":
+                    running = inventory.states[name].tensor
+                    self.trainer.write(slot.name, dense_copy(running, slot.dtype, torch.device("cpu")))
+                    self._bind(name, dense_copy(backups.get(name, running), slot.dtype, inventory.device))
+            self.trainer.save(program, path, inputs)
+        finally:
+            self._prepared.clear()
+
+    def rehearse(
+        self, program: Program, inventory: Inventory, inputs: Sequence[Tensor], around: Around
+    ) -> list[Timing]:
+        """Times a step's commands, and puts back all that it wrote. The copies lie in the host's memory."""
+        tensors = [*self.prepare(program, inventory).written, *(x for x in self.sums.values() if not x.is_sparse)]
+        written = [(tensor.data, tensor.detach().to("cpu", copy=True)) for tensor in tensors]
+        controls = self.controls.read_all()
+        timings: list[Timing] = []
+        try:
+            self.step(program, inventory, inputs, around, timings)
+        finally:
+            for tensor, before in written:
+                tensor.copy_(before)
+            self.controls.write_all(controls)
+        return timings
+
+    def step(
+        self,
+        program: Program,
+        inventory: Inventory,
+        inputs: Sequence[Tensor],
+        around: Around = contextlib.nullcontext,
+        timings: list[Timing] | None = None,
+    ) -> list[Tensor]:
+        """The program must have been prepared."""
+        bindings = self._prepared[program]
+        self._write_hyperparameters(program, inventory)
+        # An input may not change while the step runs.
+        inputs = [dense_copy(x, x.dtype, x.device) if bindings.regions.touched_by(x) else x for x in inputs]
+        if bindings.shadows:
+            self.fill_shadows(program)
+        outputs = self.trainer.step(program, inputs, timings, around)
+        for tensor, shadow, is_written in bindings.shadows:
+            if is_written:
+                tensor.copy_(shadow)
+        if timings is None:
+            torch.autograd.graph.increment_version(bindings.written)
+            _torch_private.optimizers.note_optimizer_stepped(inventory.optimizer)
+        return outputs
