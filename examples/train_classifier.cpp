@@ -101,7 +101,7 @@ int main(int argc, char **argv) {
   Floats points{kBatch, kFeatures}, logits{kBatch, kClasses};
   Labels labels{kBatch};
   ampc_tensor inputs[] = {points.tensor(), labels.tensor()};
-  // The verdict has the loss too, so that output is not stored.
+  // The status has the loss too, so that output is not stored.
   ampc_tensor outputs[] = {{}, logits.tensor()};
 
   int updates = 0;
@@ -109,14 +109,14 @@ int main(int argc, char **argv) {
     drawSpirals(random, points, labels);
     std::vector<float> before = w2.values;
     check(ampc_trainer_step(trainer, program, inputs, 2, outputs, 2));
-    ampc_verdict verdict;
-    check(ampc_trainer_verdict(trainer, &verdict));
+    ampc_verdict status;
+    check(ampc_trainer_verdict(trainer, &status));
 
-    updates += verdict.applied;
-    if (verdict.skipped || updates == 1 || step % 100 == 0)
+    updates += status.applied;
+    if (status.skipped || updates == 1 || step % 100 == 0)
       std::printf("step %3d  loss %.4f  scale %8.0f  %s, weights %s\n", step,
-                  verdict.loss, verdict.scale,
-                  verdict.skipped ? "overflowed" : "applied",
+                  status.loss, status.scale,
+                  status.skipped ? "overflowed" : "applied",
                   w2.values == before ? "unchanged" : "changed");
   }
   std::printf("%d updates; %d of %d points of the last batch are right\n",

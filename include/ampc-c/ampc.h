@@ -210,11 +210,11 @@ typedef struct ampc_verdict {
   int32_t skipped;
 } ampc_verdict;
 
-/* Waits for the verdict of the latest step. If that step broke an amp.assert,
- * as an index out of range does, it changed no weight: `verdict` is filled in,
+/* Waits for the status of the latest step. If that step broke an amp.assert,
+ * as an index out of range does, it changed no weight: `status` is filled in,
  * and the error names the cause and its source line. */
 AMPC_API ampc_error *ampc_trainer_verdict(ampc_trainer *trainer,
-                                          ampc_verdict *verdict);
+                                          ampc_verdict *status);
 
 /* Several processes
  *
@@ -333,7 +333,7 @@ typedef enum ampc_symptom {
   AMPC_GRADIENT_NOT_FINITE = 2 /* a gradient, after a healthy forward pass */
 } ampc_symptom;
 
-/* Waits for the verdict, as ampc_trainer_verdict does. A region is checked only
+/* Waits for the status, as ampc_trainer_verdict does. A region is checked only
  * if it uses f16. One that is not is healthy, and is not waited for. */
 AMPC_API ampc_error *ampc_trainer_symptom(ampc_trainer *trainer,
                                           ampc_symptom *symptom);

@@ -13,29 +13,29 @@ static constexpr int kMostSums = 3;
 /// A value that stays this far from zero is safe under a log or as a divisor.
 static constexpr double kSafeClearance = 1.0 / 64;
 
-Need Need::join(const Need &lhs, const Need &rhs) {
-  Need need = lhs;
+Sensitivity Sensitivity::join(const Sensitivity &lhs, const Sensitivity &rhs) {
+  Sensitivity sensitivity = lhs;
   if (rhs.gain > lhs.gain) {
-    need.periodic = rhs.periodic;
-    need.gain = rhs.gain;
+    sensitivity.periodic = rhs.periodic;
+    sensitivity.gain = rhs.gain;
   }
   if (rhs.singular && (!lhs.singular || rhs.sumsLeft > lhs.sumsLeft)) {
-    need.singular = rhs.singular;
-    need.sumsLeft = rhs.sumsLeft;
+    sensitivity.singular = rhs.singular;
+    sensitivity.sumsLeft = rhs.sumsLeft;
   }
   if (!lhs.norm)
-    need.norm = rhs.norm;
-  return need;
+    sensitivity.norm = rhs.norm;
+  return sensitivity;
 }
 
-void Need::print(raw_ostream &out) const {
+void Sensitivity::print(raw_ostream &out) const {
   for (Operation *cause : {periodic, singular, norm})
     if (cause)
       out << cause->getName() << ' ';
 }
 
 /// What the op itself asks of an operand.
-static Need raisedBy(OpOperand &operand, const Ranges &ranges) {
+static Sensitivity raisedBy(OpOperand &operand, const Ranges &ranges) {
   Operation *op = operand.getOwner();
   if (isa<math::SinOp, math::CosOp, math::FloorOp, math::CeilOp, math::TruncOp>(
           op))
@@ -56,33 +56,37 @@ static bool isOffset(Value term, const Ranges &ranges) {
   return term.getDefiningOp<BroadcastOp>() || ranges.of(term).isExact();
 }
 
-/// What an operand inherits from the need of the op's result.
-static Need inheritedBy(OpOperand &operand, Need need, const Ranges &ranges) {
+/// What an operand inherits from the sensitivity of the op's result.
+static Sensitivity inheritedBy(OpOperand &operand, Sensitivity sensitivity,
+                               const Ranges &ranges) {
   Operation *op = operand.getOwner();
   bool isFirst = operand.getOperandNumber() == 0;
   Value other = op->getOperand(isFirst ? op->getNumOperands() - 1 : 0);
   if (ranges.of(op->getResult(0)).clearance() >= kSafeClearance)
-    need = {.periodic = need.periodic, .gain = need.gain};
+    sensitivity = {.periodic = sensitivity.periodic, .gain = sensitivity.gain};
 
   if (isa<arith::AddFOp, arith::SubFOp>(op)) {
-    if (need.sumsLeft-- == 0)
-      need.singular = nullptr;
-    need.sumsLeft = std::max(need.sumsLeft, 0);
+    if (sensitivity.sumsLeft-- == 0)
+      sensitivity.singular = nullptr;
+    sensitivity.sumsLeft = std::max(sensitivity.sumsLeft, 0);
     // A sum of activations is seldom all tiny.
     if (!isOffset(other, ranges))
-      need.norm = nullptr;
-    return need;
+      sensitivity.norm = nullptr;
+    return sensitivity;
   }
   if (isa<math::AbsFOp>(op))
-    return {.periodic = need.periodic,
-            .gain = need.gain,
-            .norm = need.singular ? need.singular : need.norm};
+    return {.periodic = sensitivity.periodic,
+            .gain = sensitivity.gain,
+            .norm =
+                sensitivity.singular ? sensitivity.singular : sensitivity.norm};
   if (isa<VarianceOp>(op) || (isa<arith::MulFOp>(op) && other == operand.get()))
-    return {.norm = need.singular ? need.singular : need.norm};
+    return {.norm =
+                sensitivity.singular ? sensitivity.singular : sensitivity.norm};
   if (isa<arith::MulFOp>(op) || (isa<arith::DivFOp>(op) && isFirst)) {
     Range factor = ranges.of(other);
-    need.gain *= (isa<arith::MulFOp>(op) ? factor : reciprocal(factor)).typical;
-    return need;
+    sensitivity.gain *=
+        (isa<arith::MulFOp>(op) ? factor : reciprocal(factor)).typical;
+    return sensitivity;
   }
   bool passesValuesOn =
       isView(op) ||
@@ -90,33 +94,35 @@ static Need inheritedBy(OpOperand &operand, Need need, const Ranges &ranges) {
           DetachOp, DropoutOp, ReduceOp, ScanOp, MeanOp, MaxPoolOp, AvgPoolOp,
           arith::NegFOp, arith::SelectOp, arith::MaximumFOp, arith::MinimumFOp>(
           op);
-  return passesValuesOn ? need : Need();
+  return passesValuesOn ? sensitivity : Sensitivity();
 }
 
 namespace {
-struct NeedLattice : dataflow::Lattice<Need> {
-  MLIR_DEFINE_EXPLICIT_INTERNAL_INLINE_TYPE_ID(NeedLattice)
+struct SensitivityLattice : dataflow::Lattice<Sensitivity> {
+  MLIR_DEFINE_EXPLICIT_INTERNAL_INLINE_TYPE_ID(SensitivityLattice)
   using Lattice::Lattice;
 };
 
-class NeedAnalysis
-    : public dataflow::SparseBackwardDataFlowAnalysis<NeedLattice> {
+class SensitivityAnalysis
+    : public dataflow::SparseBackwardDataFlowAnalysis<SensitivityLattice> {
 public:
-  MLIR_DEFINE_EXPLICIT_INTERNAL_INLINE_TYPE_ID(NeedAnalysis)
+  MLIR_DEFINE_EXPLICIT_INTERNAL_INLINE_TYPE_ID(SensitivityAnalysis)
 
-  NeedAnalysis(DataFlowSolver &solver, SymbolTableCollection &symbols,
-               const Ranges &ranges)
+  SensitivityAnalysis(DataFlowSolver &solver, SymbolTableCollection &symbols,
+                      const Ranges &ranges)
       : SparseBackwardDataFlowAnalysis(solver, symbols), ranges(ranges) {}
 
-  LogicalResult visitOperation(Operation *op, ArrayRef<NeedLattice *> operands,
-                               ArrayRef<const NeedLattice *> results) override {
+  LogicalResult
+  visitOperation(Operation *op, ArrayRef<SensitivityLattice *> operands,
+                 ArrayRef<const SensitivityLattice *> results) override {
     if (results.empty())
       return success();
     for (auto [operand, lattice] : llvm::zip(op->getOpOperands(), operands)) {
       if (!isa<FloatType>(getElementTypeOrSelf(operand.get())))
         continue;
-      Need inherited = inheritedBy(operand, results[0]->getValue(), ranges);
-      propagateIfChanged(lattice, lattice->meet(Need::join(
+      Sensitivity inherited =
+          inheritedBy(operand, results[0]->getValue(), ranges);
+      propagateIfChanged(lattice, lattice->meet(Sensitivity::join(
                                       raisedBy(operand, ranges), inherited)));
     }
     return success();
@@ -127,21 +133,22 @@ public:
   void visitCallOperand(OpOperand &) override {}
   void visitNonControlFlowArguments(RegionSuccessor &,
                                     ArrayRef<BlockArgument>) override {}
-  void setToExitState(NeedLattice *) override {}
+  void setToExitState(SensitivityLattice *) override {}
 
 private:
   const Ranges &ranges;
 };
 } // namespace
 
-Digits::Digits(func::FuncOp function, const Ranges &ranges) {
+PrecisionSensitivity::PrecisionSensitivity(func::FuncOp function,
+                                           const Ranges &ranges) {
   solver.load<dataflow::DeadCodeAnalysis>();
-  solver.load<NeedAnalysis>(symbols, ranges);
+  solver.load<SensitivityAnalysis>(symbols, ranges);
   // No visit fails.
   (void)solver.initializeAndRun(function);
 }
 
-Need Digits::neededBy(Value value) const {
-  const auto *lattice = solver.lookupState<NeedLattice>(value);
-  return lattice ? lattice->getValue() : Need();
+Sensitivity PrecisionSensitivity::of(Value value) const {
+  const auto *lattice = solver.lookupState<SensitivityLattice>(value);
+  return lattice ? lattice->getValue() : Sensitivity();
 }

@@ -324,9 +324,9 @@ ampc_error *ampc_trainer_profile(ampc_trainer *trainer,
   });
 }
 
-ampc_error *ampc_trainer_verdict(ampc_trainer *trainer, ampc_verdict *verdict) {
+ampc_error *ampc_trainer_verdict(ampc_trainer *trainer, ampc_verdict *status) {
   return guarded([&] {
-    required(trainer, "trainer")->awaitVerdict(*required(verdict, "verdict"));
+    required(trainer, "trainer")->awaitStatus(*required(status, "status"));
   });
 }
 

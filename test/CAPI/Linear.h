@@ -80,9 +80,9 @@ struct Batch {
 
   ampc_verdict step(const TrainerHandle &trainer, const ampc_program *program) {
     check(queue(trainer, program));
-    ampc_verdict verdict;
-    check(ampc_trainer_verdict(trainer.get(), &verdict));
-    return verdict;
+    ampc_verdict status;
+    check(ampc_trainer_verdict(trainer.get(), &status));
+    return status;
   }
 
   std::vector<float> expectedLogits(const Weights &w) const {

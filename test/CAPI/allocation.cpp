@@ -93,9 +93,9 @@ int main(int argc, char **argv) {
       ampc_trainer_refresh(trainer.get());
       check(ampc_trainer_step(trainer.get(), program.get(), inputs.data(),
                               inputs.size(), outputs.data(), outputs.size()));
-      ampc_verdict verdict;
-      check(ampc_trainer_verdict(trainer.get(), &verdict));
-      updates += verdict.applied;
+      ampc_verdict status;
+      check(ampc_trainer_verdict(trainer.get(), &status));
+      updates += status.applied;
     }
     return updates;
   };

@@ -36,7 +36,7 @@ static void create(const char *device) {
 }
 
 static void passNull(void) {
-  ampc_verdict verdict;
+  ampc_verdict status;
   float number = 0;
   compile("source", NULL, "");
   compile("options", "", NULL);
@@ -50,7 +50,7 @@ static void passNull(void) {
   show("write", ampc_trainer_write(NULL, "w", &number, sizeof number));
   show("read", ampc_trainer_read(NULL, "w", &number, sizeof number));
   show("step", ampc_trainer_step(NULL, NULL, NULL, 0, NULL, 0));
-  show("verdict", ampc_trainer_verdict(NULL, &verdict));
+  show("status", ampc_trainer_verdict(NULL, &status));
   ampc_trainer_unload(NULL, NULL);
   ampc_trainer_refresh(NULL);
   ampc_text_destroy(NULL);

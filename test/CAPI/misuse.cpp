@@ -47,8 +47,8 @@ static void misuseSteps(const TrainerHandle &trainer,
   show("labels", step(2, 0));
   show("no inputs",
        ampc_trainer_step(trainer.get(), program, nullptr, 2, nullptr, 0));
-  ampc_verdict verdict;
-  show("verdict", ampc_trainer_verdict(trainer.get(), &verdict));
+  ampc_verdict status;
+  show("status", ampc_trainer_verdict(trainer.get(), &status));
 }
 
 static void misuseLoading(const TrainerHandle &trainer) {

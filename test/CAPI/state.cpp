@@ -59,20 +59,20 @@ static void skipChangesOnlyTheScalerAndCounter() {
   float huge = 1 << 24;
   check(ampc_trainer_write(trainer.get(), "amp:scale", &huge, sizeof(huge)));
   Snapshot before = save(trainer, program, true);
-  ampc_verdict verdict = batch.step(trainer, program.get());
-  EXPECT(verdict.skipped && !verdict.applied && verdict.scale == huge);
+  ampc_verdict status = batch.step(trainer, program.get());
+  EXPECT(status.skipped && !status.applied && status.scale == huge);
   EXPECT(readScalar<float>(trainer, "amp:scale") == huge / 2);
   EXPECT(readScalar<int64_t>(trainer, "amp:counter") == 2);
   expectUnchangedSince(before);
 
-  // A broken assertion is a skip too, with an error beside its verdict.
+  // A broken assertion is a skip too, with an error beside its status.
   float small = 8;
   check(ampc_trainer_write(trainer.get(), "amp:scale", &small, sizeof(small)));
   batch.labels[3] = kClasses;
   check(batch.queue(trainer, program.get()));
-  verdict = {};
-  std::string fault = messageOf(ampc_trainer_verdict(trainer.get(), &verdict));
-  EXPECT(fault.find("step.mlir:9") != std::string::npos && verdict.skipped);
+  status = {};
+  std::string fault = messageOf(ampc_trainer_verdict(trainer.get(), &status));
+  EXPECT(fault.find("step.mlir:9") != std::string::npos && status.skipped);
   expectUnchangedSince(before);
 
   batch.labels[3] = 0;
@@ -176,11 +176,11 @@ static void everyThirdCallUpdates() {
   Weights current = someWeights(0), next = current;
   for (int i = 1; i <= 6; ++i) {
     Batch batch(i % 2 ? 7 : 4, i);
-    ampc_verdict verdict = batch.step(trainer, programs[i % 2].get());
-    EXPECT(verdict.applied == (i % 3 == 0) && !verdict.skipped);
+    ampc_verdict status = batch.step(trainer, programs[i % 2].get());
+    EXPECT(status.applied == (i % 3 == 0) && !status.skipped);
     EXPECT(readScalar<int64_t>(trainer, "amp:window") == i % 3);
     batch.descend(current, 0.25F / 3, next);
-    if (verdict.applied)
+    if (status.applied)
       current = next;
     EXPECT(isClose(readWeights(trainer), current, 1e-5F));
   }
@@ -213,9 +213,9 @@ static void aLoadedProgramOutlivesItsHandle() {
   batch.descend(expected, 0.25F, expected);
   check(batch.queue(trainer, loaded));
   ampc_trainer_unload(trainer.get(), loaded);
-  ampc_verdict verdict;
-  check(ampc_trainer_verdict(trainer.get(), &verdict));
-  EXPECT(verdict.applied && isClose(readWeights(trainer), expected, 1e-5F));
+  ampc_verdict status;
+  check(ampc_trainer_verdict(trainer.get(), &status));
+  EXPECT(status.applied && isClose(readWeights(trainer), expected, 1e-5F));
 }
 
 static void statesStartAsDeclared() {

@@ -30,7 +30,7 @@ with mock.patch("torch.backends.disable_global_flags"):
 
 FAILURES = ("WRONG", "CRASH", "EXCEPTION")
 # The worst comes first. An entry is skipped if eager PyTorch has no finite, repeatable result for any sample.
-VERDICTS = (*FAILURES, "refused", "in pieces", "whole", "skipped")
+STATUSES = (*FAILURES, "refused", "in pieces", "whole", "skipped")
 SECONDS_FOR_AN_ENTRY, MOST_ELEMENTS = 600, 200_000
 # Beyond this the gradient's norm overflows an f32, and ampc skips the update.
 LARGEST = 1e16
@@ -308,7 +308,7 @@ def _judge(case, draws, settings):
 
 
 def check(suite, name, settings):
-    """An entry's worst verdict, and the details of each sample that did not compile whole and agree."""
+    """An entry's worst status, and the details of each sample that did not compile whole and agree."""
     entries, cases_of = SUITES[suite]
     random.seed(settings.seed)
     torch.manual_seed(settings.seed)
@@ -323,8 +323,8 @@ def check(suite, name, settings):
             (*_judge(case, draws, settings), f"#{at} {case.label}")
             for at, case, draws in itertools.islice(usable, settings.samples)
         ]
-    judged.sort(key=lambda each: VERDICTS.index(each[0]))
-    details = [" ".join(f"{label}: {why}".split())[:400] for verdict, why, label in judged if verdict != "whole"]
+    judged.sort(key=lambda each: STATUSES.index(each[0]))
+    details = [" ".join(f"{label}: {why}".split())[:400] for status, why, label in judged if status != "whole"]
     return judged[0][0] if judged else "skipped", details
 
 
@@ -363,14 +363,14 @@ def main():
     settings, totals = Settings(options.samples, options.seed, options.level, options.shapes), {}
     for suite in options.suite or SUITES:
         names = [name for name in SUITES[suite][0] if any(fnmatch.fnmatchcase(name, glob) for glob in options.names)]
-        for name, verdict, details in _check_in_workers(suite, names, settings):
-            print(suite, name, verdict, " | ".join(details[:3]), sep="\t", flush=True)
-            totals.setdefault(suite, Counter())[verdict] += 1
+        for name, status, details in _check_in_workers(suite, names, settings):
+            print(suite, name, status, " | ".join(details[:3]), sep="\t", flush=True)
+            totals.setdefault(suite, Counter())[status] += 1
     if not totals:
         parser.error(f"no entry matches {' '.join(options.names)}")
     for suite, counts in totals.items():
-        print(f"{suite}: " + ", ".join(f"{counts[verdict]} {verdict}" for verdict in VERDICTS))
-    return int(any(counts[verdict] for counts in totals.values() for verdict in FAILURES))
+        print(f"{suite}: " + ", ".join(f"{counts[status]} {status}" for status in STATUSES))
+    return int(any(counts[status] for counts in totals.values() for status in FAILURES))
 
 
 if __name__ == "__main__":

@@ -70,12 +70,12 @@ struct Launch {
   int64_t blockRows = 1;
   std::vector<Address> arguments;
   /// The sizes and constants that the kernel does not fix.
-  std::vector<int64_t> numbers{};
+  std::vector<int64_t> scalars{};
 };
 
 /// Independent launches that run at once, on CUDA only. The `kernel` of each
 /// counts among the `members` of this one.
-struct Batch {
+struct LaunchBatch {
   uint32_t kernel = 0;
   std::vector<Launch> launches;
 };
@@ -177,9 +177,9 @@ struct Copy {
 /// Runs its body `count` times, in order. Library calls are prepared once.
 struct Loop {
   struct Member {
-    /// As at the first turn. A product has no epilogue.
+    /// As at the first iteration. A product has no epilogue.
     std::variant<Launch, Matmul, Copy> command;
-    /// The bytes by which each address moves at each turn: a launch's
+    /// The bytes by which each address moves at each iteration: a launch's
     /// arguments; `lhs`, `rhs` and `out`; or `from` and `to`. A step is a
     /// multiple of 16, and may be zero or negative. Nothing in the loop writes
     /// an `rhs` whose step is zero.
@@ -190,8 +190,8 @@ struct Loop {
   std::vector<Member> body;
 };
 
-/// The order of the f32 numbers in a published verdict.
-enum class VerdictField {
+/// The order of the f32 numbers in a published status.
+enum class StatusField {
   Loss,
   Scale,
   GradNorm,
@@ -206,11 +206,11 @@ enum class VerdictField {
 
 /// The values of the state "amp:spoiled". An unsound window is skipped, and is
 /// not the scale's fault.
-enum class WindowCondition : int64_t { Clean, Unsound, Overflowed };
+enum class WindowCondition : int64_t { Clean, NonFiniteForward, Overflowed };
 
-/// Makes the verdict visible to the host without waiting for later commands.
+/// Makes the status visible to the host without waiting for later commands.
 struct Publish {
-  Address verdict;
+  Address status;
 };
 
 /// Has the host start or finish a sum over all ranks, in place, of `count` f32s
@@ -222,7 +222,7 @@ struct SumPhase {
 };
 
 using Command =
-    std::variant<Launch, Batch, Matmul, Attention, AttentionGradient,
+    std::variant<Launch, LaunchBatch, Matmul, Attention, AttentionGradient,
                  Convolution, Copy, Loop, Publish, SumPhase>;
 
 /// What a profile says of a command. `ampc_timing` explains the fields.
@@ -245,7 +245,7 @@ struct Entry {
 /// The entries of a program that is not a whole step. After the bases of the
 /// constants come that of the saved memory, and one for each input's gradient.
 /// In `backward`, the base of an output is that of its gradient.
-struct Region {
+struct CompiledRegion {
   Entry forward, backward;
   size_t savedBytes = 0;
   /// A flag for each input, or for each output. See `ampc_backward_plan`.
@@ -255,7 +255,7 @@ struct Region {
 /// The part of a launch that one CPU worker runs.
 struct Tile {
   int64_t rowBegin, rowEnd, columnBegin, columnEnd, blockRows;
-  const int64_t *numbers = nullptr;
+  const int64_t *scalars = nullptr;
 };
 
 struct CpuKernel {
@@ -288,7 +288,7 @@ struct CudaShares {
 };
 
 /// The words of one launch's record in the table of a batch. Its grid is laid
-/// out along the batch's x from `FirstBlock`. Its numbers follow its pointers.
+/// out along the batch's x from `FirstBlock`. Its scalars follow its pointers.
 enum class BatchField {
   FirstBlock,
   Member,
@@ -300,7 +300,7 @@ enum class BatchField {
   Pointers
 };
 
-/// It takes the launch's pointers and numbers, then `rows`, `columns` and
+/// It takes the launch's pointers and scalars, then `rows`, `columns` and
 /// `blockRows` as i64. That of a batch takes its table, then the number of
 /// records, their length in words, and the bit width of their number.
 struct CudaKernel : CudaShares {
@@ -346,10 +346,10 @@ struct Program {
   /// `refresh` rebuilds every cache slot, and takes no input.
   Entry train, accumulate, refresh;
   /// If set, those three are empty.
-  std::optional<Region> region;
+  std::optional<CompiledRegion> region;
   /// See `ampc_program_sum_signature`.
   uint64_t sumSignature = 0;
-  /// What a verdict's fault n > 0 means is `faults[n - 1]`.
+  /// What a status's fault n > 0 means is `faults[n - 1]`.
   std::vector<std::string> faults;
   /// The slower paths that a library's limits forced on the compiler.
   std::vector<std::string> fallbacks;

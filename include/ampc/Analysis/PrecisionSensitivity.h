@@ -9,7 +9,7 @@
 namespace ampc {
 
 /// Each kind of need has the op that it comes from, or null if there is none.
-struct Need {
+struct Sensitivity {
   /// A sine, a cosine or a floor, which turns on its argument's last digits. A
   /// change of one in the value moves that argument by about `gain`.
   mlir::Operation *periodic = nullptr;
@@ -22,17 +22,19 @@ struct Need {
   /// only underflow does harm.
   mlir::Operation *norm = nullptr;
 
-  static Need join(const Need &lhs, const Need &rhs);
-  static Need meet(const Need &lhs, const Need &rhs) { return join(lhs, rhs); }
-  bool operator==(const Need &) const = default;
+  static Sensitivity join(const Sensitivity &lhs, const Sensitivity &rhs);
+  static Sensitivity meet(const Sensitivity &lhs, const Sensitivity &rhs) {
+    return join(lhs, rhs);
+  }
+  bool operator==(const Sensitivity &) const = default;
   void print(llvm::raw_ostream &out) const;
 };
 
-class Digits {
+class PrecisionSensitivity {
 public:
-  Digits(mlir::func::FuncOp function, const Ranges &ranges);
+  PrecisionSensitivity(mlir::func::FuncOp function, const Ranges &ranges);
 
-  Need neededBy(mlir::Value value) const;
+  Sensitivity of(mlir::Value value) const;
 
 private:
   mlir::SymbolTableCollection symbols;

@@ -49,7 +49,7 @@ private:
   std::deque<std::string> reasons;
 };
 
-using Verdict = std::array<float, size_t(VerdictField::Size)>;
+using StepStatus = std::array<float, size_t(StatusField::Size)>;
 
 /// One entry of a program, with its library calls prepared.
 class Executable {
@@ -91,7 +91,7 @@ public:
   virtual std::unique_ptr<Executable> prepare(const Program &program,
                                               const Entry &entry) = 0;
   /// Waits for the latest `Publish` command.
-  virtual Verdict awaitVerdict() = 0;
+  virtual StepStatus awaitStatus() = 0;
 
   /// Runs the `SumPhase` commands of every executable.
   Ranks ranks{};

@@ -1,4 +1,4 @@
-// The turns of a loop, for the back ends.
+// The iterations of a loop, for the back ends.
 
 #ifndef AMPC_RUNTIME_LOOP_H
 #define AMPC_RUNTIME_LOOP_H
@@ -7,8 +7,8 @@
 
 namespace ampc::runtime {
 
-/// A copy of a loop's member that can be moved to any turn. An operation that
-/// was prepared from `command`, and refers to it, moves along.
+/// A copy of a loop's member that can be moved to any iteration. An operation
+/// that was prepared from `command`, and refers to it, moves along.
 class LoopCursor {
 public:
   explicit LoopCursor(const Loop::Member &member) : command(member.command) {
@@ -30,13 +30,13 @@ public:
   }
   LoopCursor(const LoopCursor &) = delete;
 
-  void moveTo(int64_t turn) {
+  void moveTo(int64_t iteration) {
     for (auto [address, first, step] : moving)
-      address->offset = first + turn * step;
+      address->offset = first + iteration * step;
   }
 
-  /// Moves to no turn, but to addresses as poorly aligned as any turn's, for a
-  /// library to plan with.
+  /// Moves to no iteration, but to addresses as poorly aligned as any
+  /// iteration's, for a library to plan with.
   void moveToLeastAligned() {
     for (auto [address, first, step] : moving)
       address->offset = first | (step & -step);

@@ -41,8 +41,8 @@ public:
   std::span<const ampc_timing> profile(const Program &program,
                                        std::span<const ampc_tensor> inputs,
                                        std::span<const ampc_tensor> outputs);
-  /// Fills in `verdict`, and then throws if the step broke an assertion.
-  void awaitVerdict(ampc_verdict &verdict);
+  /// Fills in `status`, and then throws if the step broke an assertion.
+  void awaitStatus(ampc_verdict &status);
 
   /// `outputIsUsed` is empty if all are.
   ampc_backward_plan planBackward(const Program &program,
@@ -64,7 +64,7 @@ public:
 
 private:
   static constexpr std::string_view kWindow = "amp:window",
-                                    kSpoiled = "amp:spoiled",
+                                    kWindowCondition = "amp:spoiled",
                                     kCounter = "amp:counter",
                                     kScale = "amp:scale",
                                     kGrowthTracker = "amp:growth_tracker";
@@ -140,11 +140,11 @@ private:
   std::vector<Memory> staging;
   States states;
   std::map<const Program *, LoadedProgram> programs;
-  /// The program whose verdict is the latest.
+  /// The program whose status is the latest.
   std::shared_ptr<const Program> latest;
   /// Where that step's inputs are, or empty if they have been overwritten.
   std::vector<std::byte *> latestInputs;
-  /// Whether the latest forward pass of a region published a verdict.
+  /// Whether the latest forward pass of a region published a status.
   std::optional<bool> latestRegionPublished;
   /// Rises whenever a parameter may have changed.
   uint64_t parameterVersion = 1;

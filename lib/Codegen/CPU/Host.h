@@ -8,7 +8,7 @@
 
 namespace ampc::codegen {
 
-/// The fields of a `runtime::Tile` before its numbers. They are the last
+/// The fields of a `runtime::Tile` before its scalars. They are the last
 /// arguments of a lowered kernel.
 inline constexpr size_t kTileBounds = 5;
 

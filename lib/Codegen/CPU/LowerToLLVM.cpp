@@ -29,13 +29,13 @@ static void packArguments(func::FuncOp source) {
     return LLVM::LoadOp::create(builder, type, address);
   };
   Value buffers = function.getArgument(0), tile = function.getArgument(1);
-  Value numbers = load(pointer, tile, kTileBounds);
+  Value scalars = load(pointer, tile, kTileBounds);
   SmallVector<Value> arguments;
-  size_t numbersRead = 0;
+  size_t scalarsRead = 0;
   for (Type type : source.getArgumentTypes().drop_back(kTileBounds))
     arguments.push_back(isa<MemRefType>(type)
                             ? load(pointer, buffers, arguments.size())
-                            : load(type, numbers, numbersRead++));
+                            : load(type, scalars, scalarsRead++));
   for (size_t bound : llvm::seq(kTileBounds))
     arguments.push_back(load(builder.getI64Type(), tile, bound));
   finishFunction(builder, source, arguments);

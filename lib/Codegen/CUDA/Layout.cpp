@@ -250,7 +250,7 @@ static int64_t chooseResidentBlocks(const ThreadLayout &layout,
                    int64_t(analysis.accesses.size()) * layout.width *
                        std::max<int64_t>(layout.heldVectors, 1) *
                        layout.rowsInFlight;
-  bool holdsFew = hasFewReductions(analysis) && !analysis.takesNumbers &&
+  bool holdsFew = hasFewReductions(analysis) && !analysis.takesScalars &&
                   layout.heldVectors * layout.width <= kFewHeldColumns;
   if (analysis.reducesRows ? holdsFew && values <= 256 : values <= 96)
     return 3;

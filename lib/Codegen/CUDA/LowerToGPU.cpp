@@ -81,12 +81,12 @@ private:
 };
 } // namespace
 
-/// Every function takes this many i64 numbers after its kernel's arguments.
-static constexpr unsigned kNumbers = 3;
+/// Every function takes this many i64 scalars after its kernel's arguments.
+static constexpr unsigned kScalars = 3;
 
 void Lowering::startFunction(const Twine &name, SmallVector<Type> pointers,
                              int64_t threadsX, int64_t threadsY) {
-  pointers.append(kNumbers, builder.getI64Type());
+  pointers.append(kScalars, builder.getI64Type());
   builder.setInsertionPointToEnd(code.getBody());
   function = gpu::GPUFuncOp::create(builder, name.str(),
                                     builder.getFunctionType(pointers, {}));
@@ -117,7 +117,7 @@ void Lowering::emitSchedule(const KernelAnalysis &analysis,
 
 LogicalResult Lowering::lowerAlone(FlatSymbolRefAttr name) {
   // A kernel's parameters may take 4096 bytes.
-  constexpr unsigned kMaxBuffers = 4096 / 8 - kNumbers;
+  constexpr unsigned kMaxBuffers = 4096 / 8 - kScalars;
   KernelOp kernel = kernelNamed(name);
   KernelAnalysis analysis(kernel);
   unsigned buffers = analysis.body.getNumArguments();

@@ -51,7 +51,7 @@ bool scattersWholeRows(const KernelAnalysis &analysis) {
 
 bool isLightScatter(const KernelAnalysis &analysis) {
   constexpr size_t kFewReads = 4;
-  return !analysis.takesNumbers &&
+  return !analysis.takesScalars &&
          llvm::range_size(analysis.body.getOps<GetOp>()) <= kFewReads;
 }
 

@@ -7,9 +7,9 @@
 
 namespace ampc::codegen {
 
-/// A launch as one of its blocks sees it. The numbers are i64.
+/// A launch as one of its blocks sees it. The scalars are i64.
 struct LaunchView {
-  /// The kernel's buffers and numbers.
+  /// The kernel's buffers and scalars.
   llvm::SmallVector<mlir::Value> arguments;
   Term rows, columns, blockRows;
   Term blockX, blockY, gridX, gridY;

@@ -25,11 +25,11 @@ static bool isPadding(Operation &op) {
 
 KernelAnalysis::KernelAnalysis(KernelOp kernel)
     : body(kernel.getRegion().front()), columns(kernel.getColumns()),
-      mostColumns(columns), takesNumbers(!kernel.getNumbers().empty()) {
+      mostColumns(columns), takesScalars(!kernel.getScalars().empty()) {
   if (kernel.getMostColumns()) {
     mostColumns = kernel.getMostColumns();
     columnMultiple = int64_t(kernel.getColumnMultiple());
-    columnUnits = kernel.getNumbers().front();
+    columnUnits = kernel.getScalars().front();
   }
   for (Operation &op : body) {
     Facts found = inferFacts(op);

@@ -64,7 +64,7 @@ public:
   /// Each amp.get, amp.put and amp.add_to that depends on the column.
   llvm::SmallVector<std::pair<mlir::Type, Indexing>> accesses;
 
-  bool takesNumbers = false, reducesRows = false, sumsColumns = false;
+  bool takesScalars = false, reducesRows = false, sumsColumns = false;
   /// Whether rows must run in order, because of an amp.add_to.
   bool ordersRows = false;
   /// Whether a row's columns may not be shared among independent workers.

@@ -13,7 +13,7 @@ namespace ampc::codegen {
 /// and an inner emitter starts with the values of the one it came from.
 class Emitter {
 public:
-  /// `arguments` are the buffers and then the numbers. `alignment` divides the
+  /// `arguments` are the buffers and then the scalars. `alignment` divides the
   /// address of every buffer.
   Emitter(CodeBuilder &builder, const KernelAnalysis &analysis,
           mlir::ValueRange arguments, int64_t alignment);

@@ -32,21 +32,21 @@ Value ConvolutionOp::solve(TensorBuilder &b, Tensors known, Type result) {
 void ConvolutionOp::backpropagate(Adjoints &adjoints, Value gradient) {
   TensorBuilder &b = adjoints.builder;
   Value g = b(gradient).to(elementOf(getLhs()));
-  auto share = [&](Value operand, Tensors known) {
+  auto contribute = [&](Value operand, Tensors known) {
     Type type = typeOf(operand).clone(Adjoints::gradientType(operand));
     adjoints.add(operand, solve(b, known, type));
   };
   auto [input, weight, output] = getTensors();
   switch (getKind()) {
   case ConvolutionKind::Direct:
-    share(weight, {input, {}, g});
-    return share(input, {{}, weight, g});
+    contribute(weight, {input, {}, g});
+    return contribute(input, {{}, weight, g});
   case ConvolutionKind::Transposed:
-    share(weight, {g, {}, output});
-    return share(output, {g, weight, {}});
+    contribute(weight, {g, {}, output});
+    return contribute(output, {g, weight, {}});
   case ConvolutionKind::Weight:
-    share(output, {input, g, {}});
-    return share(input, {{}, g, output});
+    contribute(output, {input, g, {}});
+    return contribute(input, {{}, g, output});
   }
 }
 

@@ -99,16 +99,16 @@ Block::BlockArgListType KernelOp::getBuffers() {
   });
 }
 
-Block::BlockArgListType KernelOp::getNumbers() {
+Block::BlockArgListType KernelOp::getScalars() {
   return getBody()->getArguments().drop_front(getBuffers().size());
 }
 
 LogicalResult KernelOp::verifyRegions() {
-  for (BlockArgument number : getNumbers())
+  for (BlockArgument number : getScalars())
     if (!number.getType().isInteger(64))
-      return emitOpError("expected buffers and then i64 numbers, found ")
+      return emitOpError("expected buffers and then i64 scalars, found ")
              << number.getType();
-  if (getMostColumns() && (getColumns() || getNumbers().empty() ||
+  if (getMostColumns() && (getColumns() || getScalars().empty() ||
                            !llvm::isPowerOf2_64(getColumnMultiple())))
     return emitOpError("expected the bounded columns to be its first number "
                        "times a power of two");
@@ -165,16 +165,16 @@ LogicalResult LaunchOp::verifySymbolUses(SymbolTableCollection &symbols) {
     return emitOpError("expected ")
            << kernel.getBuffers().size() << " inputs and results in all, found "
            << given;
-  if (getNumbers().size() != kernel.getNumbers().size())
+  if (getScalars().size() != kernel.getScalars().size())
     return emitOpError("expected ")
-           << kernel.getNumbers().size() << " numbers, found "
-           << getNumbers().size();
+           << kernel.getScalars().size() << " scalars, found "
+           << getScalars().size();
   if (kernel.getMostColumns() &&
-      (getColumns() > kernel.getMostColumns() || getNumbers().empty() ||
-       getColumns() != getNumbers().front() * kernel.getColumnMultiple()))
+      (getColumns() > kernel.getMostColumns() || getScalars().empty() ||
+       getColumns() != getScalars().front() * kernel.getColumnMultiple()))
     return emitOpError("expected at most ")
            << kernel.getMostColumns() << " columns, and "
-           << kernel.getColumnMultiple() << " times the first number, found "
+           << kernel.getColumnMultiple() << " times the first scalar, found "
            << getColumns();
   if (kernel.getColumns() && *kernel.getColumns() != getColumns())
     return emitOpError("expected the kernel's ")

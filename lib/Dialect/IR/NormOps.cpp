@@ -117,8 +117,9 @@ Value MeanOp::decompose(TensorBuilder &b) {
 }
 
 void MeanOp::backpropagate(Adjoints &adjoints, Value gradient) {
-  Tensor share = adjoints.builder(gradient) / countOver(getSource(), getDims());
-  adjoints.add(getSource(), share.broadcast(shapeOf(getSource())));
+  Tensor contribution =
+      adjoints.builder(gradient) / countOver(getSource(), getDims());
+  adjoints.add(getSource(), contribution.broadcast(shapeOf(getSource())));
 }
 
 Value VarianceOp::decompose(TensorBuilder &b) {

@@ -149,6 +149,6 @@ LogicalResult UpdateOp::verifySymbolUses(SymbolTableCollection &symbols) {
 }
 
 LogicalResult PublishOp::verify() {
-  return expectShape(*this, "a verdict", getVerdict(),
-                     {int64_t(runtime::VerdictField::Size)});
+  return expectShape(*this, "a status", getStatus(),
+                     {int64_t(runtime::StatusField::Size)});
 }

@@ -6,19 +6,19 @@ using namespace mlir;
 using namespace ampc;
 
 Tensor Adjoints::total(Value value) {
-  auto found = shares.find(value);
-  if (found == shares.end())
+  auto found = contributions.find(value);
+  if (found == contributions.end())
     return {};
   Tensor sum = builder(found->second.front());
-  for (Value share : llvm::drop_begin(found->second))
-    sum = sum.widened() + builder(share).widened();
+  for (Value contribution : llvm::drop_begin(found->second))
+    sum = sum.widened() + builder(contribution).widened();
   return sum.to(gradientType(value));
 }
 
-void Adjoints::addEagerly(Value value, Value share) {
+void Adjoints::addEagerly(Value value, Value contribution) {
   // A mask may be a sum over all earlier layers, which each must not walk.
   constexpr size_t kMostSteps = 16;
-  SmallVector<std::pair<Value, Value>> reached{{value, share}};
+  SmallVector<std::pair<Value, Value>> reached{{value, contribution}};
   for (size_t next = 0; next < reached.size(); ++next) {
     auto [tensor, gradient] = reached[next];
     Operation *op = tensor.getDefiningOp();
@@ -36,14 +36,14 @@ void Adjoints::addEagerly(Value value, Value share) {
   }
 }
 
-void Adjoints::addToRunningSum(Value value, Value share) {
+void Adjoints::addToRunningSum(Value value, Value contribution) {
   if (Tensor earlier = total(value)) {
     auto sum = arith::AddFOp::create(builder, earlier.widened(),
-                                     builder(share).widened());
+                                     builder(contribution).widened());
     sum->setDiscardableAttr(names::kRunningSum, builder.getUnitAttr());
-    share = sum;
+    contribution = sum;
   }
-  shares[value] = {share};
+  contributions[value] = {contribution};
 }
 
 static bool isWeightArgument(BlockArgument input) {

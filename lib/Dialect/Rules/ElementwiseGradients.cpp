@@ -17,11 +17,11 @@ struct Step {
   Operation *op;
   Tensor x, w, y, g;
 
-  /// Gives the first operands their shares.
-  template <typename... Shares>
-  void give(Shares... shares) const {
+  /// Gives the first operands their contributions.
+  template <typename... Contributions>
+  void give(Contributions... contributions) const {
     unsigned operand = 0;
-    (adjoints.add(op->getOperand(operand++), shares), ...);
+    (adjoints.add(op->getOperand(operand++), contributions), ...);
   }
 };
 

@@ -96,9 +96,9 @@ static Tensor giveToWinners(Tensor gradient, Tensor winners,
   for (const Neighbourhood::Term &term : around.terms()) {
     Tensor asking =
         term.hasGaps ? select(equal(term.weights, 0), -1, own) : own;
-    Tensor share = select(equal(around.read(winners, term), asking),
-                          around.read(gradient, term), 0);
-    sum = sum ? sum + share : share;
+    Tensor contribution = select(equal(around.read(winners, term), asking),
+                                 around.read(gradient, term), 0);
+    sum = sum ? sum + contribution : contribution;
   }
   return around.finish(around.reduce(sum, Combiner::Sum));
 }
@@ -107,10 +107,10 @@ void MaxPoolOp::backpropagate(Adjoints &adjoints, Value gradient) {
   TensorBuilder &b = adjoints.builder;
   Axes axes = windowsOf(*this);
   SmallVector<Winners> passes = findWinnersInPasses(b(getSource()), axes);
-  Tensor share = b(gradient);
+  Tensor contribution = b(gradient);
   for (const Winners &pass : llvm::reverse(passes))
-    share = giveToWinners(share, pass.positions, pass.axes);
-  adjoints.add(getSource(), share);
+    contribution = giveToWinners(contribution, pass.positions, pass.axes);
+  adjoints.add(getSource(), contribution);
 }
 
 /// A window's count is the product of its counts along each axis, so the

@@ -1,5 +1,5 @@
 // A recurrent layer as products over all its positions, around a loop that does
-// only what depends on the turn before: one product, and the cell.
+// only what depends on the iteration before: one product, and the cell.
 
 #include "Cells.h"
 #include "ampc/Dialect/Builders/LoopBuilder.h"
@@ -9,8 +9,8 @@ using namespace mlir;
 using namespace ampc;
 using Keep = LoopBuilder::Keep;
 
-/// Widths are padded to this, which aligns every turn's operands. A padded unit
-/// has no weights, so it stays zero in every cell.
+/// Widths are padded to this, which aligns every iteration's operands. A padded
+/// unit has no weights, so it stays zero in every cell.
 static constexpr int64_t kMultiple = LoopOp::kAlignment / 2;
 
 /// Adds zeros to the end of a dimension, or drops its end.
@@ -51,12 +51,12 @@ namespace {
 struct Layer {
   Layer(RnnOp op, TensorBuilder &b);
 
-  /// Whether each example is still going at this turn, or null if all are.
+  /// Whether each example is still going at this iteration, or null if all are.
   Tensor activeIn(LoopBuilder &loop) const {
     return mask ? loop.over(mask).slice(1, 0, 1) : Tensor();
   }
-  /// The parts of a history: what each turn found, what it left, and what the
-  /// last of them left.
+  /// The parts of a history: what each iteration found, what it left, and what
+  /// the last of them left.
   Tensor found(Tensor history) const {
     return history.slice(0, reverse, steps);
   }
@@ -219,8 +219,9 @@ Forward::Forward(const Layer &layer) {
     unprojected = loop.resultFor(given);
 }
 
-/// A turn starts with the product of the gradient that the turn before it left,
-/// so that its one kernel can finish that sum and go through the cell.
+/// An iteration starts with the product of the gradient that the iteration
+/// before it left, so that its one kernel can finish that sum and go through
+/// the cell.
 Backward::Backward(const Layer &layer, const Forward &forward, Tensor ofOutput,
                    Tensor ofFinalHidden, Tensor ofFinalCell) {
   auto zeros = [&](int64_t columns, Type element) {
@@ -232,10 +233,10 @@ Backward::Backward(const Layer &layer, const Forward &forward, Tensor ofOutput,
   bool hasDirectPath = layer.mask || layer.cell == Cell::GRU;
   if (ofFinalHidden && !hasDirectPath) {
     Tensor time = layer.b.iota({layer.steps, 1, 1}, 0, layer.b.getI64Type());
-    Tensor share =
+    Tensor contribution =
         select(equal(time, layer.reverse ? 0 : double(layer.steps - 1)),
                ofFinalHidden, 0);
-    ofOutput = ofOutput ? ofOutput.widened() + share : share;
+    ofOutput = ofOutput ? ofOutput.widened() + contribution : contribution;
   }
 
   LoopBuilder loop(layer.b, layer.steps, !layer.reverse);
@@ -329,10 +330,11 @@ void RnnOp::backpropagate(Adjoints &adjoints, Value gradient) {
   Backward backward(layer, forward, ofOutput, ofFinalHidden,
                     ofFinal(1, layer.units));
 
-  auto addUnpadded = [&](Value operand, Tensor share, int64_t gates = 1) {
+  auto addUnpadded = [&](Value operand, Tensor contribution,
+                         int64_t gates = 1) {
     ArrayRef<int64_t> shape = shapeOf(operand);
-    share = resizeGates(share, gates, shape.front() / gates);
-    adjoints.add(operand, resize(share, shape.size() - 1, shape.back()));
+    contribution = resizeGates(contribution, gates, shape.front() / gates);
+    adjoints.add(operand, resize(contribution, shape.size() - 1, shape.back()));
   };
   auto addWeight = [&](Value weight, Value bias, Tensor operand,
                        Tensor ofProduct, int64_t gates) {

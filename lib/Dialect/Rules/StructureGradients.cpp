@@ -69,6 +69,6 @@ void ReduceOp::backpropagate(Adjoints &adjoints, Value gradient) {
     return;
   }
   Tensor wins = equal(b(getSource()), b(getResult()).reshape(kept)).widened();
-  Tensor share = b(gradient) / wins.reduce(Combiner::Sum, getDims());
-  adjoints.add(getSource(), wins * share.reshape(kept));
+  Tensor contribution = b(gradient) / wins.reduce(Combiner::Sum, getDims());
+  adjoints.add(getSource(), wins * contribution.reshape(kept));
 }

@@ -153,13 +153,13 @@ Tensor ampc::sumTaps(Tensor source, ArrayRef<Axis> axes) {
     Neighbourhood around(source.getBuilder(), shapeOf(source), pass);
     Tensor sum;
     for (const Neighbourhood::Term &term : around.terms()) {
-      Tensor share = around.read(source, term);
+      Tensor contribution = around.read(source, term);
       if (!matchPattern(term.weights, m_OneFloat()))
-        share = share * term.weights;
+        contribution = contribution * term.weights;
       // Zero times an infinity would spoil a result that does not read it.
       if (term.hasGaps)
-        share = select(equal(term.weights, 0), 0, share);
-      sum = sum ? sum + share : share;
+        contribution = select(equal(term.weights, 0), 0, contribution);
+      sum = sum ? sum + contribution : contribution;
     }
     source = around.finish(around.reduce(sum, Combiner::Sum));
   }

@@ -109,7 +109,7 @@ FailureOr<Explanation> explainModule(ModuleOp module, StringRef options) {
     explanation.matrixOps.push_back(describeMatrixOp(op));
   });
   explanation.commands = mixed->train.notes;
-  if (const std::optional<runtime::Region> &region = mixed->region)
+  if (const std::optional<runtime::CompiledRegion> &region = mixed->region)
     for (const runtime::Entry *entry : {&region->forward, &region->backward})
       llvm::append_range(explanation.commands, entry->notes);
   explanation.memory = compareMemory(*mixed, *wide);

@@ -43,7 +43,7 @@ private:
   void add(func::ReturnOp op);
 
   void translate(Operation *op);
-  std::vector<runtime::Command> getTurn(LoopOp op, int64_t turn);
+  std::vector<runtime::Command> getIteration(LoopOp op, int64_t iteration);
   void placeResults(Operation *op);
   void copy(Value from, Address to);
   Address getDense(Value tensor);
@@ -61,7 +61,8 @@ private:
   std::vector<runtime::Command> &commands;
   std::vector<runtime::Note> &notes;
   DenseMap<Value, Address> addresses;
-  /// Where the turn that is being translated leaves each value that it yields.
+  /// Where the iteration that is being translated leaves each value that it
+  /// yields.
   SmallVector<Address> yielded;
   /// The launches that a batch has taken.
   DenseSet<Operation *> batched;
@@ -119,7 +120,7 @@ Strided<Rank> EntryBuilder::getStrided(Value tensor) {
 }
 
 void EntryBuilder::placeResults(Operation *op) {
-  auto places = op->getAttrOfType<ArrayAttr>(names::kPlaces);
+  auto places = op->getAttrOfType<ArrayAttr>(names::kBufferAssignment);
   if (!places || places.size() != op->getNumResults())
     return reject("has no planned place for each result");
   for (auto [result, place] : llvm::zip_equal(op->getResults(), places)) {
@@ -164,7 +165,7 @@ runtime::Launch EntryBuilder::getLaunch(LaunchOp op, uint32_t kernel) {
                          .columns = int64_t(op.getColumns()),
                          .blockRows = int64_t(op.getBlockRows()),
                          .arguments = {},
-                         .numbers = op.getNumbers().vec()};
+                         .scalars = op.getScalars().vec()};
   for (Value input : op.getInputs())
     launch.arguments.push_back(getDense(input));
   for (Value output : op.getOutputs())
@@ -182,7 +183,7 @@ void EntryBuilder::add(LaunchOp op) {
     return;
   }
   ArrayAttr kernels = kernelsOf(members);
-  runtime::Batch batch{numbering.kernels.lookup(kernels), {}};
+  runtime::LaunchBatch batch{numbering.kernels.lookup(kernels), {}};
   for (LaunchOp member : members) {
     batched.insert(member);
     batch.launches.push_back(getLaunch(
@@ -303,7 +304,8 @@ void EntryBuilder::add(ConvolutionOp op) {
   commands.emplace_back(std::move(convolution));
 }
 
-std::vector<runtime::Command> EntryBuilder::getTurn(LoopOp op, int64_t turn) {
+std::vector<runtime::Command> EntryBuilder::getIteration(LoopOp op,
+                                                         int64_t iteration) {
   auto at = [&](Value stack, Value element, int64_t position) {
     Address address = getDense(stack);
     address.offset += position * bytesOf(element);
@@ -311,7 +313,8 @@ std::vector<runtime::Command> EntryBuilder::getTurn(LoopOp op, int64_t turn) {
   };
   Block &body = *op.getBody();
   int64_t isReverse = op.getReverse();
-  int64_t position = isReverse ? int64_t(op.getCount()) - 1 - turn : turn;
+  int64_t position =
+      isReverse ? int64_t(op.getCount()) - 1 - iteration : iteration;
   size_t carried = op.getInitial().size();
   for (auto [i, operand, argument] :
        llvm::enumerate(op.getOperands(), body.getArguments())) {
@@ -340,11 +343,12 @@ std::vector<runtime::Command> EntryBuilder::getTurn(LoopOp op, int64_t turn) {
 
 void EntryBuilder::add(LoopOp op) {
   placeResults(op);
-  std::vector<runtime::Command> second = getTurn(op, 1), first = getTurn(op, 0);
+  std::vector<runtime::Command> second = getIteration(op, 1),
+                                first = getIteration(op, 0);
   for (auto [initial, argument] :
        llvm::zip(op.getInitial(), op.getBody()->getArguments()))
     copy(initial, addresses.lookup(argument));
-  if (auto loop = repeatTurns(int64_t(op.getCount()), first, second))
+  if (auto loop = repeatIterations(int64_t(op.getCount()), first, second))
     commands.emplace_back(std::move(*loop));
   else
     reject("holds a command that the runtime cannot repeat");
@@ -356,7 +360,7 @@ void EntryBuilder::add(YieldOp op) {
 }
 
 void EntryBuilder::add(PublishOp op) {
-  commands.emplace_back(runtime::Publish{getDense(op.getVerdict())});
+  commands.emplace_back(runtime::Publish{getDense(op.getStatus())});
 }
 
 runtime::SumPhase EntryBuilder::getSumPhase(Operation *op) {

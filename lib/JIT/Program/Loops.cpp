@@ -31,9 +31,9 @@ static bool addMember(Loop &loop, const Command &first, const Command &second) {
   return true;
 }
 
-std::optional<Loop> ampc::repeatTurns(int64_t count,
-                                      const std::vector<Command> &first,
-                                      const std::vector<Command> &second) {
+std::optional<Loop> ampc::repeatIterations(int64_t count,
+                                           const std::vector<Command> &first,
+                                           const std::vector<Command> &second) {
   Loop loop{.count = count, .body = {}};
   for (auto [now, next] : llvm::zip(first, second)) {
     const auto *product = std::get_if<Matmul>(&now);

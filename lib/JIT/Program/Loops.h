@@ -1,4 +1,4 @@
-// From two turns of a loop's commands to the loop that repeats them.
+// From two iterations of a loop's commands to the loop that repeats them.
 
 #ifndef AMPC_LIB_JIT_PROGRAM_LOOPS_H
 #define AMPC_LIB_JIT_PROGRAM_LOOPS_H
@@ -7,11 +7,11 @@
 
 namespace ampc {
 
-/// The loop whose addresses go on moving as they do from its first turn to its
-/// second. Nothing if a command is of a kind that a loop cannot hold.
+/// The loop whose addresses go on moving as they do from its first iteration to
+/// its second. Nothing if a command is of a kind that a loop cannot hold.
 std::optional<runtime::Loop>
-repeatTurns(int64_t count, const std::vector<runtime::Command> &first,
-            const std::vector<runtime::Command> &second);
+repeatIterations(int64_t count, const std::vector<runtime::Command> &first,
+                 const std::vector<runtime::Command> &second);
 
 } // namespace ampc
 

@@ -75,7 +75,7 @@ static void describeAttention(Note &note, const runtime::Attention &attention,
                                    attention.queries * attention.keys);
 }
 
-static int64_t bytesTouchedInTurn(LoopOp loop, SymbolTable &symbols) {
+static int64_t bytesTouchedInIteration(LoopOp loop, SymbolTable &symbols) {
   int64_t bytes = 0;
   for (Operation &op : *loop.getBody()) {
     if (auto launch = dyn_cast<LaunchOp>(op))
@@ -112,7 +112,7 @@ Note describeCommand(const runtime::Command &command, Operation *op,
                      SymbolTable &symbols) {
   if (std::holds_alternative<runtime::Launch>(command))
     return describeLaunches(cast<LaunchOp>(op), symbols);
-  if (std::holds_alternative<runtime::Batch>(command))
+  if (std::holds_alternative<runtime::LaunchBatch>(command))
     return describeLaunches(batchAt(op), symbols);
   Note note{.kind = "kernel",
             .name = op->getName().getStringRef().str(),
@@ -134,7 +134,8 @@ Note describeCommand(const runtime::Command &command, Operation *op,
     note.flops = int64_t(2 * runtime::multiplyAddsOf(*shape));
   } else if (const auto *loop = std::get_if<runtime::Loop>(&command)) {
     note.kind = "loop";
-    note.bytes = loop->count * bytesTouchedInTurn(cast<LoopOp>(op), symbols);
+    note.bytes =
+        loop->count * bytesTouchedInIteration(cast<LoopOp>(op), symbols);
     for (const runtime::Loop::Member &member : loop->body)
       if (const auto *each = std::get_if<runtime::Matmul>(&member.command))
         note.flops += loop->count * flopsOf(*each);

@@ -171,7 +171,7 @@ static std::optional<int64_t> numberIn(DictionaryAttr attributes,
 /// `numbering` has the addresses of the inputs and the outputs.
 static LogicalResult buildRegion(func::FuncOp forward, func::FuncOp backward,
                                  const Numbering &numbering, Program &program) {
-  runtime::Region &region = program.region.emplace();
+  runtime::CompiledRegion &region = program.region.emplace();
   region.forward.isDirect = region.backward.isDirect = true;
   region.inputIsRead.resize(numbering.arguments.size());
   region.inputHasGradient.resize(numbering.arguments.size());

@@ -30,15 +30,15 @@ private:
 
 class PublishOperation final : public Operation {
 public:
-  PublishOperation(Address from, Verdict &to) : from(from), to(to) {}
+  PublishOperation(Address from, StepStatus &to) : from(from), to(to) {}
 
   void run(const Frame &frame) override {
-    std::memcpy(to.data(), frame[from], sizeof(Verdict));
+    std::memcpy(to.data(), frame[from], sizeof(StepStatus));
   }
 
 private:
   Address from;
-  Verdict &to;
+  StepStatus &to;
 };
 
 class SumOperation final : public Operation {
@@ -59,7 +59,7 @@ struct Preparer {
   Result operator()(const Launch &launch) const {
     return prepareLaunch(launch, program.cpuKernels.at(launch.kernel));
   }
-  Result operator()(const Batch &) const {
+  Result operator()(const LaunchBatch &) const {
     throw Error("only CUDA runs launches in a batch");
   }
   Result operator()(const Matmul &matmul) const {
@@ -78,7 +78,7 @@ struct Preparer {
     return std::make_unique<CopyOperation>(copy);
   }
   Result operator()(const Publish &publish) const {
-    return std::make_unique<PublishOperation>(publish.verdict, verdict);
+    return std::make_unique<PublishOperation>(publish.status, status);
   }
   Result operator()(const SumPhase &phase) const {
     return std::make_unique<SumOperation>(phase, ranks);
@@ -91,17 +91,17 @@ struct Preparer {
 
   const Program &program;
   PrimitiveCache &cache;
-  Verdict &verdict;
+  StepStatus &status;
   const Ranks &ranks;
 };
 
 class CpuExecutable final : public Executable {
 public:
-  CpuExecutable(const Program &program, const Entry &entry, Verdict &verdict,
+  CpuExecutable(const Program &program, const Entry &entry, StepStatus &status,
                 const Ranks &ranks) {
     for (const Command &command : entry.commands)
       operations.push_back(
-          std::visit(Preparer{program, cache, verdict, ranks}, command));
+          std::visit(Preparer{program, cache, status, ranks}, command));
   }
 
   size_t workspaceBytes() const override {
@@ -171,13 +171,13 @@ public:
 
   std::unique_ptr<Executable> prepare(const Program &program,
                                       const Entry &entry) override {
-    return std::make_unique<CpuExecutable>(program, entry, verdict, ranks);
+    return std::make_unique<CpuExecutable>(program, entry, status, ranks);
   }
 
-  Verdict awaitVerdict() override { return verdict; }
+  StepStatus awaitStatus() override { return status; }
 
 private:
-  Verdict verdict{};
+  StepStatus status{};
 };
 
 } // namespace

@@ -39,7 +39,7 @@ public:
                     cut(launch.columns, kColumnUnit, column, grid.columns),
                     cut(launch.columns, kColumnUnit, column + 1, grid.columns),
                     launch.blockRows,
-                    launch.numbers.data()};
+                    launch.scalars.data()};
           kernel.run(arguments.data(), &tile);
         });
   }

@@ -36,9 +36,9 @@ public:
     };
     for (size_t i = 0; i < operations.size(); ++i)
       operations[i]->enterLoop(frameOf(i));
-    for (int64_t turn = 0; turn < count; ++turn) {
+    for (int64_t iteration = 0; iteration < count; ++iteration) {
       for (size_t i = 0; i < operations.size(); ++i) {
-        cursors[i].moveTo(turn);
+        cursors[i].moveTo(iteration);
         operations[i]->run(frameOf(i));
       }
     }

@@ -49,15 +49,15 @@ public:
   virtual size_t workspaceBytes() const { return 0; }
   /// Whether the work is worth waking other threads for.
   virtual bool isParallel() const { return false; }
-  /// In a loop, this comes before the first turn, and the operation's part of
-  /// the workspace lasts until after the last.
+  /// In a loop, this comes before the first iteration, and the operation's part
+  /// of the workspace lasts until after the last.
   virtual void enterLoop(const Frame &frame) {}
   virtual void run(const Frame &frame) = 0;
 };
 
 std::unique_ptr<Operation> prepareLaunch(const Launch &launch,
                                          const CpuKernel &kernel);
-/// One that `keepsRhs` packs it in `enterLoop`, for all turns.
+/// One that `keepsRhs` packs it in `enterLoop`, for all iterations.
 std::unique_ptr<Operation> prepareMatmul(const Matmul &matmul,
                                          PrimitiveCache &cache,
                                          bool keepsRhs = false);

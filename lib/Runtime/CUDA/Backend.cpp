@@ -64,9 +64,9 @@ public:
                           : createExecutable(card, program, entry);
   }
 
-  Verdict awaitVerdict() override {
+  StepStatus awaitStatus() override {
     Context::Scope scope(card);
-    return card.awaitVerdict();
+    return card.awaitStatus();
   }
 
 private:

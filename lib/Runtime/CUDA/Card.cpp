@@ -11,8 +11,8 @@ Card::Card(int index, const Ranks &ranks, Fallbacks &fallbacks)
       usesGraphs(!std::getenv("AMPC_NO_CUDA_GRAPHS")) {
   Scope scope(*this);
   void *pinned = nullptr;
-  driver().cuMemAllocHost(&pinned, sizeof(Verdict));
-  pinnedVerdict = own(pinned, driver().cuMemFreeHost);
+  driver().cuMemAllocHost(&pinned, sizeof(StepStatus));
+  pinnedStatus = own(pinned, driver().cuMemFreeHost);
   published = createEvent();
   switched = createEvent();
   // While a blocking stream captures, no thread may use the legacy stream.
@@ -82,9 +82,9 @@ std::shared_ptr<CUmod_st> Card::getModule(const CudaKernel &kernel) {
                               [&] { return loadModule(kernel.ptx); });
 }
 
-void Card::publish(const std::byte *verdict, CUstream on) {
-  driver().cuMemcpyDtoHAsync(pinnedVerdict.get(), onDevice(verdict),
-                             sizeof(Verdict), on);
+void Card::publish(const std::byte *status, CUstream on) {
+  driver().cuMemcpyDtoHAsync(pinnedStatus.get(), onDevice(status),
+                             sizeof(StepStatus), on);
   // Only an external event becomes a node, which each launch records again.
   driver().cuEventRecordWithFlags(published.get(), on,
                                   on == capturing.get()
@@ -92,9 +92,9 @@ void Card::publish(const std::byte *verdict, CUstream on) {
                                       : CU_EVENT_RECORD_DEFAULT);
 }
 
-Verdict Card::awaitVerdict() {
+StepStatus Card::awaitStatus() {
   driver().cuEventSynchronize(published.get());
-  return *static_cast<const Verdict *>(pinnedVerdict.get());
+  return *static_cast<const StepStatus *>(pinnedStatus.get());
 }
 
 } // namespace ampc::runtime::cuda

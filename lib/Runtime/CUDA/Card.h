@@ -59,10 +59,10 @@ public:
     return *static_cast<Part *>(made.get());
   }
 
-  /// Queues a copy of the verdict, which the host can read while later work
+  /// Queues a copy of the status, which the host can read while later work
   /// runs. The stream may be the one that captures.
-  void publish(const std::byte *verdict, CUstream on);
-  Verdict awaitVerdict();
+  void publish(const std::byte *status, CUstream on);
+  StepStatus awaitStatus();
 
   const Ranks &ranks;
   Fallbacks &fallbacks;
@@ -74,7 +74,7 @@ public:
 private:
   Owned<CUmodule> loadModule(const std::string &ptx);
 
-  Owned<void *> pinnedVerdict;
+  Owned<void *> pinnedStatus;
   Owned<CUevent> published, switched;
   WeakCache<std::string, CUmod_st> modules;
   std::map<const char *, std::shared_ptr<void>> parts;

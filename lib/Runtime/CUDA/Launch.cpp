@@ -41,10 +41,10 @@ public:
 
   void queue(const Frame &frame) override {
     std::vector<uint64_t> values;
-    values.reserve(launch.arguments.size() + launch.numbers.size() + 3);
+    values.reserve(launch.arguments.size() + launch.scalars.size() + 3);
     for (Address argument : launch.arguments)
       values.push_back(onDevice(frame[argument]));
-    values.insert(values.end(), launch.numbers.begin(), launch.numbers.end());
+    values.insert(values.end(), launch.scalars.begin(), launch.scalars.end());
     for (int64_t size : {launch.rows, launch.columns, launch.blockRows})
       values.push_back(size);
     start(kernel.grid(launch), std::move(values), frame.stream);
@@ -56,14 +56,14 @@ private:
 
 class BatchOperation final : public KernelOperation {
 public:
-  BatchOperation(Card &card, const Program &program, const Batch &batch)
+  BatchOperation(Card &card, const Program &program, const LaunchBatch &batch)
       : KernelOperation(card, program, batch.kernel), launches(batch.launches) {
     for (const Launch &launch : launches) {
       auto [x, y] = gridOf(launch);
       firstBlocks.push_back(firstBlocks.back() + x * y);
       recordWords = std::max(recordWords, size_t(BatchField::Pointers) +
                                               launch.arguments.size() +
-                                              launch.numbers.size());
+                                              launch.scalars.size());
     }
   }
 
@@ -86,7 +86,7 @@ public:
       *word(BlockRows) = launch.blockRows;
       std::ranges::transform(launch.arguments, word(Pointers),
                              [&](Address at) { return onDevice(frame[at]); });
-      std::ranges::copy(launch.numbers,
+      std::ranges::copy(launch.scalars,
                         word(Pointers) + launch.arguments.size());
     }
     return words;
@@ -118,7 +118,7 @@ std::unique_ptr<Operation> prepare(Card &card, const Program &program,
 }
 
 std::unique_ptr<Operation> prepare(Card &card, const Program &program,
-                                   const Batch &batch) {
+                                   const LaunchBatch &batch) {
   return std::make_unique<BatchOperation>(card, program, batch);
 }
 

@@ -1,4 +1,4 @@
-// Queues a loop's operations turn after turn, each prepared once.
+// Queues a loop's operations iteration after iteration, each prepared once.
 
 #include "ampc/Runtime/Loop.h"
 #include "Operation.h"
@@ -26,9 +26,9 @@ public:
   size_t workspaceBytes() const override { return scratchBytes; }
 
   void queue(const Frame &frame) override {
-    for (int64_t turn = 0; turn < count; ++turn) {
+    for (int64_t iteration = 0; iteration < count; ++iteration) {
       for (size_t i = 0; i < operations.size(); ++i) {
-        cursors[i].moveTo(turn);
+        cursors[i].moveTo(iteration);
         operations[i]->queue(frame);
       }
     }

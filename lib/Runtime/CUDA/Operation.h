@@ -43,7 +43,8 @@ public:
 
 /// The program and the command outlive the result.
 std::unique_ptr<Operation> prepare(Card &, const Program &, const Launch &);
-std::unique_ptr<Operation> prepare(Card &, const Program &, const Batch &);
+std::unique_ptr<Operation> prepare(Card &, const Program &,
+                                   const LaunchBatch &);
 std::unique_ptr<Operation> prepare(Card &, const Program &, const Matmul &);
 std::unique_ptr<Operation> prepare(Card &, const Program &, const Attention &);
 std::unique_ptr<Operation> prepare(Card &, const Program &,

@@ -1,4 +1,4 @@
-// Copies within the card, that of the verdict to the host, and sums over ranks.
+// Copies within the card, that of the status to the host, and sums over ranks.
 
 #include "Operation.h"
 
@@ -22,16 +22,15 @@ private:
 
 class PublishOperation final : public Operation {
 public:
-  PublishOperation(Card &card, Address verdict)
-      : card(card), verdict(verdict) {}
+  PublishOperation(Card &card, Address status) : card(card), status(status) {}
 
   void queue(const Frame &frame) override {
-    card.publish(frame[verdict], frame.stream);
+    card.publish(frame[status], frame.stream);
   }
 
 private:
   Card &card;
-  Address verdict;
+  Address status;
 };
 
 /// The host queues the work on its own stream, so no graph can hold it.
@@ -55,7 +54,7 @@ std::unique_ptr<Operation> prepare(Card &, const Program &, const Copy &copy) {
 
 std::unique_ptr<Operation> prepare(Card &card, const Program &,
                                    const Publish &publish) {
-  return std::make_unique<PublishOperation>(card, publish.verdict);
+  return std::make_unique<PublishOperation>(card, publish.status);
 }
 
 std::unique_ptr<Operation> prepare(Card &card, const Program &,

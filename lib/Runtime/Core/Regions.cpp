@@ -43,7 +43,8 @@ Trainer::findBackward(const Program &program,
 ampc_backward_plan
 Trainer::planBackward(const Program &program,
                       std::span<const int32_t> outputIsUsed) {
-  const Region &region = *findBackward(program, outputIsUsed).program->region;
+  const CompiledRegion &region =
+      *findBackward(program, outputIsUsed).program->region;
   return {.saved_bytes = region.savedBytes,
           .input_is_read = region.inputIsRead.data(),
           .input_has_gradient = region.inputHasGradient.data(),
@@ -88,14 +89,14 @@ void Trainer::forward(const Program &program,
       loaded.program->region->forward.commands, [](const Command &command) {
         return std::holds_alternative<Publish>(command);
       });
-  // The device holds one verdict.
+  // The device holds one status.
   if (*latestRegionPublished)
     latest.reset();
   loaded.forward->run(loaded.bases, workspace.get());
   if (faults.empty())
     return;
-  Verdict verdict = device.backend().awaitVerdict();
-  if (float fault = verdict[size_t(VerdictField::Fault)]; fault >= 1)
+  StepStatus status = device.backend().awaitStatus();
+  if (float fault = status[size_t(StatusField::Fault)]; fault >= 1)
     throw Error(faults.at(size_t(fault) - 1));
 }
 
@@ -112,7 +113,7 @@ void Trainer::backward(const Program &program,
       outputGradients, isUsed.begin(),
       [](const ampc_tensor &gradient) { return gradient.data != nullptr; });
   LoadedProgram &loaded = findBackward(program, isUsed);
-  const Region &region = *loaded.program->region;
+  const CompiledRegion &region = *loaded.program->region;
 
   std::span gradientBases = std::span(loaded.bases).last(inputs.size());
   for (size_t i = 0; i < inputs.size(); ++i) {

@@ -19,7 +19,7 @@ ampc_symptom Trainer::awaitSymptom() {
   if (latestRegionPublished == false)
     return AMPC_HEALTHY;
   return ampc_symptom(
-      device.backend().awaitVerdict()[size_t(VerdictField::Symptom)]);
+      device.backend().awaitStatus()[size_t(StatusField::Symptom)]);
 }
 
 void Trainer::excuseScale() {
@@ -29,11 +29,11 @@ void Trainer::excuseScale() {
     if (states.contains(name))
       write(name, &value, sizeof(value));
   };
-  Verdict verdict = device.backend().awaitVerdict();
+  StepStatus status = device.backend().awaitStatus();
   if (latest->window > 1 && getWindowPosition() > 0)
-    return set(kSpoiled, WindowCondition::Unsound);
-  set(kScale, verdict[size_t(VerdictField::Scale)]);
-  set(kGrowthTracker, int64_t(verdict[size_t(VerdictField::Streak)]));
+    return set(kWindowCondition, WindowCondition::NonFiniteForward);
+  set(kScale, status[size_t(StatusField::Scale)]);
+  set(kGrowthTracker, int64_t(status[size_t(StatusField::Streak)]));
 }
 
 Trainer::Rerun Trainer::prepareRerun(const Program &program,
@@ -144,8 +144,7 @@ std::span<const ampc_finding> Trainer::diagnose(const Program &program,
     failure.isInGradient = batch->output_count > 0;
   } else if (latest == rerun.loaded.program) {
     failure.isInGradient = awaitSymptom() == AMPC_GRADIENT_NOT_FINITE;
-    failure.scale =
-        device.backend().awaitVerdict()[size_t(VerdictField::Scale)];
+    failure.scale = device.backend().awaitStatus()[size_t(StatusField::Scale)];
   } else {
     throw Error("the latest step was not one of this program");
   }

@@ -376,17 +376,17 @@ Trainer::profile(const Program &program, std::span<const ampc_tensor> inputs,
   return timings;
 }
 
-void Trainer::awaitVerdict(ampc_verdict &verdict) {
+void Trainer::awaitStatus(ampc_verdict &status) {
   if (!latest)
-    throw Error("there is no verdict, because no step has run");
-  Verdict published = device.backend().awaitVerdict();
-  auto get = [&](VerdictField field) { return published[size_t(field)]; };
-  verdict = {.loss = get(VerdictField::Loss),
-             .scale = get(VerdictField::Scale),
-             .grad_norm = get(VerdictField::GradNorm),
-             .applied = get(VerdictField::Applied) != 0,
-             .skipped = get(VerdictField::Skipped) != 0};
-  if (float fault = get(VerdictField::Fault); fault >= 1)
+    throw Error("there is no status, because no step has run");
+  StepStatus published = device.backend().awaitStatus();
+  auto get = [&](StatusField field) { return published[size_t(field)]; };
+  status = {.loss = get(StatusField::Loss),
+            .scale = get(StatusField::Scale),
+            .grad_norm = get(StatusField::GradNorm),
+            .applied = get(StatusField::Applied) != 0,
+            .skipped = get(StatusField::Skipped) != 0};
+  if (float fault = get(StatusField::Fault); fault >= 1)
     throw Error(latest->faults.at(size_t(fault) - 1));
 }
 

@@ -19,19 +19,19 @@ std::string Progress::summary() const {
                        losses ? recentLoss : NAN, skipped);
 }
 
-void Progress::note(const ampc_verdict &verdict) {
+void Progress::note(const ampc_verdict &status) {
   constexpr int64_t kStepsAveraged = 20, kLongRun = 50, kBarWidth = 24,
                     kLines = 10;
   constexpr auto kRedraw = std::chrono::milliseconds(100);
   ++done;
-  applied += verdict.applied;
-  skipped += verdict.skipped;
-  skippedInARow = verdict.applied ? 0 : skippedInARow + verdict.skipped;
-  if (verdict.skipped && skippedInARow == kLongRun)
+  applied += status.applied;
+  skipped += status.skipped;
+  skippedInARow = status.applied ? 0 : skippedInARow + status.skipped;
+  if (status.skipped && skippedInARow == kLongRun)
     say("training has stalled: the last 50 updates were all skipped");
-  if (!verdict.skipped && std::isfinite(verdict.loss))
-    recentLoss += (verdict.loss - recentLoss) /
-                  double(std::min(++losses, kStepsAveraged));
+  if (!status.skipped && std::isfinite(status.loss))
+    recentLoss +=
+        (status.loss - recentLoss) / double(std::min(++losses, kStepsAveraged));
 
   Clock::time_point now = Clock::now();
   bool isTerminal = llvm::errs().is_displayed();

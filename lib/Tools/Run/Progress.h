@@ -15,7 +15,7 @@ public:
   Progress(int64_t first, int64_t total)
       : first(first), total(total), done(first) {}
 
-  void note(const ampc_verdict &verdict);
+  void note(const ampc_verdict &status);
   /// Prints a line that the bar does not overwrite.
   static void say(const std::string &line);
   /// The steps, a moving mean of the loss, and the skips.

@@ -122,22 +122,22 @@ ampc_verdict Session::step(int64_t number, std::span<const ampc_tensor> batch) {
     Progress::say(std::string("warning: ") + reason);
     ++fallbacksReported;
   }
-  ampc_verdict verdict;
-  check(ampc_trainer_verdict(trainer.get(), &verdict));
+  ampc_verdict status;
+  check(ampc_trainer_verdict(trainer.get(), &status));
   ampc_symptom symptom = AMPC_HEALTHY;
   check(ampc_trainer_symptom(trainer.get(), &symptom));
   if (symptom != AMPC_HEALTHY)
     blamesScale = symptom == AMPC_GRADIENT_NOT_FINITE;
   // Only a window's end shows whether its overflow could lower the scale.
-  if (verdict.skipped && blamesScale && verdict.scale != floor &&
-      scaleStaysAt(verdict.scale)) {
-    floor = verdict.scale;
+  if (status.skipped && blamesScale && status.scale != floor &&
+      scaleStaysAt(status.scale)) {
+    floor = status.scale;
     owesReplay = true;
   }
   if (symptom != AMPC_HEALTHY)
-    examine(number, verdict, blamesScale);
-  blamesScale &= !verdict.skipped;
-  return verdict;
+    examine(number, status, blamesScale);
+  blamesScale &= !status.skipped;
+  return status;
 }
 
 bool Session::mayReplay(int64_t number) {
@@ -171,9 +171,9 @@ static std::string describe(const ampc_finding &finding) {
                        finding.source);
 }
 
-void Session::examine(int64_t number, const ampc_verdict &verdict,
+void Session::examine(int64_t number, const ampc_verdict &status,
                       bool inGradient) {
-  bool isAtFloor = verdict.scale == floor;
+  bool isAtFloor = status.scale == floor;
   const ampc_finding *first = nullptr;
   size_t count = 0;
   if (std::exchange(owesReplay, false) || mayReplay(number)) {

@@ -44,7 +44,7 @@ private:
 
   void compile();
   bool mayReplay(int64_t number);
-  void examine(int64_t number, const ampc_verdict &verdict, bool inGradient);
+  void examine(int64_t number, const ampc_verdict &status, bool inGradient);
   bool scaleStaysAt(float scale) const;
 
   Settings settings;

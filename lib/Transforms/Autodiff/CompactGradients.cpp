@@ -13,18 +13,20 @@ namespace ampc {
 #include "ampc/Transforms/Passes.h.inc"
 
 namespace {
-/// A lookup's share of a gradient: a row of `updates` for each token.
-struct Share {
+/// A lookup's contribution to a gradient: a row of `updates` for each token.
+struct Contribution {
   Value tokens, updates;
 };
 } // namespace
 
 /// Whether the gradient is nothing but rows added to zeros. Lists those.
-static bool findShares(Value gradient, SmallVectorImpl<Share> &shares) {
+static bool findContributions(Value gradient,
+                              SmallVectorImpl<Contribution> &contributions) {
   if (!gradient.hasOneUse())
     return false;
   if (auto sum = gradient.getDefiningOp<arith::AddFOp>())
-    return findShares(sum.getLhs(), shares) && findShares(sum.getRhs(), shares);
+    return findContributions(sum.getLhs(), contributions) &&
+           findContributions(sum.getRhs(), contributions);
   auto scatter = gradient.getDefiningOp<ScatterAddOp>();
   if (!scatter || scatter.getDim() != 0 || shapeOf(scatter).size() != 2 ||
       matchSplat(scatter.getBase()) != 0)
@@ -33,7 +35,7 @@ static bool findShares(Value gradient, SmallVectorImpl<Share> &shares) {
   if (!repeated || shapeOf(repeated.getSource()) !=
                        ArrayRef<int64_t>{shapeOf(repeated)[0], 1})
     return false;
-  shares.push_back({repeated.getSource(), scatter.getUpdates()});
+  contributions.push_back({repeated.getSource(), scatter.getUpdates()});
   return true;
 }
 
@@ -44,10 +46,10 @@ static Tensor lookUp(Tensor table, Tensor tokens) {
 }
 
 /// Numbers the rows that a token names, from one. The others get zero.
-static Tensor numberRows(TensorBuilder &b, ArrayRef<Share> shares,
+static Tensor numberRows(TensorBuilder &b, ArrayRef<Contribution> contributions,
                          int64_t rows) {
   Tensor counts = b.scalar(b.getF32Type(), 0).broadcast({rows, 1});
-  for (auto [tokens, updates] : shares)
+  for (auto [tokens, updates] : contributions)
     counts = b.make<ScatterAddOp>(
         counts, tokens, b.scalar(b.getF32Type(), 1).broadcast(shapeOf(tokens)),
         0);
@@ -59,26 +61,26 @@ static Tensor numberRows(TensorBuilder &b, ArrayRef<Share> shares,
 static void compact(Value gradient) {
   // Numbering takes a few launches, and some work for each row.
   constexpr int64_t kFewestBytes = 1 << 20, kFewestColumns = 16;
-  SmallVector<Share> shares;
-  if (!findShares(gradient, shares))
+  SmallVector<Contribution> contributions;
+  if (!findContributions(gradient, contributions))
     return;
   int64_t rows = shapeOf(gradient)[0], columns = shapeOf(gradient)[1];
   int64_t kept = 1;
-  for (const Share &share : shares)
-    kept += sizeOf(share.tokens);
+  for (const Contribution &contribution : contributions)
+    kept += sizeOf(contribution.tokens);
   if (2 * kept > rows || rows > INT32_MAX || columns < kFewestColumns ||
       bytesOf(gradient) < kFewestBytes)
     return;
 
   TensorBuilder b(gradient.getDefiningOp());
-  Tensor numbers = numberRows(b, shares, rows);
+  Tensor numbers = numberRows(b, contributions, rows);
   Tensor sums = b.constant(typeOf(gradient).clone({kept, columns}), 0);
-  for (auto [tokens, updates] : shares)
+  for (auto [tokens, updates] : contributions)
     sums = b.make<ScatterAddOp>(
         sums, lookUp(numbers, b(tokens)).broadcast(shapeOf(updates)), updates,
         0);
   Tensor whole = lookUp(sums, numbers);
-  whole.getDefiningOp()->setAttr(names::kSpreads, b.getUnitAttr());
+  whole.getDefiningOp()->setAttr(names::kSparseGradient, b.getUnitAttr());
   gradient.replaceAllUsesWith(whole);
 }
 

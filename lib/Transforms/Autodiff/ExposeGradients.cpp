@@ -42,9 +42,9 @@ struct ExposeGradientsPass : impl::ExposeGradientsBase<ExposeGradientsPass> {
     }
     returnAlso(train, outputs);
 
-    Verdict verdict(b, update);
-    verdict.judge(gradients);
-    verdict.publish();
+    StepStatus status(b, update);
+    status.judge(gradients);
+    status.publish();
     update.erase();
     eraseDeadOps(train.front());
   }

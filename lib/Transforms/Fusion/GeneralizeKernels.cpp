@@ -67,14 +67,14 @@ private:
   ArrayRef<float> varying;
 };
 
-/// Turns the constants of one kernel into its numbers.
+/// Turns the constants of one kernel into its scalar arguments.
 class Generalizer {
 public:
   Generalizer(KernelOp kernel, const FixedNumbers &fixed, int64_t alignment)
       : kernel(kernel), fixed(fixed), alignment(alignment),
         b(kernel.getLoc(), kernel.getContext()) {}
 
-  /// Returns the values of the numbers.
+  /// Returns the values of the scalars.
   SmallVector<int64_t> run(int64_t leastBound);
 
 private:
@@ -88,7 +88,7 @@ private:
   Value evaluate(const LinearForm &form);
   Value evaluate(AffineExpr term);
   Value addNumber(int64_t number) {
-    numbers.push_back(number);
+    scalars.push_back(number);
     return kernel.getBody()->addArgument(b.getI64Type(), kernel.getLoc());
   }
 
@@ -96,7 +96,7 @@ private:
   const FixedNumbers &fixed;
   int64_t alignment;
   ImplicitLocOpBuilder b;
-  SmallVector<int64_t> numbers;
+  SmallVector<int64_t> scalars;
   /// Those of the index that is being rewritten.
   SmallVector<Value> symbols;
   /// The terms without symbols, which all indices share.
@@ -265,7 +265,7 @@ SmallVector<int64_t> Generalizer::run(int64_t leastBound) {
         .Case([&](arith::ConstantOp constant) { replace(constant); })
         .Case<GetOp, PutOp, AddToOp, PositionOp>(
             [&](auto indexed) { reindex(indexed); });
-  return numbers;
+  return scalars;
 }
 
 namespace {
@@ -290,22 +290,22 @@ struct GeneralizeKernelsPass
     KernelLibrary library(function);
     DenseMap<StringRef, std::pair<StringRef, SmallVector<int64_t>>> general;
     for (KernelOp kernel : llvm::to_vector(module.getOps<KernelOp>())) {
-      if (!kernel.getNumbers().empty())
+      if (!kernel.getScalars().empty())
         continue;
       StringRef name = kernel.getSymName();
-      SmallVector<int64_t> numbers =
+      SmallVector<int64_t> scalars =
           Generalizer(kernel, fixed, alignment).run(leastBound);
-      if (numbers.empty())
+      if (scalars.empty())
         continue;
       kernel->remove();
       kernel.setSymName(name.rsplit('_').first);
-      general[name] = {library.add(kernel), numbers};
+      general[name] = {library.add(kernel), scalars};
     }
     module.walk([&](LaunchOp launch) {
       if (auto found = general.find(launch.getKernel());
           found != general.end()) {
         launch.setKernel(found->second.first);
-        launch.setNumbers(found->second.second);
+        launch.setScalars(found->second.second);
       }
     });
   }

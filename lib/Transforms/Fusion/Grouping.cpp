@@ -60,7 +60,7 @@ private:
   DenseMap<Value, SmallVector<NodeId>> readers;
   /// The values that must be written.
   DenseSet<Value> escaping;
-  /// The update joins no kernel from before the verdict, which it would delay.
+  /// The update joins no kernel from before the status, which it would delay.
   /// Nor does any join cross a sum over the ranks, so those keep their order.
   NodeId firstOpen = 0;
 };

@@ -107,7 +107,7 @@ bool Planner::canOverwrite(Value next, ArrayRef<Value> olds) const {
 }
 
 /// Has each value computed where the loop keeps it, unless that would overwrite
-/// one that this turn still reads.
+/// one that this iteration still reads.
 void Planner::placeYielded(LoopOp loop) {
   Builder builder(loop);
   for (OpOperand &yielded : body.getTerminator()->getOpOperands()) {
@@ -268,7 +268,7 @@ void Planner::writePlaces(int64_t start) {
                                    allocations[allocationOf[result]].offset +
                                    offsetsInBucket.lookup(result)));
     }
-    op.setAttr(names::kPlaces, builder.getArrayAttr(places));
+    op.setAttr(names::kBufferAssignment, builder.getArrayAttr(places));
   }
 }
 

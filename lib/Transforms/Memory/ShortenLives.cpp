@@ -119,13 +119,13 @@ static void repeatWeightCopies(Block &body,
 
 /// The latest place for an op, or null. A call stays out of a run of launches,
 /// which may become a batch.
-static Operation *latestPlaceFor(Operation *op, Operation *verdict) {
+static Operation *latestPlaceFor(Operation *op, Operation *status) {
   SmallVector<OpOperand *> reads = readsOf(op->getResults());
   if (reads.empty() || isHandedOver(reads))
     return nullptr;
   Operation *place = reads.front()->getOwner();
-  // What follows the verdict may overwrite the states that the op reads.
-  if (verdict && verdict->isBeforeInBlock(place))
+  // What follows the status may overwrite the states that the op reads.
+  if (status && status->isBeforeInBlock(place))
     return nullptr;
   if (!hasCallBetween(op, place))
     return nullptr;
@@ -136,10 +136,10 @@ static Operation *latestPlaceFor(Operation *op, Operation *verdict) {
 
 /// An op waits until it is needed, if its results far outweigh what must then
 /// be kept for it. So the large gradients of a small batch come last.
-static void postpone(Operation *op, Operation *verdict) {
+static void postpone(Operation *op, Operation *status) {
   bool isMovable = isa<MatmulOp, ConvolutionOp>(op) ||
                    (isa<LaunchOp>(op) && resultBytes(op) >= kFewestBytes);
-  Operation *place = isMovable ? latestPlaceFor(op, verdict) : nullptr;
+  Operation *place = isMovable ? latestPlaceFor(op, status) : nullptr;
   if (!place)
     return;
   int64_t keptBytes = 0;
@@ -171,10 +171,10 @@ struct ShortenLivesPass : impl::ShortenLivesBase<ShortenLivesPass> {
     for (auto function : getOperation().getOps<func::FuncOp>()) {
       for (Block &body : function) {
         repeatWeightCopies(body, staysPut);
-        Operation *verdict = findOp<PublishOp>(body);
+        Operation *status = findOp<PublishOp>(body);
         for (Operation *op :
              llvm::to_vector(llvm::make_pointer_range(llvm::reverse(body))))
-          postpone(op, verdict);
+          postpone(op, status);
       }
     }
   }

@@ -77,7 +77,7 @@ public:
       : options(options),
         type(getFloatType(function.getContext(), options.dtype)),
         typeName(options.dtype == NarrowType::F16 ? "f16" : "bf16"),
-        ranges(function), digits(function, ranges) {
+        ranges(function), sensitivities(function, ranges) {
     for (Operation &op : function.getOps())
       if (isa<MatrixOp>(op) || llvm::any_of(op.getOperands(), [&](Value value) {
             return learned.contains(value);
@@ -101,7 +101,7 @@ private:
   FloatType type;
   StringRef typeName;
   Ranges ranges;
-  Digits digits;
+  PrecisionSensitivity sensitivities;
   /// The values that have been through a matrix op.
   DenseSet<Value> learned;
 };
@@ -151,7 +151,7 @@ std::optional<Choice> Chooser::forUsers(MatrixOp op) const {
   // Rounded operands move a phase of this many radians by a hundredth.
   constexpr double kLargePhase = 4;
   Value result = op->getResult(0);
-  Need need = digits.neededBy(result);
+  Sensitivity need = sensitivities.of(result);
   if (need.singular)
     return Choice{Width::Wide, "its result reaches " + describe(need.singular) +
                                    ", which magnifies errors near zero"};

@@ -60,7 +60,7 @@ public:
     }
     for (StoreOp store : llvm::make_early_inc_range(body.getOps<StoreOp>())) {
       if (function.getName() == names::kTrain && isFloat(store.getValue()))
-        probeSpoiledElements(store);
+        probeNonFiniteElements(store);
       store.erase();
     }
   }
@@ -164,12 +164,12 @@ private:
   }
 
   /// In a healthy step, a buffer may keep the infinities and NaNs that it had.
-  void probeSpoiledElements(StoreOp store) {
+  void probeNonFiniteElements(StoreOp store) {
     TensorBuilder atEnd(function.front().getTerminator());
     atEnd.setLoc(store.getLoc());
     Tensor old = atEnd.load(states.lookup(store.getState()));
     Tensor next = atEnd(store.getValue()).widened();
-    ProbeOp::create(atEnd, select(spoils(old, next), next, 0),
+    ProbeOp::create(atEnd, select(becomesNonFinite(old, next), next, 0),
                     ProbeRole::Outcome, "buffer", store.getState(),
                     /*narrow=*/false, /*gradient=*/false, /*range=*/nullptr);
   }

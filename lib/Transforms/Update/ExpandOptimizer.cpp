@@ -51,14 +51,14 @@ public:
   }
 
 private:
-  using Ending = void (Expander::*)(TensorBuilder &, UpdateOp, Verdict &);
+  using Ending = void (Expander::*)(TensorBuilder &, UpdateOp, StepStatus &);
 
   void readNarrowCopies(Block &body);
   void readRoundedWeights(Block &body);
   void readStagedBuffers(Block &body);
   void expand(Block &body, Ending ending);
-  void accumulate(TensorBuilder &b, UpdateOp update, Verdict &verdict);
-  void commit(TensorBuilder &b, UpdateOp update, Verdict &verdict);
+  void accumulate(TensorBuilder &b, UpdateOp update, StepStatus &status);
+  void commit(TensorBuilder &b, UpdateOp update, StepStatus &status);
   void storeBuffersIf(Tensor condition);
   void updateParameter(StateOp parameter, Tensor gradient, Tensor applied);
   void buildRefresh();
@@ -74,7 +74,7 @@ private:
     });
   }
   Tensor windowIs(TensorBuilder &b, Window condition) {
-    return equal(b.load(states.declareCounter(names::kSpoiled)),
+    return equal(b.load(states.declareCounter(names::kWindowCondition)),
                  double(condition));
   }
   StateOp staged(StoreOp store) {
@@ -166,10 +166,11 @@ void Expander::readStagedBuffers(Block &body) {
 void Expander::expand(Block &body, Ending ending) {
   auto update = findOp<UpdateOp>(body);
   TensorBuilder b(update);
-  Verdict verdict(b, update);
+  StepStatus status(b, update);
   if (window > 1)
-    verdict.sound = verdict.sound & logicalNot(windowIs(b, Window::Unsound));
-  (this->*ending)(b, update, verdict);
+    status.sound =
+        status.sound & logicalNot(windowIs(b, Window::NonFiniteForward));
+  (this->*ending)(b, update, status);
   StateOp counter = states.declareCounter(names::kCounter);
   b.store(counter, b.load(counter) + 1);
   update.erase();
@@ -183,13 +184,14 @@ static SmallVector<Tensor> gradientsOf(TensorBuilder &b, UpdateOp update) {
 
 /// A gradient that is not finite stays so in the sum, and skips the window. It
 /// is noticed here all the same, while its batch is at hand for a diagnosis.
-void Expander::accumulate(TensorBuilder &b, UpdateOp update, Verdict &verdict) {
-  verdict.inspect(gradientsOf(b, update));
+void Expander::accumulate(TensorBuilder &b, UpdateOp update,
+                          StepStatus &status) {
+  status.inspect(gradientsOf(b, update));
   if (ranks > 1)
-    verdict.agree(b.make<SumRanksOp>(verdict.troubles()));
+    status.agree(b.make<SumRanksOp>(status.failureCounts()));
   Tensor wasClean = windowIs(b, Window::Clean);
-  verdict.hasBadGradient = verdict.hasBadGradient & wasClean;
-  verdict.publish();
+  status.hasBadGradient = status.hasBadGradient & wasClean;
+  status.publish();
   for (auto [parameter, gradient] :
        llvm::zip(parametersOf(update), update.getGradients())) {
     StateOp sum = accumulated(parameter, gradient);
@@ -199,23 +201,23 @@ void Expander::accumulate(TensorBuilder &b, UpdateOp update, Verdict &verdict) {
     for (StoreOp store : bufferStores(*update->getBlock()))
       store.setState(staged(store).getSymName());
   else
-    storeBuffersIf(verdict.isHealthy());
+    storeBuffersIf(status.isHealthy());
   StateOp position = states.declareCounter(names::kWindow);
   b.store(position, b.load(position) + 1);
-  StateOp condition = states.lookup(names::kSpoiled);
+  StateOp condition = states.lookup(names::kWindowCondition);
   b.store(condition,
-          select(verdict.sound,
-                 select(verdict.hasBadGradient, double(Window::Overflowed),
+          select(status.sound,
+                 select(status.hasBadGradient, double(Window::Overflowed),
                         b.load(condition)),
-                 double(Window::Unsound)));
+                 double(Window::NonFiniteForward)));
 }
 
-void Expander::commit(TensorBuilder &b, UpdateOp update, Verdict &verdict) {
+void Expander::commit(TensorBuilder &b, UpdateOp update, StepStatus &status) {
   SmallVector<StateOp> parameters = parametersOf(update);
   // A NaN loss must not take the blame for an earlier micro-batch's overflow.
   // Ranks do without this, as it would keep their gradients beside the sums.
   if (window > 1 && ranks == 1)
-    verdict.inspect(gradientsOf(b, update));
+    status.inspect(gradientsOf(b, update));
   SmallVector<Tensor> gradients;
   for (auto [parameter, latest] :
        llvm::zip(parameters, update.getGradients())) {
@@ -228,35 +230,34 @@ void Expander::commit(TensorBuilder &b, UpdateOp update, Verdict &verdict) {
     gradients.push_back(gradient);
   }
   if (ranks > 1) {
-    gradients.push_back(verdict.troubles());
+    gradients.push_back(status.failureCounts());
     gradients = sumInBuckets(b, gradients, bucketBytes);
-    verdict.agree(gradients.pop_back_val());
+    status.agree(gradients.pop_back_val());
   }
   if (window * ranks > 1)
     for (Tensor &gradient : gradients)
       gradient = gradient * (1.0 / double(window * ranks));
   if (window > 1)
-    for (StringRef name : {names::kWindow, names::kSpoiled})
+    for (StringRef name : {names::kWindow, names::kWindowCondition})
       b.store(states.declareCounter(name), b.scalar(b.getI64Type(), 0));
 
   // The overflow of an argument's gradient leaves no trace in the sums.
   if (window > 1)
-    verdict.areGradientsFinite = verdict.areGradientsFinite &
-                                 logicalNot(windowIs(b, Window::Overflowed));
-  verdict.judge(gradients);
+    status.areGradientsFinite =
+        status.areGradientsFinite & logicalNot(windowIs(b, Window::Overflowed));
+  status.judge(gradients);
   if (window > 1)
-    verdict.hasBadGradient =
-        verdict.hasBadGradient & windowIs(b, Window::Clean);
+    status.hasBadGradient = status.hasBadGradient & windowIs(b, Window::Clean);
   // The guard against a zero norm is that of PyTorch's clip_grad_norm_.
   Tensor clip =
-      maxNorm ? minimum(maxNorm->convertToDouble() / (verdict.norm + 1e-6), 1)
-              : verdict.norm.filled(1);
-  verdict.publish();
+      maxNorm ? minimum(maxNorm->convertToDouble() / (status.norm + 1e-6), 1)
+              : status.norm.filled(1);
+  status.publish();
 
-  storeBuffersIf(verdict.applied);
+  storeBuffersIf(status.applied);
   for (auto [parameter, gradient] : llvm::zip(parameters, gradients)) {
     b.setLoc(parameter.getLoc());
-    updateParameter(parameter, gradient * clip, verdict.applied);
+    updateParameter(parameter, gradient * clip, status.applied);
   }
   b.setLoc(update.getLoc());
 }

@@ -37,7 +37,7 @@ struct ReportFaultsPass : impl::ReportFaultsBase<ReportFaultsPass> {
     Tensor symptom = select(isFinite, faults.first.filled(AMPC_HEALTHY),
                             AMPC_FORWARD_NOT_FINITE);
     PublishOp publish =
-        publishFields(b, faults, {{runtime::VerdictField::Symptom, symptom}});
+        publishFields(b, faults, {{runtime::StatusField::Symptom, symptom}});
     // The host waits for it, and should not wait for the rest. Checks come last
     // anyway, and must leave the kernels before them open to their users.
     if (!isChecked)

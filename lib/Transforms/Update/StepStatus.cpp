@@ -63,7 +63,7 @@ Tensor ampc::takeChecks(TensorBuilder &b) {
   return isFinite(total);
 }
 
-Tensor ampc::spoils(Tensor old, Tensor next) {
+Tensor ampc::becomesNonFinite(Tensor old, Tensor next) {
   old = old.widened();
   next = next.widened();
   return (isFinite(old) & logicalNot(isFinite(next))) |
@@ -80,7 +80,8 @@ void ampc::checkBuffers(UpdateOp update) {
     Tensor next = b(store.getValue());
     if (buffer.getRole() != Role::Buffer || !isa<FloatType>(elementOf(next)))
       continue;
-    Tensor spoiled = spoils(b.load(buffer), next).reshape({sizeOf(next)});
+    Tensor spoiled =
+        becomesNonFinite(b.load(buffer), next).reshape({sizeOf(next)});
     Tensor &earlier = bySize[sizeOf(next)];
     earlier = earlier ? earlier | spoiled : spoiled;
   }
@@ -90,8 +91,8 @@ void ampc::checkBuffers(UpdateOp update) {
 
 PublishOp
 ampc::publishFields(TensorBuilder &b, const Faults &faults,
-                    ArrayRef<std::pair<runtime::VerdictField, Value>> fields) {
-  using Field = runtime::VerdictField;
+                    ArrayRef<std::pair<runtime::StatusField, Value>> fields) {
+  using Field = runtime::StatusField;
   SmallVector<Value> numbers(size_t(Field::Size),
                              b.scalar(b.getF32Type(), 0).reshape({1}));
   numbers[size_t(Field::Fault)] = faults.first.reshape({1});
@@ -107,7 +108,7 @@ static Tensor asStored(Tensor gradient) {
   Operation *op = gradient.getDefiningOp();
   TensorBuilder &b = gradient.getBuilder();
   if (isa_and_present<TransposeOp, ReshapeOp>(op) ||
-      (op && op->hasAttr(names::kSpreads)))
+      (op && op->hasAttr(names::kSparseGradient)))
     return asStored(b(op->getOperand(0)));
   if (isa_and_present<arith::ExtFOp>(op))
     return asStored(b(op->getOperand(0))).widened();
@@ -132,7 +133,8 @@ static Tensor normOf(TensorBuilder &b, ArrayRef<Tensor> gradients) {
   return squares.apply<math::SqrtOp>();
 }
 
-Verdict::Verdict(TensorBuilder &b, UpdateOp update) : b(b), update(update) {
+StepStatus::StepStatus(TensorBuilder &b, UpdateOp update)
+    : b(b), update(update) {
   if (auto seed = update.getScale().getDefiningOp<SeedOp>()) {
     TensorBuilder atSeed(seed);
     seed.replaceAllUsesWith(atSeed.scalar(b.getF32Type(), 1));
@@ -152,7 +154,7 @@ Verdict::Verdict(TensorBuilder &b, UpdateOp update) : b(b), update(update) {
       ofArguments.empty() ? sound.filled(1) : isFinite(normOf(b, ofArguments));
 }
 
-Tensor Verdict::inspect(ArrayRef<Tensor> gradients) {
+Tensor StepStatus::inspect(ArrayRef<Tensor> gradients) {
   Tensor length = normOf(b, gradients);
   areGradientsFinite = areGradientsFinite & isFinite(length);
   isForwardFinite =
@@ -163,7 +165,7 @@ Tensor Verdict::inspect(ArrayRef<Tensor> gradients) {
   return length;
 }
 
-Tensor Verdict::troubles() {
+Tensor StepStatus::failureCounts() {
   auto count = [](Tensor flag) { return flag.widened().reshape({1}); };
   return b.concat({count(logicalNot(isForwardFinite)),
                    count(less(0, faults.first)),
@@ -171,7 +173,7 @@ Tensor Verdict::troubles() {
                   0);
 }
 
-void Verdict::agree(Tensor summed) {
+void StepStatus::agree(Tensor summed) {
   auto noneHas = [&](int64_t trouble) {
     return equal(summed.slice(0, trouble, 1).reshape({}), 0);
   };
@@ -187,19 +189,19 @@ void Verdict::agree(Tensor summed) {
                         double(faults.messages.size()));
 }
 
-void Verdict::judge(ArrayRef<Tensor> gradients) {
+void StepStatus::judge(ArrayRef<Tensor> gradients) {
   norm = inspect(gradients);
   overflowed = hasBadGradient;
   applied = sound & logicalNot(overflowed);
   skipped = logicalNot(applied);
 }
 
-Tensor Verdict::isHealthy() const {
+Tensor StepStatus::isHealthy() const {
   return isForwardFinite & equal(faults.first, 0) & areGradientsFinite;
 }
 
-void Verdict::publish() {
-  using enum runtime::VerdictField;
+void StepStatus::publish() {
+  using enum runtime::StatusField;
   Tensor symptom =
       select(isForwardFinite,
              select(hasBadGradient, norm.filled(AMPC_GRADIENT_NOT_FINITE),

@@ -23,21 +23,21 @@ Tensor takeChecks(TensorBuilder &b);
 
 /// Where a finite `old` would become infinite, or any number NaN. An infinity
 /// that a buffer holds already, such as a running minimum's start, may stay.
-Tensor spoils(Tensor old, Tensor next);
+Tensor becomesNonFinite(Tensor old, Tensor next);
 
 /// Adds checks that the step spoils no element of a buffer.
 void checkBuffers(UpdateOp update);
 
-/// Publishes these fields of a verdict, and zeros for the others.
+/// Publishes these fields of a status, and zeros for the others.
 PublishOp publishFields(
     TensorBuilder &b, const Faults &faults,
-    llvm::ArrayRef<std::pair<runtime::VerdictField, mlir::Value>> fields);
+    llvm::ArrayRef<std::pair<runtime::StatusField, mlir::Value>> fields);
 
-class Verdict {
+class StepStatus {
 public:
   /// Takes over the function's assertions and checks, and checks the gradients
   /// of its arguments. `b` stands at the update.
-  Verdict(TensorBuilder &b, UpdateOp update);
+  StepStatus(TensorBuilder &b, UpdateOp update);
 
   /// Notes whether these gradients are finite, and returns their norm. The
   /// first call also settles whether a loss that is not finite matters: it does
@@ -45,7 +45,7 @@ public:
   Tensor inspect(llvm::ArrayRef<Tensor> gradients);
 
   /// What this rank has found wrong so far, as numbers to sum over all ranks.
-  Tensor troubles();
+  Tensor failureCounts();
   /// Takes that sum, so that any rank's trouble is everyone's.
   void agree(Tensor summed);
 
@@ -56,7 +56,7 @@ public:
   /// Whether this call has given no cause to skip, whatever earlier ones did.
   Tensor isHealthy() const;
 
-  /// Publishes the verdict, and gives it to the users of the update's results.
+  /// Publishes the status, and gives it to the users of the update's results.
   void publish();
 
   /// The forward pass is not to blame and no assertion failed, so a gradient

@@ -29,7 +29,7 @@ from ampc._errors import Error
 from ampc._lazy.flops import FlopCounter
 from ampc._lazy.pieces import Pieces
 from ampc._model.inventory import Inventory
-from ampc._native.library import Role, Symptom, Verdict
+from ampc._native.library import Role, StepStatus, Symptom
 from ampc._native.runtime import Program, Trainer, dense_copy, is_dense
 from ampc._settings import Settings
 from ampc._step.controls import COUNTER, SCALE, SEED
@@ -79,12 +79,12 @@ def _run_program(loop: Loop, inventory: Inventory, program: Program, standalone:
         if name in (SEED, COUNTER, SCALE) and name in program.names[Role.CONTROL]:
             trainer.write(name, value)
 
-    verdict = Verdict()
+    status = StepStatus()
     while True:
         outputs = trainer.step(program, standalone.forward.inputs(standalone.loose))
-        trainer.wait(verdict)
-        lower = _lower_scale(loop.settings, verdict.scale)
-        if trainer.symptom() is not Symptom.GRADIENT_NOT_FINITE or lower >= verdict.scale:
+        trainer.wait(status)
+        lower = _lower_scale(loop.settings, status.scale)
+        if trainer.symptom() is not Symptom.GRADIENT_NOT_FINITE or lower >= status.scale:
             break
         trainer.write_float(SCALE, lower)
 
@@ -92,7 +92,7 @@ def _run_program(loop: Loop, inventory: Inventory, program: Program, standalone:
         pairs = zip(program.slots[Role.OUTPUT], outputs, strict=True)
         return {slot.name.removesuffix(suffix): tensor for slot, tensor in pairs if slot.name.endswith(suffix)}
 
-    return Values(float(outputs[0]), named(":gradient"), named(":next")), verdict.scale
+    return Values(float(outputs[0]), named(":gradient"), named(":next")), status.scale
 
 
 class _Whole:

@@ -116,7 +116,7 @@ class Facts:
     def _add(self, found: Mapping[str, Any]) -> None:
         self.matrix_ops += [MatrixOp(**fields) for fields in found["matrix_ops"]]
         for fields in found["commands"]:
-            # The update and the verdict come from no line of the user's.
+            # The update and the status come from no line of the user's.
             self.commands.append(Command(**fields | {"source": users_line(fields["source"])}))
         before = {memory.part: memory for memory in self.memory}
         self.memory = []

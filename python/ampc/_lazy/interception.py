@@ -197,24 +197,24 @@ def _skipped_while_recording(flatten: Callable[[nn.RNNBase], None]) -> Callable[
 
 @functools.cache
 def _replacements() -> list[tuple[_torch_private.hooks.Hook, object]]:
-    private, higher_order = _torch_private, _torch_private.hooks.higher_order_context()
+    hooks, higher_order = _torch_private.hooks, _torch_private.hooks.higher_order_context()
     return [
-        (private.FUNCTION_LOOKUP, _look_up),
-        (private.VARIABLE_CALL, _new_variable),
-        (private.PARAMETER_CREATION, _on_real_data(getattr(*private.PARAMETER_CREATION))),
-        (private.CPU_GENERATOR, _WatchedGenerator()),
-        (private.CHECKPOINT_START, _on_real_inputs(getattr(*private.CHECKPOINT_START))),
-        (private.CHECKPOINT_CONTEXT, _unless_recording(getattr(*private.CHECKPOINT_CONTEXT))),
-        *((hook, _interpreting(getattr(*hook))) for hook in private.SCRIPT_CALLS),
+        (hooks.FUNCTION_LOOKUP, _look_up),
+        (hooks.VARIABLE_CALL, _new_variable),
+        (hooks.PARAMETER_CREATION, _on_real_data(getattr(*hooks.PARAMETER_CREATION))),
+        (hooks.CPU_GENERATOR, _WatchedGenerator()),
+        (hooks.CHECKPOINT_START, _on_real_inputs(getattr(*hooks.CHECKPOINT_START))),
+        (hooks.CHECKPOINT_CONTEXT, _unless_recording(getattr(*hooks.CHECKPOINT_CONTEXT))),
+        *((hook, _interpreting(getattr(*hook))) for hook in hooks.SCRIPT_CALLS),
         *(((kind, "forward"), _opaque(kind.forward, kind.__name__)) for kind in PARALLEL_WRAPPERS),
-        *((hook, _opaque_context(getattr(*hook))) for hook in private.transform_contexts()),
+        *((hook, _opaque_context(getattr(*hook))) for hook in hooks.transform_contexts()),
         (higher_order, _left_to_dynamo(getattr(*higher_order))),
-        *((hook, _watched(getattr(*hook))) for hook in private.CUDA_GENERATOR_ACCESSES),
+        *((hook, _watched(getattr(*hook))) for hook in hooks.CUDA_GENERATOR_ACCESSES),
         ((nn.TransformerEncoder, "forward"), zeroing_padding(nn.TransformerEncoder.forward, listening)),
         ((nn.RNNBase, "flatten_parameters"), _skipped_while_recording(nn.RNNBase.flatten_parameters)),
-        *((hook, _exporting(getattr(*hook))) for hook in private.exporters()),
+        *((hook, _exporting(getattr(*hook))) for hook in hooks.exporters()),
         *((hook, _handing_over(getattr(*hook))) for hook in _THREAD_STARTS),
-        private.eager_stance(),
+        hooks.eager_stance(),
     ]
 
 

@@ -45,9 +45,9 @@ def matrix_flops(program: Program) -> int:
 class Pieces:
     """The programs of one function's pieces."""
 
-    def __init__(self, settings: Settings, device: torch.device, triage: Triage, has_verdict: bool = True) -> None:
-        """`has_verdict` says that a backward pass follows, whose gradients the caller judges."""
-        self.device, self.triage, self.settings, self.has_verdict = device, triage, settings, has_verdict
+    def __init__(self, settings: Settings, device: torch.device, triage: Triage, has_status: bool = True) -> None:
+        """`has_status` says that a backward pass follows, whose gradients the caller judges."""
+        self.device, self.triage, self.settings, self.has_status = device, triage, settings, has_status
         self._dependencies: WeakKeyDictionary[Script, dict[Hashable, Dependencies]] = WeakKeyDictionary()
         self.is_watched = settings.can_overflow
         self._plans: WeakKeyDictionary[Script, Plans[Captured] | str] = WeakKeyDictionary()
@@ -138,7 +138,7 @@ class PieceRun:
                 if ruling.is_repaired or (fault is None and ruling.events[0].cause is not Cause.FP32):
                     self.pieces.triage.report(ruling)
                     self.has_overflowed |= not ruling.is_repaired
-                elif self.pieces.has_verdict:
+                elif self.pieces.has_status:
                     # What is not finite in f32 too matters only if it reaches a gradient, and is logged then.
                     self.pieces.triage.log.pop()
                 elif fault is None:

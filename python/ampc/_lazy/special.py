@@ -231,7 +231,7 @@ def _backward(recorder: "Recorder", function: Function, args: Any, options: Opti
     recorder.listener.before_split(recorder.note_cause(reason))
     recorder.listener.before_backward()
     # In a step, only the last backward pass has the loss scale.
-    recorder.cut(reason, compiles=not recorder.pieces.pieces.has_verdict)
+    recorder.cut(reason, compiles=not recorder.pieces.pieces.has_status)
     with recorder.suspended():
         function(*args, **options)
 

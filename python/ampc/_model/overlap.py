@@ -53,7 +53,7 @@ def overlapping_pairs(tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, str]
         open_spans.append((end, name))
 
 
-class Regions:
+class Extents:
     """The memory of some dense tensors that do not overlap."""
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:

@@ -51,7 +51,7 @@ class CSlot(ctypes.Structure):
     )
 
 
-class Verdict(ctypes.Structure):
+class StepStatus(ctypes.Structure):
     _fields_ = (
         ("loss", c_float),
         ("scale", c_float),
@@ -157,7 +157,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "ampc_trainer_refresh": (None, c_void_p),
     "ampc_trainer_step": (_FALLIBLE, *_STEP),
     "ampc_trainer_profile": (_FALLIBLE, *_STEP, POINTER(POINTER(CTiming)), POINTER(c_size_t)),
-    "ampc_trainer_verdict": (_FALLIBLE, c_void_p, POINTER(Verdict)),
+    "ampc_trainer_verdict": (_FALLIBLE, c_void_p, POINTER(StepStatus)),
     "ampc_trainer_plan_backward": (_FALLIBLE, c_void_p, c_void_p, POINTER(c_int32), c_size_t, POINTER(BackwardPlan)),
     "ampc_trainer_forward": (_FALLIBLE, *_STEP, *_SAVED),
     "ampc_trainer_backward": (_FALLIBLE, c_void_p, c_void_p, POINTER(CTensor), *_TENSORS, *_TENSORS, *_SAVED),

@@ -26,8 +26,8 @@ from ampc._native.library import (
     CTiming,
     KernelCounts,
     Role,
+    StepStatus,
     Symptom,
-    Verdict,
     library,
 )
 from ampc._native.pool import Pool
@@ -322,9 +322,9 @@ class Trainer:
         self.batch = batch
         return outputs
 
-    def wait(self, verdict: Verdict) -> None:
-        """Fills in the latest step's verdict, even if it then raises that step's fault."""
-        library().ampc_trainer_verdict(self.handle, verdict)
+    def wait(self, status: StepStatus) -> None:
+        """Fills in the latest step's status, even if it then raises that step's fault."""
+        library().ampc_trainer_verdict(self.handle, status)
 
     def symptom(self) -> Symptom:
         symptom = ctypes.c_int()

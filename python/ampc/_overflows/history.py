@@ -6,7 +6,7 @@ from collections import deque
 from typing import NamedTuple
 
 from ampc._errors import OverflowWarning, user_line
-from ampc._native.library import Verdict
+from ampc._native.library import StepStatus
 from ampc._overflows.overflow import Overflow
 
 # The default dynamic scale falls from its largest value to its smallest in 38.
@@ -28,14 +28,14 @@ class History:
         self._run, self._next_warning = 0, LONG_RUN
         self._has_bad_loss = self._window_has_bad_loss = False
 
-    def note(self, verdict: Verdict, is_call: bool = True) -> None:
-        if verdict.skipped or not self.marks or self.marks[-1].scale != verdict.scale:
-            self.marks.append(Mark(self.calls, verdict.scale, bool(verdict.skipped)))
+    def note(self, status: StepStatus, is_call: bool = True) -> None:
+        if status.skipped or not self.marks or self.marks[-1].scale != status.scale:
+            self.marks.append(Mark(self.calls, status.scale, bool(status.skipped)))
         self.calls += is_call
-        self._window_has_bad_loss |= is_call and not math.isfinite(verdict.loss)
-        if verdict.applied or verdict.skipped:
+        self._window_has_bad_loss |= is_call and not math.isfinite(status.loss)
+        if status.applied or status.skipped:
             self._has_bad_loss, self._window_has_bad_loss = self._window_has_bad_loss, False
-            self._run = self._run + 1 if verdict.skipped else 0
+            self._run = self._run + 1 if status.skipped else 0
 
     def warn_if_stalled(self, latest: Overflow | None) -> None:
         """After 50 skips in a row, and again after 500, 5,000 and so on."""

@@ -91,7 +91,7 @@ class Forward:
         try:
             return self._idle[device].pop()
         except IndexError:
-            pieces = Pieces(self._settings, device, self.watch.triage, has_verdict=False)
+            pieces = Pieces(self._settings, device, self.watch.triage, has_status=False)
             return Tree(Loops(True, _LONGEST_UNROLLED)), pieces
 
     def _recorder(self, survey: _Survey, batch: list[Tensor]) -> Recorder:

@@ -1,4 +1,4 @@
-"""The backward pass of a loss that has run in pieces, and the verdict on its gradients."""
+"""The backward pass of a loss that has run in pieces, and the status on its gradients."""
 
 import math
 from collections.abc import Iterable, Mapping

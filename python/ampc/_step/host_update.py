@@ -11,7 +11,7 @@ from ampc import _torch_private
 from ampc._distributed.replica import Replica
 from ampc._model import optim
 from ampc._model.inventory import Inventory
-from ampc._native.library import Verdict
+from ampc._native.library import StepStatus
 from ampc._settings import Settings
 from ampc._step.controls import GROWTH_TRACKER, SCALE, Trouble
 from ampc._step.gradients import set_grads, total_norm
@@ -94,7 +94,7 @@ class HostUpdate:
 
     def apply(
         self, gradients: Mapping[str, Tensor], trouble: Trouble, loss: Tensor, evaluate: Evaluation | None = None
-    ) -> Verdict:
+    ) -> StepStatus:
         optimizer, scale = self.inventory.optimizer, self.session.controls.scale
         optim.check_groups(optimizer)
         optim.drop_step_counts(optimizer)
@@ -113,4 +113,4 @@ class HostUpdate:
             self._grow()
         elif trouble is Trouble.OVERFLOWED:
             self.back_off()
-        return Verdict(float(loss), scale, norm, applies, not applies)
+        return StepStatus(float(loss), scale, norm, applies, not applies)

@@ -27,7 +27,7 @@ from ampc._step.host_update import Evaluation, HostUpdate
 from ampc._step.loss_call import LossCall
 from ampc._step.result import Outcome
 from ampc._step.scaled_run import ScaledRun
-from ampc._step.statuses import REMEDIES, Verdicts
+from ampc._step.statuses import REMEDIES, Statuses
 from ampc._step.whole import Operands, Planned, WholePrograms
 from ampc._step.window import Window
 
@@ -40,8 +40,8 @@ def piece_seed(controls: Controls, evaluation: int, piece: int) -> Tensor:
     return torch.tensor(int.from_bytes(hashlib.blake2b(key, digest_size=7).digest()), device="cpu")
 
 
-def _progress(verdicts: Verdicts) -> object:
-    return verdicts.history.calls, verdicts.loaded
+def _progress(statuses: Statuses) -> object:
+    return statuses.history.calls, statuses.loaded
 
 
 class Loop:
@@ -56,7 +56,7 @@ class Loop:
     ) -> None:
         self.loss_fn, self.settings, self.replica = loss_fn, settings, replica
         self.model = Follower(model, optimizer, settings, replica is not None or settings.keeps_f16_weights)
-        self.verdicts = Verdicts(scheduler, settings.repair, replica.ranks if replica else None)
+        self.statuses = Statuses(scheduler, settings.repair, replica.ranks if replica else None)
         self.report = ShareReport("the step")
         self.initial_controls = checkpoint.initial_controls()
         if replica is not None:
@@ -77,14 +77,14 @@ class Loop:
         self._level_options = self.settings.pipeline_options(target_of(session.trainer.device))
         self.tree, self.whole = Tree(Loops(not self.settings.fullgraph)), WholePrograms(session, self.options)
         # Ranks diagnose a whole program together, and so must keep that triage alike.
-        own = Triage(self.verdicts.triage.log, REMEDIES, self.settings.repair)
-        self.pieces = Pieces(self.settings, session.trainer.device, own if self.replica else self.verdicts.triage)
-        self.peers = Peers(self.replica, self.model, functools.partial(_progress, self.verdicts))
+        own = Triage(self.statuses.triage.log, REMEDIES, self.settings.repair)
+        self.pieces = Pieces(self.settings, session.trainer.device, own if self.replica else self.statuses.triage)
+        self.peers = Peers(self.replica, self.model, functools.partial(_progress, self.statuses))
 
     @property
     def lone_options(self) -> str:
         """Those of a process without ranks, and of a host that declares its writes."""
-        return self._level_options + self.verdicts.triage.repairs.options()
+        return self._level_options + self.statuses.triage.repairs.options()
 
     @property
     def options(self) -> str:
@@ -97,7 +97,7 @@ class Loop:
 
     def resume(self) -> None:
         """Before a call or a flush."""
-        self.verdicts.settle()
+        self.statuses.settle()
         self.follow()
         self.model.window.resume(self.model.inventory.buffers)
 
@@ -105,7 +105,7 @@ class Loop:
         """`evaluation` counts the calls that an optimizer makes for one update."""
         inventory, controls = self.model.inventory, self.session.controls
         seed = functools.partial(piece_seed, controls, evaluation)
-        run = ScaledRun(self.pieces, self.verdicts.history.calls, seed, lambda: controls.scale)
+        run = ScaledRun(self.pieces, self.statuses.history.calls, seed, lambda: controls.scale)
         catalog = self.model.catalog(inventory)
         switches = self.settings.fullgraph, self.report.wants_count()
         return LossCall(inventory, catalog, self.tree, run, *switches, self.model.gradient_so_far)
@@ -141,12 +141,12 @@ class Loop:
         self, gradients: dict[str, Tensor], trouble: Trouble, loss: Tensor, evaluate: Evaluation | None = None
     ) -> Outcome:
         """Ends the window with the user's own optimizer."""
-        verdict = None
+        status = None
         try:
-            verdict = self.host_update.apply(gradients, trouble, loss, evaluate)
+            status = self.host_update.apply(gradients, trouble, loss, evaluate)
         finally:
-            self.close_window(bool(verdict and verdict.applied))
-        return Outcome(verdict, {})
+            self.close_window(bool(status and status.applied))
+        return Outcome(status, {})
 
     def update_from_sums(self, loss: Tensor) -> Outcome:
         window, controls = self.model.window, self.session.controls

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from ampc._errors import Error
-from ampc._native.library import Verdict
+from ampc._native.library import StepStatus
 from ampc._native.signals import DeferredSignals
 from ampc._step.controls import COUNTER, SPOILED, WINDOW, Trouble
 from ampc._step.gradients import add_to_grads, differentiate, judge, require_training
@@ -62,7 +62,7 @@ def _accumulate(loop: Loop, gradients: dict[str, Tensor], trouble: Trouble, loss
     controls.write(SPOILED, Trouble(controls.count(SPOILED)).then(trouble))
     if window.position == loop.settings.accumulate:
         return loop.update_from_sums(loss)
-    return Outcome(Verdict(float(loss), controls.scale, math.nan, False, False), {})
+    return Outcome(StepStatus(float(loss), controls.scale, math.nan, False, False), {})
 
 
 def run_in_pieces(loop: Loop, call: LossCall, cause: Error) -> StepResult:
@@ -80,8 +80,8 @@ def run_in_pieces(loop: Loop, call: LossCall, cause: Error) -> StepResult:
             outcome = loop.update(gradients, trouble, loss, _evaluation(loop, call.batch))
         else:
             outcome = _accumulate(loop, gradients, trouble, loss)
-        loop.verdicts.expect(outcome)
+        loop.statuses.expect(outcome)
         loop.session.controls.write(COUNTER, loop.session.controls.count(COUNTER) + 1)
         loop.peers.share_buffers()
-        loop.verdicts.settle()
+        loop.statuses.settle()
     return StepResult(loss, extras, outcome)

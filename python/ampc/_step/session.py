@@ -14,7 +14,7 @@ from torch import Tensor, UntypedStorage
 from ampc import _torch_private
 from ampc._model import optim
 from ampc._model.inventory import Inventory
-from ampc._model.overlap import Regions
+from ampc._model.overlap import Extents
 from ampc._native.library import Role
 from ampc._native.runtime import Program, Slot, Timing, Trainer, dense_copy, is_dense
 from ampc._step.controls import Controls
@@ -30,7 +30,7 @@ class Bindings:
 
     written: list[Tensor]
     written_buffers: list[Tensor]
-    regions: Regions
+    extents: Extents
     # Tensors that kernels cannot use where they lie, each with its dense stand-in, and whether that is written.
     shadows: list[tuple[Tensor, Tensor, bool]]
     # The names of the parameters that it gives a gradient.
@@ -119,7 +119,7 @@ class Session:
         return Bindings(
             written=[*written.values(), *(bound[slot] for slot in program.slots[Role.MOMENT])],
             written_buffers=[tensor for slot, tensor in written.items() if slot.role is Role.BUFFER],
-            regions=Regions({slot.name: tensor for slot, tensor in bound.items() if slot.written}),
+            extents=Extents({slot.name: tensor for slot, tensor in bound.items() if slot.written}),
             shadows=shadows,
             trained=frozenset(slot.name for slot in written if slot.role is Role.PARAMETER),
             unpublished=unpublished,
@@ -230,7 +230,7 @@ class Session:
         bindings = self._prepared[program]
         self._write_hyperparameters(program, inventory)
         # An input may not change while the step runs.
-        inputs = [dense_copy(x, x.dtype, x.device) if bindings.regions.touched_by(x) else x for x in inputs]
+        inputs = [dense_copy(x, x.dtype, x.device) if bindings.extents.touched_by(x) else x for x in inputs]
         if bindings.shadows:
             self.fill_shadows(program)
         outputs = self.trainer.step(program, inputs, timings, around)

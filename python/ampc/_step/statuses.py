@@ -1,4 +1,4 @@
-"""Reads each call's verdict when it is needed, and does what follows: diagnosis, repairs and the schedule."""
+"""Reads each call's status when it is needed, and does what follows: diagnosis, repairs and the schedule."""
 
 import functools
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from ampc._distributed.ranks import Ranks
 from ampc._errors import FailedAssertionError
-from ampc._native.library import Symptom, Verdict
+from ampc._native.library import StepStatus, Symptom
 from ampc._native.runtime import Program, Trainer
 from ampc._overflows.history import History
 from ampc._overflows.triage import Case, Remedies, Ruling, Triage, new_log
@@ -32,7 +32,7 @@ class Replay:
     settings: Settings
 
 
-class Verdicts:
+class Statuses:
     def __init__(self, scheduler: LRScheduler | None, may_repair: bool, ranks: Ranks | None) -> None:
         self.triage, self.history = Triage(new_log(), REMEDIES, may_repair), History()
         self.scheduler_is_due = False
@@ -49,15 +49,15 @@ class Verdicts:
         self.history, self.scheduler_is_due, self._unapplied = History(calls), scheduler_is_due, None
 
     def read(self) -> None:
-        """Waits for the latest verdict, and leaves the scheduler alone."""
+        """Waits for the latest status, and leaves the scheduler alone."""
         if self._unread is None:
             return
         outcome, replay, is_call = self._unread
-        verdict = outcome.verdict()
-        self.scheduler_is_due = bool(verdict.applied) and self._scheduler is not None
+        status = outcome.status()
+        self.scheduler_is_due = bool(status.applied) and self._scheduler is not None
         self._unread = None
-        self.history.note(verdict, is_call)
-        if verdict.applied:
+        self.history.note(status, is_call)
+        if status.applied:
             self.triage.note_success()
             return
         self._unapplied = outcome, replay
@@ -84,14 +84,14 @@ class Verdicts:
         may_be_ours = isinstance(outcome.fault, FailedAssertionError) and replay and replay.settings.can_overflow
         if outcome.fault is not None and (not may_be_ours or self._ranks is not None):
             raise outcome.fault
-        ruling = None if replay is None else self._examine(outcome.verdict(), replay)
+        ruling = None if replay is None else self._examine(outcome.status(), replay)
         if outcome.fault is not None and not (ruling and ruling.is_repaired):
             raise outcome.fault
         if ruling:
             self.triage.report(ruling)
         self.history.warn_if_stalled(next(reversed(self.triage.log), None))
 
-    def _examine(self, verdict: Verdict, replay: Replay) -> Ruling | None:
+    def _examine(self, status: StepStatus, replay: Replay) -> Ruling | None:
         """Diagnoses the latest call if it was not finite, and mends what can be mended."""
         trainer = replay.trainer
         symptom = trainer.symptom()
@@ -104,8 +104,8 @@ class Verdicts:
             inputs=trainer.batch,
             input_names=replay.input_names(),
             diagnose=functools.partial(trainer.diagnose, replay.program),
-            results=[torch.tensor(verdict.loss, device="cpu")],
-            is_at_floor=in_gradient and replay.settings.is_at_floor(verdict.scale),
+            results=[torch.tensor(status.loss, device="cpu")],
+            is_at_floor=in_gradient and replay.settings.is_at_floor(status.scale),
         )
         if self._ranks is not None:
             case = replace(case, gather=functools.partial(self._ranks.gather, device=trainer.device))

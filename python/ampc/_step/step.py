@@ -95,17 +95,17 @@ class Step:
         loss = torch.full((), torch.nan, device=loop.model.inventory.device) if loss is None else loss
         with DeferredSignals():
             outcome = loop.update_from_sums(loss)
-            loop.verdicts.expect(outcome, is_call=False)
+            loop.statuses.expect(outcome, is_call=False)
             loop.model.note_untouched()
-            loop.verdicts.settle()
+            loop.statuses.settle()
         return StepResult(loss, None, outcome)
 
     @property
     @_one_at_a_time
     def overflows(self) -> list[Overflow]:
         """What has not been finite, where, and what was done about it: the latest 10,000 events, oldest first."""
-        self._loop.verdicts.read()
-        return list(self._loop.verdicts.triage.log)
+        self._loop.statuses.read()
+        return list(self._loop.statuses.triage.log)
 
     @_one_at_a_time
     def explain(self, *, quiet: bool = False, full: bool = False) -> Explanation:
@@ -115,7 +115,7 @@ class Step:
         result writes a page.
         """
         loop, overflows = self._loop, self.overflows
-        history, dtype = loop.verdicts.history, str(loop.settings.dtype).removeprefix("torch.")
+        history, dtype = loop.statuses.history, str(loop.settings.dtype).removeprefix("torch.")
         title = f"ampc: {type(loop.model.inventory.model).__name__} at {loop.settings.opt_level} in {dtype}"
         facts = Facts(title, overflows=overflows, marks=list(history.marks), calls=history.calls)
         facts.compiled_share, facts.cause = loop.report.compiled_share, loop.latest_cause
@@ -156,7 +156,7 @@ class Step:
         Times are medians of five runs of the call that is due. It changes nothing. With `quiet`, nothing is printed.
         """
         loop = self._loop
-        loop.verdicts.settle()
+        loop.statuses.settle()
         planned = self._planned(batch, "profile needs a batch: call the step first, or pass one")
         program, model = planned.plan.program, loop.model
         around = functools.partial(loop.peers.around, program)
@@ -169,7 +169,7 @@ class Step:
     @_one_at_a_time
     def _measure(self, every_op: bool = False) -> Any:
         """Replays the latest batch in fp32, with today's weights."""
-        self._loop.verdicts.read()
+        self._loop.statuses.read()
         planned = self._planned((), "the step has not been called yet")
         program, session = planned.plan.program, self._loop.model.session
         session.fill_shadows(program)
@@ -188,28 +188,28 @@ class Step:
     @_one_at_a_time
     def state_dict(self) -> dict[str, Any]:
         """The scaler, the random counter, the repairs and any unfinished accumulation. Save it with the model."""
-        verdicts, model = self._loop.verdicts, self._loop.model
-        verdicts.read()
+        statuses, model = self._loop.statuses, self._loop.model
+        statuses.read()
         model.window.backups.drop_overwritten(model.inventory.buffers)
         sums = {name: model.session.sums[name] for name in model.window.trained}
         # The scheduler is left as it is, so that it may be saved before this or after.
-        parts = model.window, sums, verdicts.scheduler_is_due, verdicts.triage.repairs, self._rule
+        parts = model.window, sums, statuses.scheduler_is_due, statuses.triage.repairs, self._rule
         return checkpoint.save(Checkpoint(model.session.controls.read_all(), *parts), self._loop.settings)
 
     @_one_at_a_time
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restores what `state_dict` returned. If it raises an error, nothing has changed."""
         loop = self._loop
-        loop.verdicts.read()
+        loop.statuses.read()
         loop.follow()
         loaded = checkpoint.load(state, self._given_settings, loop.model.inventory, loop.initial_controls)
         loop.settings, self._rule = checkpoint.with_rule(self._given_settings, loaded.rule), loaded.rule
         session = loop.model.session
         session.controls.write_all(loaded.controls)
         session.forget_bindings()
-        session.sums, loop.model.window, loop.verdicts.triage.repairs = loaded.sums, loaded.window, loaded.repairs
-        loop.verdicts.restart(int(loaded.controls[COUNTER]), loaded.scheduler_is_due)
-        loop.verdicts.loaded = {name: x.item() for name, x in sorted(loaded.controls.items())}, loaded.repairs.options()
+        session.sums, loop.model.window, loop.statuses.triage.repairs = loaded.sums, loaded.window, loaded.repairs
+        loop.statuses.restart(int(loaded.controls[COUNTER]), loaded.scheduler_is_due)
+        loop.statuses.loaded = {name: x.item() for name, x in sorted(loaded.controls.items())}, loaded.repairs.options()
         loop.latest = loop.latest_batch = loop.latest_loss = None
 
     @_one_at_a_time
@@ -219,8 +219,8 @@ class Step:
         The step is exported for the shapes of `batch`, or else of the latest call's.
         """
         loop = self._loop
-        loop.verdicts.read()
-        loop.verdicts.advance_scheduler()
+        loop.statuses.read()
+        loop.statuses.advance_scheduler()
         batch = self._given_or_latest(batch, "export needs a batch: call the step first, or pass one after the folder")
         loop.follow()
         loop.model.window.resume(loop.model.inventory.buffers)
@@ -229,7 +229,7 @@ class Step:
     @_one_at_a_time
     def refresh(self) -> None:
         """Makes the next call capture afresh, and compare the ranks' weights."""
-        self._loop.verdicts.read()
+        self._loop.statuses.read()
         self._loop.start_afresh()
 
     @_one_at_a_time
@@ -246,6 +246,6 @@ class Step:
     @_one_at_a_time
     def check(self, *batch: Any) -> CheckReport:
         """Compares the loss, the gradients and the buffers with those of eager fp32. It changes nothing."""
-        self._loop.verdicts.read()
+        self._loop.statuses.read()
         self._loop.follow()
         return compare_with_eager(self._loop, batch)

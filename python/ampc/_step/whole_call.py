@@ -81,7 +81,7 @@ class _WholeCall:
             torch.autograd.backward([leaf for leaf, _ in pairs], [gradient for _, gradient in pairs])
 
     def _take_effects(self, outcome: Outcome, outputs: Sequence[Tensor]) -> list[Tensor]:
-        """Returns the extras' values. Only a call that hands Python more than those waits for its verdict."""
+        """Returns the extras' values. Only a call that hands Python more than those waits for its status."""
         loop, call, count = self._loop, self._call, len(self._call.extra_slots)
         results, written, gradients = self._forward.split(outputs)
         slots = *self._kept, *(self._operands.slots[position] for position in self._forward.written)
@@ -106,7 +106,7 @@ class _WholeCall:
         loss, *outputs = self._launch()
         outcome = Outcome(trainer, loop.model.sites.origins)
         names = functools.partial(self._planned.input_names, call.inventory)
-        loop.verdicts.expect(outcome, Replay(trainer, self._program, names, loop.settings))
+        loop.statuses.expect(outcome, Replay(trainer, self._program, names, loop.settings))
         loop.latest, loop.latest_batch, loop.latest_loss = self._planned, call.batch, loss
         self._window.position += 1
         self._window.trained |= self._bindings.trained
@@ -114,12 +114,12 @@ class _WholeCall:
         loop.peers.share_buffers(self._bindings.written_buffers)
         if self._is_mixed:
             try:
-                loop.verdicts.settle()
+                loop.statuses.settle()
             finally:
                 outcome = loop.update_from_sums(loss)
-                loop.verdicts.expect(outcome, is_call=False)
+                loop.statuses.expect(outcome, is_call=False)
         if not trainer.is_asynchronous:
-            loop.verdicts.settle()
+            loop.statuses.settle()
         return StepResult(loss, extras, outcome)
 
 

@@ -26,7 +26,7 @@ def overrides_state_setup(optimizer: Optimizer) -> bool:
 
 
 def is_within_grad_scaler_step(optimizer: Optimizer) -> bool:
-    """A `GradScaler` hands a fused optimizer its scale and its verdict as attributes, for the length of `step`."""
+    """A `GradScaler` hands a fused optimizer its scale and its status as attributes, for the length of `step`."""
     return hasattr(optimizer, "found_inf")
 
 

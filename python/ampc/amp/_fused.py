@@ -104,6 +104,6 @@ class FusedUpdate:
         gradients = [parameter.grad for parameter in present if parameter.grad is not None]
         session.step(program, inventory, [flag, *gradients])
         outcome = Outcome(session.trainer, {})
-        if bindings.unpublished and outcome.verdict().applied:
+        if bindings.unpublished and outcome.status().applied:
             session.publish_moments(bindings, inventory)
         return outcome

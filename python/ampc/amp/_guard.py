@@ -83,7 +83,7 @@ class Guard:
 
     def _report_fused(self) -> None:
         unreported, self._unreported = self._unreported, None
-        if unreported is not None and unreported[0].verdict().skipped:
+        if unreported is not None and unreported[0].status().skipped:
             self._report(unreported[1])
 
     def _step(self, *args: Any, **options: Any) -> Any:

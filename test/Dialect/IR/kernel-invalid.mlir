@@ -1,6 +1,6 @@
 // RUN: amp-opt %s --split-input-file --verify-diagnostics
 
-// expected-error @below {{expected buffers and then i64 numbers, found 'f32'}}
+// expected-error @below {{expected buffers and then i64 scalars, found 'f32'}}
 amp.kernel @k (%x: f32) {}
 
 // -----

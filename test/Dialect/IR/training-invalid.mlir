@@ -138,7 +138,7 @@ func.func @f(%x: tensor<f32>) {
 // -----
 
 func.func @f(%x: tensor<2xf32>) {
-  // expected-error @below {{expected a verdict of shape [8], found [2]}}
+  // expected-error @below {{expected a status of shape [8], found [2]}}
   amp.publish %x faults [] : tensor<2xf32>
   return
 }

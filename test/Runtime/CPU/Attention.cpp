@@ -231,7 +231,8 @@ void checkRandomCase(Generator &random, ampc_type type, int64_t longest) {
 }
 
 /// The check for overflow looks at gradients, so a bad input must spoil them.
-void checkSpoiled(Generator &random, ampc_type type, int operand, double bad) {
+void checkWindowCondition(Generator &random, ampc_type type, int operand,
+                          double bad) {
   Attention settings;
   settings.queries = settings.keys = 300;
   settings.keyWidth = settings.valueWidth = 8;
@@ -261,7 +262,7 @@ void testAttention() {
       checkRandomCase(random, type, 600);
     for (int operand = 0; operand < 4; ++operand)
       for (double bad : {NAN, INFINITY})
-        checkSpoiled(random, type, operand, bad);
+        checkWindowCondition(random, type, operand, bad);
   }
 }
 

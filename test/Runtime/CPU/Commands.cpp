@@ -1,4 +1,4 @@
-// Launches, copies and verdicts.
+// Launches, copies and statuses.
 
 #include "Harness.h"
 
@@ -139,18 +139,18 @@ void testFloatMode() {
 
 void testCopyAndPublish() {
   Harness harness;
-  Verdict verdict{1, 2, 3, 4, 5, 6};
-  Address from = harness.allocate(sizeof(verdict));
-  Address to = harness.allocate(sizeof(verdict) + 8);
-  Address absent = harness.allocate(sizeof(verdict) + 8);
+  StepStatus status{1, 2, 3, 4, 5, 6};
+  Address from = harness.allocate(sizeof(status));
+  Address to = harness.allocate(sizeof(status) + 8);
+  Address absent = harness.allocate(sizeof(status) + 8);
   to.offset = absent.offset = 8;
   harness.bases[absent.base] = nullptr;
-  harness.backend->upload(harness[from], verdict.data(), sizeof(verdict));
-  harness.prepare({Copy{from, to, sizeof(verdict)},
-                   Copy{from, absent, sizeof(verdict)}, Publish{to}});
+  harness.backend->upload(harness[from], status.data(), sizeof(status));
+  harness.prepare({Copy{from, to, sizeof(status)},
+                   Copy{from, absent, sizeof(status)}, Publish{to}});
   harness.run();
-  std::memset(harness[to], 0, sizeof(verdict));
-  expect(harness.backend->awaitVerdict() == verdict, "the verdict is wrong");
+  std::memset(harness[to], 0, sizeof(status));
+  expect(harness.backend->awaitStatus() == status, "the status is wrong");
 }
 
 void testAllocation() {

@@ -1,4 +1,4 @@
-// Checks launches, copies and the verdict on the simulated driver.
+// Checks launches, copies and the status on the simulated driver.
 
 #include "Rig.h"
 
@@ -19,21 +19,21 @@ static Launch addIdleKernel(Program &program) {
   return {0, 70, 9, 5, {{0, 256}, {1, 32}}};
 }
 
-static void theVerdictComesBeforeLaterWork() {
+static void theStatusComesBeforeLaterWork() {
   Rig rig;
-  Verdict verdict = {1, 2, 3, 4, 5, 6};
-  rig.backend->upload(rig.at({1, 0}), &verdict, sizeof(verdict));
-  rig.commands = {Copy{{1, 0}, {0, 512}, sizeof(verdict)}, Publish{{0, 512}},
+  StepStatus status = {1, 2, 3, 4, 5, 6};
+  rig.backend->upload(rig.at({1, 0}), &status, sizeof(status));
+  rig.commands = {Copy{{1, 0}, {0, 512}, sizeof(status)}, Publish{{0, 512}},
                   addIdleKernel(rig.program)};
   rig.run();
-  EXPECT(rig.backend->awaitVerdict() == verdict);
+  EXPECT(rig.backend->awaitStatus() == status);
   EXPECT(sim::variable("kernelsRun") == 0);
 
   // A replay publishes again.
-  verdict[0] = 7;
-  rig.backend->upload(rig.at({1, 0}), &verdict, sizeof(float));
+  status[0] = 7;
+  rig.backend->upload(rig.at({1, 0}), &status, sizeof(float));
   rig.executable->run(rig.bases, rig.workspace.get());
-  EXPECT(rig.backend->awaitVerdict() == verdict);
+  EXPECT(rig.backend->awaitStatus() == status);
   EXPECT(sim::variable("kernelsRun") == 1);
 }
 
@@ -110,7 +110,7 @@ static void uploadsLetGoOfHostMemory() {
 }
 
 int main() {
-  runOnSimulator({theVerdictComesBeforeLaterWork,
+  runOnSimulator({theStatusComesBeforeLaterWork,
                   aLaunchHasItsGeometryAndParameters,
                   aHugeLaunchKeepsItsSizesAndFitsTheGrid, entriesShareOneModule,
                   aRejectedModuleShowsTheDriversLog, uploadsLetGoOfHostMemory});

@@ -88,15 +88,13 @@ static void anyFailureIsReportedAndTearsNothing() {
       Host host;
       Training training(host);
       SentBatch batch(host, 8, 0);
-      ampc_verdict verdict;
+      ampc_verdict status;
       std::span<const ampc_timing> timings;
       std::function<ampc_error *()> actions[] = {
           [&] { return training.load(program()); },
           [&] { return ampc_trainer_set_stream(training.trainer.get(), {}); },
           [&] { return batch.queue(training.trainer, program()); },
-          [&] {
-            return ampc_trainer_verdict(training.trainer.get(), &verdict);
-          },
+          [&] { return ampc_trainer_verdict(training.trainer.get(), &status); },
           [&] { return batch.queue(training.trainer, program(), &timings); }};
       sim::variable("failIn") = call;
       for (const auto &action : actions)

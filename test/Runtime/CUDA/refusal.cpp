@@ -29,12 +29,12 @@ static bool stepHasEpilogue(const TrainerHandle &trainer,
   size_t count = 0;
   check(ampc_trainer_profile(trainer.get(), program, nullptr, 0, nullptr, 0,
                              &timings, &count));
-  ampc_verdict verdict;
-  check(ampc_trainer_verdict(trainer.get(), &verdict));
+  ampc_verdict status;
+  check(ampc_trainer_verdict(trainer.get(), &status));
   std::array<float, 8> bias{};
   check(ampc_trainer_read(trainer.get(), "b", &bias, sizeof(bias)));
   // Each of 64 outputs is 4, and each element of the bias has a gradient of 16.
-  EXPECT(verdict.applied && verdict.loss == 256 && bias[7] == -3);
+  EXPECT(status.applied && status.loss == 256 && bias[7] == -3);
   return std::any_of(timings, timings + count, [](const ampc_timing &timing) {
     return timing.name == std::string("amp.linear");
   });

@@ -5,7 +5,7 @@
 #include <set>
 #include <thread>
 
-static void aSteadyStepIsOneGraphAndWaitsForOneVerdict() {
+static void aSteadyStepIsOneGraphAndWaitsForOneStatus() {
   Host host;
   Training training(host);
   auto program = compileLinear(8);
@@ -22,17 +22,17 @@ static void aSteadyStepIsOneGraphAndWaitsForOneVerdict() {
       sim::variable(counter) = 0;
     int64_t handles = sim::variable("liveHandles");
 
-    ampc_verdict verdict;
-    check(ampc_trainer_verdict(training.trainer.get(), &verdict));
+    ampc_verdict status;
+    check(ampc_trainer_verdict(training.trainer.get(), &status));
     check(ampc_trainer_write(training.trainer.get(), "opt:lr", &kRate,
                              sizeof(kRate)));
     training.step(program, batch);
-    EXPECT(verdict.applied && sim::variable("liveHandles") == handles);
+    EXPECT(status.applied && sim::variable("liveHandles") == handles);
     for (size_t i = 0; i < counters.size(); ++i)
       EXPECT(sim::variable(counters[i]) == (i < 2));
 
-    // The card still has the update to do when the host gets the verdict.
-    check(ampc_trainer_verdict(training.trainer.get(), &verdict));
+    // The card still has the update to do when the host gets the status.
+    check(ampc_trainer_verdict(training.trainer.get(), &status));
     EXPECT(isClose({static_cast<float *>(training.weights), before.size()},
                    before, 1e-5));
     EXPECT(isClose(host.receive(batch.sentLogits, batch.logits.size()),
@@ -191,7 +191,7 @@ static void aProfileIsAnOrdinaryStep() {
 
 int main() {
   runOnSimulator(
-      {aSteadyStepIsOneGraphAndWaitsForOneVerdict,
+      {aSteadyStepIsOneGraphAndWaitsForOneStatus,
        stepsQueueUpWithTheirOwnInputsAndOutputs, movedMemoryIsCapturedAgain,
        eachKindOfCallInAWindowHasItsGraph, workFollowsTheHostFromStreamToStream,
        aTrainerUsesItsOwnCardWhateverIsCurrent,

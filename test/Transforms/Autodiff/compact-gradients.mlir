@@ -4,7 +4,7 @@
 // CHECK-LABEL: @long_table
 // CHECK: amp.scan sum {{.*}} : tensor<8192xi32>
 // CHECK: %[[SUMS:.*]] = amp.scatter_add {{.*}} : tensor<7x32xf32>, tensor<6x32xi32>, tensor<6x32xf32>
-// CHECK: %[[WHOLE:.*]] = amp.gather %[[SUMS]], {{.*}} {amp.spreads} : {{.*}} -> tensor<8192x32xf32>
+// CHECK: %[[WHOLE:.*]] = amp.gather %[[SUMS]], {{.*}} {amp.sparse_gradient} : {{.*}} -> tensor<8192x32xf32>
 // CHECK: amp.update {{.*}} with %[[WHOLE]]
 // NORM-LABEL: @long_table
 // NORM: %[[SUMS:.*]] = amp.scatter_add {{.*}} : tensor<7x32xf32>

@@ -24,10 +24,10 @@ amp.kernel @transpose columns 2048 (%from: memref<?xf32>, %to: memref<?xf32>) {
 // CHECK-NEXT: [1, 2] {{.*}} {amp.batch = 2 : i64}
 // CHECK-NEXT: [1, 4]
 // PLAN-LABEL: @chains
-// PLAN-NEXT: amp.places = [0]
-// PLAN-NEXT: amp.places = [256]
-// PLAN-NEXT: amp.places = [512]
-// PLAN-NEXT: amp.places = [768]
+// PLAN-NEXT: amp.buffer_assignment = [0]
+// PLAN-NEXT: amp.buffer_assignment = [256]
+// PLAN-NEXT: amp.buffer_assignment = [512]
+// PLAN-NEXT: amp.buffer_assignment = [768]
 func.func @chains(%x: !t) -> (!t, !t) {
   %0 = amp.launch @copy [1, 1] (%x) : (!t) -> !t
   %1 = amp.launch @copy [1, 2] (%0) : (!t) -> !t
@@ -58,7 +58,7 @@ func.func @calls_divide_runs(%x: !t) -> (!t, !m, !t) {
 // CHECK-NEXT: [1, 3]
 // CHECK-NEXT: [1, 2] (%{{.*}}) :
 // PLAN-LABEL: @update_follows_readers
-// PLAN: [1, 2] {{.*}} {amp.places = [@b]}
+// PLAN: [1, 2] {{.*}} {amp.buffer_assignment = [@b]}
 func.func @update_follows_readers(%x: !t) -> (!t, !t) {
   %old = amp.load @b : !t
   %0 = amp.launch @copy [1, 1] (%old) : (!t) -> !t
@@ -70,7 +70,7 @@ func.func @update_follows_readers(%x: !t) -> (!t, !t) {
 
 // A reader in the same batch keeps it out of the state.
 // PLAN-LABEL: @read_meanwhile
-// PLAN: {amp.batch = 2 : i64, amp.places = [0]}
+// PLAN: {amp.batch = 2 : i64, amp.buffer_assignment = [0]}
 func.func @read_meanwhile(%x: !t) -> !t {
   %old = amp.load @b : !t
   %new = amp.launch @copy [1, 1] (%x) : (!t) -> !t

@@ -7,9 +7,9 @@
 // CHECK: amp.kernel @[[ACROSS:rows_[0-9a-f]+]] columns 48
 // CHECK: amp.get %{{.*}}[row * 48 + col]
 // CHECK: amp.kernel @[[ALONG:rows_[0-9a-f]+]] ({{.*}}: i64{{.*}} most_columns = 1024
-// CHECK: amp.launch @[[ALONG]] [48, 37] {{.*}} numbers = array<i64: 37,
+// CHECK: amp.launch @[[ALONG]] [48, 37] {{.*}} scalars = array<i64: 37,
 // CHECK: amp.launch @[[ACROSS]] [37, 48]
-// CHECK: amp.launch @[[ALONG]] [48, 91] {{.*}} numbers = array<i64: 91,
+// CHECK: amp.launch @[[ALONG]] [48, 91] {{.*}} scalars = array<i64: 91,
 // CHECK: amp.launch @[[ACROSS]] [91, 48]
 
 // CUDA: column_multiple = 8 : i64, most_columns = 64

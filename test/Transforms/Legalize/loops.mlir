@@ -6,13 +6,13 @@
 // CHECK: amp.loop 500 carry
 // CHECK-NOT: amp.launch
 // CHECK: amp.matmul
-// CHECK-NEXT: amp.launch {{.*}}amp.places = [{yield = 0
+// CHECK-NEXT: amp.launch {{.*}}amp.buffer_assignment = [{yield = 0
 // CHECK-NEXT: amp.yield
 // CHECK-LABEL: func.func @"amp:backward"
 // CHECK: amp.loop 500 reverse carry
 // CHECK-NOT: amp.launch
 // CHECK: amp.matmul
-// CHECK-NEXT: amp.launch {{.*}}amp.places = [{yield = 0 : i64}, {yield = 1 : i64}]
+// CHECK-NEXT: amp.launch {{.*}}amp.buffer_assignment = [{yield = 0 : i64}, {yield = 1 : i64}]
 // CHECK-NEXT: amp.yield
 
 !x = tensor<500x4x8xf32>

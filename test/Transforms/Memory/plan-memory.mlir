@@ -9,10 +9,10 @@ amp.kernel @copy (%from: memref<?xf32>, %to: memref<?xf32>) {
 
 // The third tensor takes the first one's place. A view keeps its source alive.
 // CHECK: module attributes {amp.arena_bytes = 1536 : i64}
-// CHECK: amp.places = [0]
-// CHECK: amp.places = [512]
-// CHECK: amp.places = [0]
-// CHECK: amp.places = [1024]
+// CHECK: amp.buffer_assignment = [0]
+// CHECK: amp.buffer_assignment = [512]
+// CHECK: amp.buffer_assignment = [0]
+// CHECK: amp.buffer_assignment = [1024]
 func.func @reuse(%x: !t) -> (!t, tensor<10xf32>) {
   %0 = amp.launch @copy [1, 100] (%x) : (!t) -> !t
   %1 = amp.launch @copy [1, 100] (%0) : (!t) -> !t
@@ -37,7 +37,7 @@ amp.kernel @reverse (%from: memref<?xf32>, %to: memref<?xf32>) {
 }
 
 // CHECK-LABEL: @in_place
-// CHECK: amp.places = [@b]
+// CHECK: amp.buffer_assignment = [@b]
 func.func @in_place() {
   %old = amp.load @b : !t
   %new = amp.launch @copy [1, 100] (%old) : (!t) -> !t
@@ -46,7 +46,7 @@ func.func @in_place() {
 }
 
 // CHECK-LABEL: @read_elsewhere
-// CHECK: amp.places = [0]
+// CHECK: amp.buffer_assignment = [0]
 func.func @read_elsewhere() {
   %old = amp.load @b : !t
   %new = amp.launch @reverse [1, 100] (%old) : (!t) -> !t
@@ -55,8 +55,8 @@ func.func @read_elsewhere() {
 }
 
 // CHECK-LABEL: @read_later
-// CHECK: amp.places = [0]
-// CHECK: amp.places = [512]
+// CHECK: amp.buffer_assignment = [0]
+// CHECK: amp.buffer_assignment = [512]
 func.func @read_later(%x: !t) -> !t {
   %old = amp.load @b : !t
   %new = amp.launch @copy [1, 100] (%x) : (!t) -> !t
@@ -66,8 +66,8 @@ func.func @read_later(%x: !t) -> !t {
 }
 
 // CHECK-LABEL: @base_is_taken_over
-// CHECK: amp.places = [0]
-// CHECK: amp.places = [0]
+// CHECK: amp.buffer_assignment = [0]
+// CHECK: amp.buffer_assignment = [0]
 func.func @base_is_taken_over(%x: !t) -> !t {
   %0 = amp.launch @copy [1, 100] (%x) : (!t) -> !t
   %1 = amp.launch @copy [1, 100] (%x) onto %0 : (!t, !t) -> !t

@@ -10,12 +10,12 @@
 // CHECK-LABEL: func.func @train
 // CHECK: amp.finish_sum
 // CHECK: amp.finish_sum
-// CHECK: %[[SECOND:[0-9]+]] = amp.start_sum {{.*}} {amp.places = [[PLACE:\[[0-9]+\]]]}
+// CHECK: %[[SECOND:[0-9]+]] = amp.start_sum {{.*}} {amp.buffer_assignment = [[PLACE:\[[0-9]+\]]]}
 // CHECK: amp.matmul
-// CHECK: amp.matmul {{.*}} {amp.places = [[FIRST:\[[0-9]+\]]]}
+// CHECK: amp.matmul {{.*}} {amp.buffer_assignment = [[FIRST:\[[0-9]+\]]]}
 // CHECK-NEXT: amp.strided
-// CHECK-NEXT: amp.start_sum {{.*}} {amp.places = [[FIRST]]}
-// CHECK: amp.finish_sum %[[SECOND]] {amp.places = [[PLACE]]}
+// CHECK-NEXT: amp.start_sum {{.*}} {amp.buffer_assignment = [[FIRST]]}
+// CHECK: amp.finish_sum %[[SECOND]] {amp.buffer_assignment = [[PLACE]]}
 // CHECK-NOT: amp.store
 // CHECK: amp.publish {{.*}}another rank's batch
 

@@ -26,7 +26,7 @@
 // One batch narrows both weights, and neither is narrowed again.
 // CUDA-LABEL: func.func @train
 // CUDA: amp.launch {{.*}}amp.batch = {{.*}} -> tensor<1024x1024xbf16>
-// CUDA-NEXT: amp.launch {{.*}}) {amp.places = {{.*}} -> tensor<1024x1024xbf16>
+// CUDA-NEXT: amp.launch {{.*}}) {amp.buffer_assignment = {{.*}} -> tensor<1024x1024xbf16>
 // CUDA: amp.matmul
 // CUDA-NOT: : (tensor<1024x1024xf32>) -> tensor<1024x1024xbf16>
 

@@ -134,23 +134,23 @@ def one_overflows(rank, device, accumulate, bad_call):
         lambda model, x, weight: (model(x) * weight).sum(), model, optimizer, process_group=dist.group.WORLD, **options
     )
     torch.manual_seed(rank)
-    verdicts = []
+    statuses = []
     for call in range(3 * accumulate):
         weight = torch.tensor(100.0 if (rank, call) == (1, bad_call) else 0.1, device=device)
         before = copy.deepcopy(model.state_dict())
         result = step(torch.randn(4, 8).to(device), weight)
-        verdicts.append((result.skipped, result.scale))
+        statuses.append((result.skipped, result.scale))
         if result.skipped:
             assert_identical(model.state_dict(), before)
-    return training_state(model, optimizer), verdicts, [(event.cause, event.rank) for event in step.overflows]
+    return training_state(model, optimizer), statuses, [(event.cause, event.rank) for event in step.overflows]
 
 
 @pytest.mark.parametrize(("accumulate", "bad_call"), [(1, 1), (2, 2), (2, 3)])
 def test_an_overflow_on_one_rank_makes_both_skip_and_back_off(on_both, accumulate, bad_call):
     first, second = on_both(one_overflows, accumulate, bad_call)
     assert_identical(first[0], second[0])
-    verdicts = [(call == 2 * accumulate - 1, 1024 if call < 2 * accumulate else 512) for call in range(3 * accumulate)]
-    assert first[1:] == second[1:] == (verdicts, [("gradient overflow", 1)])
+    statuses = [(call == 2 * accumulate - 1, 1024 if call < 2 * accumulate else 512) for call in range(3 * accumulate)]
+    assert first[1:] == second[1:] == (statuses, [("gradient overflow", 1)])
 
 
 def one_has_an_infinite_gradient(rank, device):

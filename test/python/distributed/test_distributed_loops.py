@@ -76,7 +76,7 @@ def one_fails(rank, device, failure, bad_call, delays):
     amp.initialize(model, optimizer, opt_level="O2", loss_scale=ampc.LossScale(init=1024), verbosity=0)
     wrapper = DistributedDataParallel(model)
     torch.manual_seed(rank)
-    verdicts = []
+    statuses = []
     for update in range(3):
         before = model[0].weight.clone()
         optimizer.zero_grad()
@@ -90,8 +90,8 @@ def one_fails(rank, device, failure, bad_call, delays):
                 with amp.scale_loss(loss, optimizer, delay_unscale=delays and call == 0) as scaled:
                     scaled.backward()
         optimizer.step()
-        verdicts.append((torch.equal(model[0].weight, before), amp.state_dict()["loss_scaler0"]["loss_scale"]))
-    return model.state_dict(), verdicts
+        statuses.append((torch.equal(model[0].weight, before), amp.state_dict()["loss_scaler0"]["loss_scale"]))
+    return model.state_dict(), statuses
 
 
 @pytest.mark.parametrize(("bad_call", "delays"), [(0, False), (0, True), (1, False)])

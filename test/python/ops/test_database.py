@@ -62,8 +62,8 @@ def decomposed(monkeypatch):
 @pytest.mark.parametrize("name", sorted(TRUSTED - UNLISTED - OF_A_SIZE.keys()))
 def test_each_trusted_decomposition(name, decomposed):
     suite, entry = find(ENTRIES.get(name, name))
-    verdict, details = database.check(suite, entry, database.Settings(samples=8 if "nll" in name else 2))
-    assert verdict == "whole", details
+    status, details = database.check(suite, entry, database.Settings(samples=8 if "nll" in name else 2))
+    assert status == "whole", details
     assert name in decomposed
 
 
@@ -85,8 +85,8 @@ def test_decompositions_of_a_size(name):
 
 @pytest.mark.parametrize("name", MENDED)
 def test_mended_entries(name, device):
-    verdict, details = database.check(*find(name), database.Settings(samples=2, device=device))
-    assert verdict not in database.FAILURES, details
+    status, details = database.check(*find(name), database.Settings(samples=2, device=device))
+    assert status not in database.FAILURES, details
     # Some samples of `scatter_reduce` have an index of a shape that only PyTorch takes.
     assert len(details) <= name.startswith("scatter_reduce"), details
 
@@ -95,10 +95,10 @@ def test_mended_entries(name, device):
 def test_a_sample(suite):
     names, checked = sorted(database.SUITES[suite][0]), {}
     for name in random.Random(0).sample(names, len(names)):
-        verdict, details = database.check(suite, name, database.Settings(samples=1))
-        assert verdict not in database.FAILURES, (name, details)
-        if verdict != "skipped":
-            checked[name] = verdict
+        status, details = database.check(suite, name, database.Settings(samples=1))
+        assert status not in database.FAILURES, (name, details)
+        if status != "skipped":
+            checked[name] = status
         if len(checked) == SAMPLE_SIZES[suite]:
             break
     assert len(checked) == SAMPLE_SIZES[suite]
@@ -106,8 +106,8 @@ def test_a_sample(suite):
 
 
 def test_logsumexp_of_integers_that_are_far_apart():
-    verdict, details = database.check("integers", "masked.logsumexp", database.Settings(samples=4))
-    assert verdict == "whole", details
+    status, details = database.check("integers", "masked.logsumexp", database.Settings(samples=4))
+    assert status == "whole", details
 
 
 def test_a_norm_of_negative_order_at_a_zero(device):
@@ -117,6 +117,6 @@ def test_a_norm_of_negative_order_at_a_zero(device):
 
 def test_a_wrong_gradient_at_a_kink_is_noticed(monkeypatch):
     monkeypatch.setitem(tracer.RULES, "relu", lambda x: x * (x >= 0))
-    verdict, details = database.check("ops", "nn.functional.relu", database.Settings())
-    assert verdict == "WRONG"
+    status, details = database.check("ops", "nn.functional.relu", database.Settings())
+    assert status == "WRONG"
     assert "its own inputs" not in details[0]

@@ -135,7 +135,7 @@ def test_the_program_does_not_grow_with_the_length():
     def ops_at(length):
         step = sgd_step(lambda model, x: model(x)[0][-1].sum(), nn.LSTM(5, 8, bias=False))
         step(torch.randn(length, 2, 5))
-        return step.ir("amp-plan-memory").count("amp.places")
+        return step.ir("amp-plan-memory").count("amp.buffer_assignment")
 
     assert ops_at(9) == ops_at(900)
 

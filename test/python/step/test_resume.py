@@ -26,7 +26,7 @@ class Run:
             scheduler=self.scheduler,
         )
         if defers:
-            # As on a GPU, where a call returns before its verdict is known.
+            # As on a GPU, where a call returns before its status is known.
             self.step._loop.model.session.trainer.is_asynchronous = True
 
     def train(self, batches):

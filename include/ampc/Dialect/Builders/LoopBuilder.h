@@ -15,13 +15,13 @@ public:
   enum class Keep { Last, History };
 
   Tensor carry(mlir::Value initial, Keep keep);
-  /// This turn's position of a sequence.
+  /// This iteration's position of a sequence.
   Tensor over(mlir::Value sequence);
   Tensor with(mlir::Value invariant);
 
   /// Gives a carried value its next one.
   void update(mlir::Value carried, mlir::Value next);
-  /// Makes a sequence of what each turn gives `value`.
+  /// Makes a sequence of what each iteration gives `value`.
   void collect(mlir::Value value) { collected.push_back(value); }
 
   /// Ends the body, and inserts the loop.

@@ -14,7 +14,7 @@ def Amp_Differentiable : Amp_Interface<"Differentiable"> {
   let methods = [
     InterfaceMethod<
       [{
-        Given the first result's gradient, adds each operand's share to
+        Given the first result's gradient, adds each operand's contribution to
         `adjoints`. An op with more results finds their gradients there, and
         the first may then be null.
       }],

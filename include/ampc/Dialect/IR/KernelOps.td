@@ -14,8 +14,8 @@ def Amp_KernelOp : Amp_Op<"kernel",
     rows, and that of columns too if the kernel does not fix it. A kernel that
     reduces rows or sums columns fixes it, or bounds it by `most_columns`.
 
-    The arguments are buffers, and then any i64 *numbers*, which the launch gives.
-    With `most_columns`, the columns are the first number times
+    The arguments are buffers, and then any i64 *scalars*, which the launch gives.
+    With `most_columns`, the columns are the first scalar times
     `column_multiple`.
 
     Writes come last in the body. In a kernel with no row reduction, a buffer
@@ -40,7 +40,7 @@ def Amp_KernelOp : Amp_Op<"kernel",
   let hasRegionVerifier = 1;
   let extraClassDeclaration = [{
     ::mlir::Block::BlockArgListType getBuffers();
-    ::mlir::Block::BlockArgListType getNumbers();
+    ::mlir::Block::BlockArgListType getScalars();
   }];
 }
 
@@ -130,7 +130,7 @@ def Amp_LaunchOp : Amp_Op<"launch",
   let summary = "Internal: runs a kernel";
   let description = [{
     The kernel's buffers are the inputs and then the results. The first result
-    starts as a copy of `base`, if there is one. `numbers` are the kernel's other
+    starts as a copy of `base`, if there is one. `scalars` are the kernel's other
     arguments.
 
     ```mlir
@@ -142,7 +142,7 @@ def Amp_LaunchOp : Amp_Op<"launch",
                        I64Attr:$columns,
                        DefaultValuedOptionalAttr<I64Attr, "1">:$block_rows,
                        Variadic<Amp_Tensor>:$inputs, Optional<Amp_Tensor>:$base,
-                       DefaultValuedOptionalAttr<DenseI64ArrayAttr, "{}">:$numbers);
+                       DefaultValuedOptionalAttr<DenseI64ArrayAttr, "{}">:$scalars);
   let results = (outs Variadic<Amp_Tensor>:$outputs);
   let assemblyFormat = [{
     $kernel ` ` `[` $rows `,` $columns `]` ` ` `(` $inputs `)` (`onto` $base^)?

@@ -18,7 +18,8 @@ inline constexpr llvm::StringLiteral kVaryingNumbers = "amp.varying_numbers";
 inline constexpr llvm::StringLiteral kArenaBytes = "amp.arena_bytes";
 /// Op attribute, from --amp-plan-memory: for each result, an offset in the
 /// arena or the state that it overwrites.
-inline constexpr llvm::StringLiteral kPlaces = "amp.places";
+inline constexpr llvm::StringLiteral kBufferAssignment =
+    "amp.buffer_assignment";
 /// Attributes of a matrix op, from --amp-choose-precision: the name that
 /// repairs know it by, its `Width`, and why it has that.
 inline constexpr llvm::StringLiteral kOpName = "amp.op";
@@ -30,7 +31,7 @@ inline constexpr llvm::StringLiteral kReason = "amp.reason";
 inline constexpr llvm::StringLiteral kSeedBoost = "amp.seed_boost";
 /// Attribute of a gather, from --amp-compact-gradients: it picks each element
 /// that is not zero exactly once.
-inline constexpr llvm::StringLiteral kSpreads = "amp.spreads";
+inline constexpr llvm::StringLiteral kSparseGradient = "amp.sparse_gradient";
 /// Attribute of a sum, from --amp-differentiate: it is stored at once, so that
 /// its terms need not be.
 inline constexpr llvm::StringLiteral kRunningSum = "amp.running_sum";
@@ -69,7 +70,7 @@ inline constexpr llvm::StringLiteral kGrowthTracker = "amp:growth_tracker";
 inline constexpr llvm::StringLiteral kSeed = "amp:seed";
 inline constexpr llvm::StringLiteral kCounter = "amp:counter";
 inline constexpr llvm::StringLiteral kWindow = "amp:window";
-inline constexpr llvm::StringLiteral kSpoiled = "amp:spoiled";
+inline constexpr llvm::StringLiteral kWindowCondition = "amp:spoiled";
 
 /// What follows a parameter's name in that of its 16-bit copy.
 inline constexpr llvm::StringLiteral kNarrowCopySuffix = ":half";

@@ -61,7 +61,7 @@ def Amp_LoopOp : Amp_Op<"loop",
     The result for a carried value is its last value, or with one more dimension
     its history. That has `count + 1` positions, in the sequences' order, so the
     initial value is the first of them, or with `reverse` the last. A position
-    takes a multiple of 16 bytes, so that every turn finds its operands aligned.
+    takes a multiple of 16 bytes, so that every iteration finds its operands aligned.
 
     ```mlir
     %sums = amp.loop 50 carry (%zeros) over (%x) with ()
@@ -86,7 +86,7 @@ def Amp_LoopOp : Amp_Op<"loop",
   let extraClassDeclaration = [{
     /// The bytes that divide the size of a position.
     static constexpr int64_t kAlignment = 16;
-    /// Whether a result is only the last of a carried value, so that each turn
+    /// Whether a result is only the last of a carried value, so that each iteration
     /// overwrites it.
     bool isOverwritten(unsigned result) {
       return result < getInitial().size() &&
@@ -97,7 +97,7 @@ def Amp_LoopOp : Amp_Op<"loop",
 }
 
 def Amp_YieldOp : Amp_Op<"yield", [Pure, Terminator, HasParent<"LoopOp">]> {
-  let summary = "Internal: ends a turn of `amp.loop`";
+  let summary = "Internal: ends an iteration of `amp.loop`";
   let arguments = (ins Variadic<Amp_Tensor>:$values);
   let assemblyFormat = "attr-dict ($values^ `:` type($values))?";
   let extraClassDeclaration = [{

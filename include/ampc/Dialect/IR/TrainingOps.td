@@ -174,14 +174,14 @@ def Amp_UpdateOp : Amp_Op<"update", [UsesSymbols]> {
 }
 
 def Amp_PublishOp : Amp_Op<"publish"> {
-  let summary = "Internal: shows the step's verdict to the host";
+  let summary = "Internal: shows the step's status to the host";
   let description = [{
     The elements are the loss, the scale, the gradient norm, whether the update
     was applied, whether it was skipped, the fault, the `ampc_symptom`, and the
     scaler's count of clean updates. Fault `n` is the `n`-th of `faults`, counted
     from one.
   }];
-  let arguments = (ins Amp_WideTensor:$verdict, StrArrayAttr:$faults);
-  let assemblyFormat = "$verdict `faults` $faults attr-dict `:` type($verdict)";
+  let arguments = (ins Amp_WideTensor:$status, StrArrayAttr:$faults);
+  let assemblyFormat = "$status `faults` $faults attr-dict `:` type($status)";
   let hasVerifier = 1;
 }

@@ -11,20 +11,22 @@ class Adjoints {
 public:
   explicit Adjoints(TensorBuilder &builder) : builder(builder) {}
 
-  /// Adds a share, of any float type, to the gradient of `value`. A rule need
-  /// not ask whether it is wanted: what nothing reads is erased.
-  void add(mlir::Value value, mlir::Value share) {
-    shares[value].push_back(share);
+  /// Adds a contribution, of any float type, to the gradient of `value`. A rule
+  /// need not ask whether it is wanted: what nothing reads is erased.
+  void add(mlir::Value value, mlir::Value contribution) {
+    contributions[value].push_back(contribution);
   }
 
-  /// As `add`, for a large value that many layers may share. The share is at
-  /// once made as small as it can be and added to the earlier ones.
-  void addEagerly(mlir::Value value, mlir::Value share);
+  /// As `add`, for a large value that many layers may share. The contribution
+  /// is at once made as small as it can be and added to the earlier ones.
+  void addEagerly(mlir::Value value, mlir::Value contribution);
 
-  bool contains(mlir::Value value) const { return shares.contains(value); }
+  bool contains(mlir::Value value) const {
+    return contributions.contains(value);
+  }
 
-  /// The sum of the shares, taken in f32 and given as `gradientType(value)`.
-  /// Null if there are none.
+  /// The sum of the contributions, taken in f32 and given as
+  /// `gradientType(value)`. Null if there are none.
   Tensor total(mlir::Value value);
 
   /// Whether the value is a state or an argument marked as a weight, or plain
@@ -37,9 +39,9 @@ public:
   TensorBuilder &builder;
 
 private:
-  void addToRunningSum(mlir::Value value, mlir::Value share);
+  void addToRunningSum(mlir::Value value, mlir::Value contribution);
 
-  llvm::DenseMap<mlir::Value, llvm::SmallVector<mlir::Value, 1>> shares;
+  llvm::DenseMap<mlir::Value, llvm::SmallVector<mlir::Value, 1>> contributions;
 };
 
 } // namespace ampc

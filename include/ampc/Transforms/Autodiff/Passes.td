@@ -29,7 +29,7 @@ def CompactGradients : Amp_Pass<"amp-compact-gradients"> {
     as many rows as there are tokens. The named rows are numbered from one, and
     their gradients summed in the same order as before. The whole gradient is
     then a lookup, in which all other rows read a row of zeros. Fusion never
-    stores it, and `amp.spreads` lets the norm read the short tensor.
+    stores it, and `amp.sparse_gradient` lets the norm read the short tensor.
 
     ```mlir
     %g = amp.scatter_add %zeros, %tokens, %rows dim 0 : tensor<30000x64xf32>, ...
@@ -37,7 +37,7 @@ def CompactGradients : Amp_Pass<"amp-compact-gradients"> {
     becomes
     ```mlir
     %sums = amp.scatter_add %zeros, %places, %rows dim 0 : tensor<129x64xf32>, ...
-    %g = amp.gather %sums, %numbers dim 0 {amp.spreads}
+    %g = amp.gather %sums, %numbers dim 0 {amp.sparse_gradient}
     ```
   }];
 }
@@ -54,7 +54,7 @@ def ExposeGradients : Amp_Pass<"amp-expose-gradients"> {
     ```
     becomes
     ```mlir
-    amp.publish %verdict
+    amp.publish %status
     return %loss, %g
     ```
   }];

@@ -7,7 +7,7 @@ def Fuse : Amp_Pass<"amp-fuse"> {
     recomputing it would cost more. Stored values then share a kernel when one
     feeds another in place, or when they read the same data. Afterwards the
     functions hold only loads, launches, library calls and their strided
-    operands, the verdict and stores. Equal kernels are one `amp.kernel`. On the
+    operands, the status and stores. Equal kernels are one `amp.kernel`. On the
     CPU, a matmul's right operand that only narrows a state is read from that
     state, with no kernel.
 

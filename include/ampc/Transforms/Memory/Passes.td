@@ -56,7 +56,7 @@ def ShortenLives : Amp_Pass<"amp-shorten-lives"> {
 def PlanMemory : Amp_Pass<"amp-plan-memory"> {
   let summary = "Gives every computed tensor a place";
   let description = [{
-    Afterwards each op that computes has `amp.places`, and the module has
+    Afterwards each op that computes has `amp.buffer_assignment`, and the module has
     `amp.arena_bytes`. A place is an offset in the arena, shared by tensors whose
     lives do not overlap. A stored result goes straight into its state when
     nothing still needs the old value. `@forward` and its backward pass compute
@@ -68,7 +68,7 @@ def PlanMemory : Amp_Pass<"amp-plan-memory"> {
     ```
     becomes
     ```mlir
-    %y, %new = amp.launch @update ... {amp.places = [256, @w]}
+    %y, %new = amp.launch @update ... {amp.buffer_assignment = [256, @w]}
     amp.store @w, %new
     ```
   }];

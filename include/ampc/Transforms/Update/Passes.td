@@ -5,7 +5,7 @@ def InsertLossScaling : Amp_Pass<"amp-insert-loss-scaling"> {
   let description = [{
     Follows `amp.loss_scale`. Afterwards no `amp.seed` remains, and `amp.update`
     still takes unscaled gradients. Those of arguments are returned unscaled too.
-    A dynamic scale is a state, which follows the update's verdict.
+    A dynamic scale is a state, which follows the update's status.
 
     ```mlir
     %seed = amp.seed
@@ -26,7 +26,7 @@ def ExpandOptimizer : Amp_Pass<"amp-expand-optimizer"> {
   let description = [{
     The gradient norm doubles as the finite check, so both take one read of the
     gradients, after accumulation. Afterwards each store of a weight, a moment
-    or a buffer chooses between the new and the old value by the verdict, which
+    or a buffer chooses between the new and the old value by the status, which
     is published first. An update is skipped if a gradient is not finite, if a
     check or an assertion fails, or if it would spoil a buffer: make a finite
     element infinite, or a number NaN. The loss only decides what is blamed for
@@ -40,7 +40,7 @@ def ExpandOptimizer : Amp_Pass<"amp-expand-optimizer"> {
     With accumulation, all but a window's last micro-batch run
     `@"amp:accumulate"`. That stores each buffer in a staged copy, or without
     `stage-buffers` in the buffer itself, if the call has no cause to skip. With
-    several ranks, an update takes their mean gradient, and every verdict counts
+    several ranks, an update takes their mean gradient, and every status counts
     the troubles of all.
 
     ```mlir
@@ -48,7 +48,7 @@ def ExpandOptimizer : Amp_Pass<"amp-expand-optimizer"> {
     ```
     becomes
     ```mlir
-    amp.publish %verdict
+    amp.publish %status
     %kept = arith.select %applied, %new, %w
     amp.store @w, %kept
     %narrow = arith.truncf %kept
@@ -67,7 +67,7 @@ def ExpandOptimizer : Amp_Pass<"amp-expand-optimizer"> {
 }
 
 def ReportFaults : Amp_Pass<"amp-report-faults"> {
-  let summary = "Turns the assertions and checks of `@forward` into a verdict";
+  let summary = "Turns the assertions and checks of `@forward` into a status";
   let description = [{
     Afterwards the function has no `amp.assert` or `amp.check`. It publishes its
     first broken assertion, and whether a check failed, as early as it can. After
@@ -78,7 +78,7 @@ def ReportFaults : Amp_Pass<"amp-report-faults"> {
     ```
     becomes
     ```mlir
-    amp.publish %verdict faults ["an index is outside [0, 97)"]
+    amp.publish %status faults ["an index is outside [0, 97)"]
     ```
   }];
 }

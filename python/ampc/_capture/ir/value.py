@@ -129,7 +129,7 @@ class Value:
         exchange = {self.axis(first): self.axis(second), self.axis(second): self.axis(first)}
         return self.permute([exchange.get(dim, dim) for dim in range(self.rank)])
 
-    def narrow(self, dim: int, start: int, size: int) -> Value:
+    def slice(self, dim: int, start: int, size: int) -> Value:
         if surely(size == self.shape[dim]):
             return self
         return self._view("slice", f" dim {dim} from {text.integer(start)}", self.resized(dim, size))
@@ -314,7 +314,7 @@ def depending_on(value: Value, others: Iterable[Value]) -> Value:
     for other in others:
         if value.dtype.is_floating_point and other.sources & ~value.sources:
             if not surely_equal(other.shape, value.shape):
-                other = other.reshape([other.count]).narrow(0, 0, 1).reshape(())
+                other = other.reshape([other.count]).slice(0, 0, 1).reshape(())
             # The condition never holds, but the compiler does not fold it.
             value = select(other < -math.inf, other, value)
     return value

@@ -15,7 +15,7 @@ from ampc._errors import UnsupportedError
 
 def crop(x: Value, shape: Sequence[int], but: int | None = None) -> Value:
     for dim, size in enumerate(shape):
-        x = x if dim == but else x.narrow(dim, 0, size)
+        x = x if dim == but else x.slice(dim, 0, size)
     return x
 
 
@@ -40,7 +40,7 @@ def take(x: Value, dim: int, indices: Value) -> Value:
     dim = x.axis(dim)
     start = None if indices.known is None else range_start(indices.known)
     if start is not None and 0 <= start <= x.shape[dim] - indices.count:
-        return x.narrow(dim, start, indices.count)
+        return x.slice(dim, start, indices.count)
     return gather(x, dim, spread(indices, x, dim))
 
 

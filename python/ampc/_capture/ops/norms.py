@@ -99,9 +99,9 @@ def _sync_norm(
     table = select(compare("eq", iota(x.graph, (ranks, row.count), 0), rank), row, 0.0).apply("amp.sum_ranks")
 
     counts, centers, variances = (
-        table.narrow(1, 0, 1).detach(),
-        table.narrow(1, 1, width),
-        table.narrow(1, 1 + width, width),
+        table.slice(1, 0, 1).detach(),
+        table.slice(1, 1, width),
+        table.slice(1, 1 + width, width),
     )
     total = counts.reduce("sum", [0])
     compare("gt", total, 1.0).require("a SyncBatchNorm needs more than one value for each channel")

@@ -32,7 +32,7 @@ def _top(x: Value, count: int, dim: int = -1, largest: bool = True, is_sorted: b
 @rule("kthvalue")
 def _at_rank(x: Value, rank: int, dim: int = -1, keepdim: bool = False) -> tuple[Value, Value]:
     values, positions = first_in_order(x, dim, rank, descending=False)
-    return values.narrow(x.axis(dim), rank - 1, 1), positions.narrow(x.axis(dim), rank - 1, 1)
+    return values.slice(x.axis(dim), rank - 1, 1), positions.slice(x.axis(dim), rank - 1, 1)
 
 
 @rule("median")
@@ -67,7 +67,7 @@ def _running_extreme(kind: str, x: Value, dim: int) -> tuple[Value, Value]:
 def _product(x: Value, dim: int | None = None, keepdim: bool = False, dtype: torch.dtype | None = None) -> Value:
     rows = x.reshape([x.count]) if dim is None or not x.rank else x
     axis = rows.axis(dim or 0)
-    return scan("product", rows, axis, dtype).narrow(axis, rows.shape[axis] - 1, 1)
+    return scan("product", rows, axis, dtype).slice(axis, rows.shape[axis] - 1, 1)
 
 
 @rule("searchsorted")

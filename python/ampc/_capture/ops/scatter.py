@@ -38,8 +38,8 @@ def _add_within(x: Value, dim: int, indices: Value, updates: Value) -> Value:
         body = f"amp.scatter_add {x}, {indices}, {updates} dim {dim} : {x.type}, {indices.type}, {updates.type}"
         return emit(body, [x, indices, updates], x.shape, x.dtype)
     reach = indices.shape[short]
-    reached = _add_within(x.narrow(short, 0, reach), dim, indices, updates)
-    return concat([reached, x.narrow(short, reach, x.shape[short] - reach)], short)
+    reached = _add_within(x.slice(short, 0, reach), dim, indices, updates)
+    return concat([reached, x.slice(short, reach, x.shape[short] - reach)], short)
 
 
 @rule("scatter_add")
@@ -65,7 +65,7 @@ def _is_last(indices: Value, dim: int) -> Value:
         return end.broadcast(indices.shape)
     # The sort is stable, so the last of a run is the last in the index too.
     runs, order = first_in_order(indices, dim)
-    ends_run = concat([runs.narrow(dim, 0, size - 1).ne(runs.narrow(dim, 1, size - 1)), end], dim)
+    ends_run = concat([runs.slice(dim, 0, size - 1).ne(runs.slice(dim, 1, size - 1)), end], dim)
     return _scatter_add(_zeros(indices), dim, order, ends_run) > 0
 
 

@@ -14,7 +14,7 @@ def pad(x: Value, dim: int, before: int, after: int, fill: float = 0) -> Value:
     kept = x.shape[dim] + min(before, 0) + min(after, 0)
     if kept <= 0:
         return splat(x.graph, fill, x.resized(dim, x.shape[dim] + before + after), x.dtype)
-    x = x.narrow(dim, max(-before, 0), kept)
+    x = x.slice(dim, max(-before, 0), kept)
     head, tail = ([splat(x.graph, fill, x.resized(dim, size), x.dtype)] if size > 0 else [] for size in (before, after))
     return concat([*head, x, *tail], dim)
 
@@ -60,11 +60,11 @@ def read_slice(x: Value, dim: int = 0, start: int | None = None, end: int | None
     dim = x.axis(dim)
     chosen = _choose(x.shape[dim], start, end, step)
     if step == 1:
-        return x.narrow(dim, chosen.start, chosen.length)
+        return x.slice(dim, chosen.start, chosen.length)
     # Starting at a multiple of the step often saves the padding.
     phase = chosen.start % step
     strides = _in_strides(x, dim, chosen._replace(start=chosen.start - phase))
-    return strides.narrow(dim + 1, phase, 1).reshape(x.resized(dim, chosen.length))
+    return strides.slice(dim + 1, phase, 1).reshape(x.resized(dim, chosen.length))
 
 
 @rule("slice_scatter")
@@ -79,12 +79,12 @@ def write_slice(
     new = new.to(x.dtype)
     if step > 1:
         strides = _in_strides(x, dim, chosen)
-        merged = concat([new.reshape(strides.resized(dim + 1, 1)), strides.narrow(dim + 1, 1, step - 1)], dim + 1)
+        merged = concat([new.reshape(strides.resized(dim + 1, 1)), strides.slice(dim + 1, 1, step - 1)], dim + 1)
         span = chosen.length * step
-        new = merged.reshape(x.resized(dim, span)).narrow(dim, 0, min(span, size - chosen.start))
+        new = merged.reshape(x.resized(dim, span)).slice(dim, 0, min(span, size - chosen.start))
     stop = chosen.start + new.shape[dim]
-    head = [x.narrow(dim, 0, chosen.start)] if chosen.start else []
-    tail = [x.narrow(dim, stop, size - stop)] if stop < size else []
+    head = [x.slice(dim, 0, chosen.start)] if chosen.start else []
+    tail = [x.slice(dim, stop, size - stop)] if stop < size else []
     return concat([*head, new, *tail], dim)
 
 

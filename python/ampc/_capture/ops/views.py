@@ -23,7 +23,7 @@ def _unpermute(x: Value, new: Value, order: Sequence[int]) -> Value:
 
 
 def _read_position(x: Value, shape: Shape, dim: int, index: int) -> Value:
-    return x.narrow(x.axis(dim), index + x.shape[dim] if index < 0 else index, 1).reshape(shape)
+    return x.slice(x.axis(dim), index + x.shape[dim] if index < 0 else index, 1).reshape(shape)
 
 
 def _unexpand(x: Value, new: Value, *_: object, **__: object) -> Value:

@@ -96,11 +96,11 @@ def _replicate(x: Value, amounts: Sequence[int]) -> Value:
         dim = x.rank - 1 - index
         size = x.shape[dim]
         head, tail = (
-            [x.narrow(dim, edge, 1).broadcast(x.resized(dim, amount))] if amount > 0 else []
+            [x.slice(dim, edge, 1).broadcast(x.resized(dim, amount))] if amount > 0 else []
             for edge, amount in ((0, before), (size - 1, after))
         )
         x = concat([*head, x, *tail], dim)
-        x = x.narrow(dim, max(-before, 0), size + before + after)
+        x = x.slice(dim, max(-before, 0), size + before + after)
     return x
 
 

@@ -55,7 +55,7 @@ struct Run {
     ampc_tensor outputs[] = {{}, tensor(xGradient), tensor(idleGradient)};
     check(
         ampc_trainer_step(trainer.get(), program.get(), inputs, 4, outputs, 3));
-    check(ampc_trainer_verdict(trainer.get(), &verdict));
+    check(ampc_trainer_verdict(trainer.get(), &status));
     ampc_symptom symptom = AMPC_HEALTHY;
     check(ampc_trainer_symptom(trainer.get(), &symptom));
     return symptom;
@@ -84,47 +84,47 @@ struct Run {
   TrainerHandle trainer = createTrainer();
   Pair x{}, next{}, xGradient{}, idleGradient{};
   float offset = 0;
-  ampc_verdict verdict{};
+  ampc_verdict status{};
 };
 } // namespace
 
 static void lossAloneSkipsNothing() {
   Run run;
-  EXPECT(run.step({.offset = NAN}) == AMPC_HEALTHY && run.verdict.applied);
-  EXPECT(std::isnan(run.verdict.loss) && run.read("w") == Pair{2, 2});
+  EXPECT(run.step({.offset = NAN}) == AMPC_HEALTHY && run.status.applied);
+  EXPECT(std::isnan(run.status.loss) && run.read("w") == Pair{2, 2});
   EXPECT(run.step({.x = NAN}) == AMPC_FORWARD_NOT_FINITE);
-  EXPECT(run.verdict.skipped && run.scale() == 16);
+  EXPECT(run.status.skipped && run.scale() == 16);
 
   Run window(kWindowOfTwo);
   EXPECT(window.step({.offset = NAN}) == AMPC_HEALTHY);
   EXPECT(window.step({.offset = INFINITY}) == AMPC_HEALTHY);
-  EXPECT(window.verdict.applied && window.read("w") == Pair{2, 2});
+  EXPECT(window.status.applied && window.read("w") == Pair{2, 2});
   EXPECT(window.step({.x = NAN}) == AMPC_FORWARD_NOT_FINITE);
   EXPECT(window.step({.offset = NAN}) == AMPC_HEALTHY);
-  EXPECT(window.verdict.skipped && window.scale() == 16);
+  EXPECT(window.status.skipped && window.scale() == 16);
   // The overflow is the scale's fault, whatever loss ends the window.
   EXPECT(window.step({.x = kHuge}) == AMPC_GRADIENT_NOT_FINITE);
   EXPECT(window.step({.offset = NAN}) == AMPC_HEALTHY);
-  EXPECT(window.verdict.skipped && window.scale() == 8);
+  EXPECT(window.status.skipped && window.scale() == 8);
 }
 
 static void bufferStaysFinite() {
   Run run;
   EXPECT(run.step({.next = NAN}) == AMPC_FORWARD_NOT_FINITE);
-  EXPECT(run.verdict.skipped && run.scale() == 16 && run.read("b") == Pair{});
+  EXPECT(run.status.skipped && run.scale() == 16 && run.read("b") == Pair{});
   const ampc_finding &found = run.diagnose();
   EXPECT(found.cause == AMPC_NOT_FINITE_IN_FP32 &&
          found.name == std::string("next"));
   EXPECT(run.step({.next = INFINITY}) == AMPC_FORWARD_NOT_FINITE);
   run.write("b", {INFINITY, 0});
-  EXPECT(run.step({.next = INFINITY}) == AMPC_HEALTHY && run.verdict.applied);
+  EXPECT(run.step({.next = INFINITY}) == AMPC_HEALTHY && run.status.applied);
   EXPECT(run.step({.next = NAN}) == AMPC_FORWARD_NOT_FINITE);
   run.write("b", {NAN, 0});
-  EXPECT(run.step({.next = NAN}) == AMPC_HEALTHY && run.verdict.applied);
+  EXPECT(run.step({.next = NAN}) == AMPC_HEALTHY && run.status.applied);
 
   Run window(kWindowOfTwo);
   EXPECT(window.step({.next = NAN}) == AMPC_FORWARD_NOT_FINITE);
-  EXPECT(window.step({}) == AMPC_HEALTHY && window.verdict.skipped);
+  EXPECT(window.step({}) == AMPC_HEALTHY && window.status.skipped);
 }
 
 static void unstagedBuffersChangeAtOnce() {
@@ -134,15 +134,15 @@ static void unstagedBuffersChangeAtOnce() {
   run.step({.next = 5});
   EXPECT(run.read("b") == Pair{5, 0});
   run.step({.x = NAN, .next = 6});
-  EXPECT(run.verdict.skipped && run.read("b") == Pair{5, 0});
+  EXPECT(run.status.skipped && run.read("b") == Pair{5, 0});
   run.step({.next = 7});
   run.step({.next = 8});
-  EXPECT(run.verdict.applied && run.read("b") == Pair{8, 0});
+  EXPECT(run.status.applied && run.read("b") == Pair{8, 0});
 
   for (Call bad : {Call{.x = NAN, .next = 1}, Call{.x = kHuge, .next = 1},
                    Call{.next = INFINITY}}) {
     EXPECT(run.step(bad) != AMPC_HEALTHY && run.read("b") == Pair{8, 0});
-    EXPECT(run.step({}) == AMPC_HEALTHY && run.verdict.skipped);
+    EXPECT(run.step({}) == AMPC_HEALTHY && run.status.skipped);
   }
   run.step({.offset = NAN, .next = 9});
   EXPECT(run.read("b") == Pair{9, 0});
@@ -154,7 +154,7 @@ static void argumentsGetTheirOwnGradients() {
     EXPECT(run.step({.x = 0}) == AMPC_HEALTHY);
     EXPECT(run.xGradient == Pair{3, 3} && run.idleGradient == Pair{});
   }
-  EXPECT(run.verdict.applied && run.verdict.grad_norm == 1);
+  EXPECT(run.status.applied && run.status.grad_norm == 1);
 
   // Only the argument's gradient overflows, and only in the first call.
   run.write("w", {kHuge, 0});
@@ -162,12 +162,12 @@ static void argumentsGetTheirOwnGradients() {
   EXPECT(run.diagnose().in_gradient);
   run.write("w", {3, 3});
   EXPECT(run.step({}) == AMPC_HEALTHY);
-  EXPECT(run.verdict.skipped && run.scale() == 8);
+  EXPECT(run.status.skipped && run.scale() == 8);
 
   Run single;
   single.write("w", {kHuge, 0});
   EXPECT(single.step({}) == AMPC_GRADIENT_NOT_FINITE);
-  EXPECT(single.verdict.skipped && single.scale() == 8);
+  EXPECT(single.status.skipped && single.scale() == 8);
 }
 
 int main() {
