@@ -1,11 +1,12 @@
 #include "ampc/Analysis/LaunchBatches.h"
+#include "ampc/Dialect/IR/Names.h"
 
 using namespace mlir;
 using namespace ampc;
 
 SmallVector<LaunchOp> ampc::batchAt(Operation *op) {
   SmallVector<LaunchOp> batch;
-  auto size = op->getAttrOfType<IntegerAttr>(kBatchSize);
+  auto size = op->getAttrOfType<IntegerAttr>(names::kBatchSize);
   for (; size && size.getValue().sgt(int64_t(batch.size())) &&
          isa_and_present<LaunchOp>(op);
        op = op->getNextNode())

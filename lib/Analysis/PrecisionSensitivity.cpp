@@ -117,6 +117,12 @@ public:
                  ArrayRef<const SensitivityLattice *> results) override {
     if (results.empty())
       return success();
+    if (isa<CustomGradientOp>(op)) {
+      for (auto [value, result] :
+           llvm::zip(operands.take_back(results.size()), results))
+        propagateIfChanged(value, value->meet(result->getValue()));
+      return success();
+    }
     for (auto [operand, lattice] : llvm::zip(op->getOpOperands(), operands)) {
       if (!isa<FloatType>(getElementTypeOrSelf(operand.get())))
         continue;

@@ -42,6 +42,12 @@ struct RangeAnalysis : dataflow::SparseForwardDataFlowAnalysis<RangeLattice> {
         return success();
       ranges.push_back(*range);
     }
+    if (isa<CustomGradientOp>(op)) {
+      for (auto [result, range] :
+           llvm::zip(results, ArrayRef(ranges).take_back(results.size())))
+        propagateIfChanged(result, result->join(Known{range}));
+      return success();
+    }
     if (auto rule = dyn_cast<Bounded>(op)) {
       RangeLattice *first = results.consume_front();
       propagateIfChanged(first, first->join(Known{rule.inferRange(ranges)}));

@@ -30,17 +30,16 @@ void registerCodegenDialects(DialectRegistry &registry) {
 
 void registerCodegenPasses() { registerKernelLoweringPasses(); }
 
-void addKernelLowering(OpPassManager &passes, StringRef target) {
-  bool isCPU = target == "cpu";
-  passes.addPass(isCPU ? createLowerToVector()
-                       : createLowerToGPU({target.str()}));
+void addKernelLowering(OpPassManager &passes, Target target) {
+  bool isCPU = !target.isGPU();
+  passes.addPass(isCPU ? createLowerToVector() : createLowerToGPU({target}));
   passes.addPass(createLowerMath());
   passes.addPass(isCPU ? createLowerToLLVM() : createLowerToNVVM());
 }
 
 FailureOr<std::string> printPTX(ModuleOp module) {
-  auto target = module->getAttrOfType<StringAttr>(codegen::kTarget);
-  if (!target || (target != "sm_80" && target != "sm_90"))
+  Target target = codegen::targetOf(module);
+  if (!target.isGPU())
     return emitError(module.getLoc(),
                      "expected the output of amp-opt --amp-pipeline with "
                      "target=sm_80 or target=sm_90");

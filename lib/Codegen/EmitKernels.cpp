@@ -17,14 +17,13 @@ namespace ampc {
 using namespace codegen;
 
 /// All that the code of each entry depends on. A kernel's name is a hash of it.
-static SmallVector<std::string> describeEntries(ModuleOp module,
-                                                ArrayRef<Attribute> entries,
-                                                StringRef target) {
+static SmallVector<std::string>
+describeEntries(ModuleOp module, ArrayRef<Attribute> entries, Target target) {
   DenseMap<Attribute, LaunchSizes> sizes;
-  if (target != "cpu")
+  if (target.isGPU())
     sizes = launchSizesOf(module);
   return llvm::map_to_vector(entries, [&](Attribute entry) {
-    std::string key = target == "cpu" ? describeHost() : target.str();
+    std::string key = target.isGPU() ? target.name() : describeHost();
     auto batch = dyn_cast<ArrayAttr>(entry);
     llvm::raw_string_ostream stream(key);
     stream << (batch ? " batch" : "");
@@ -43,7 +42,7 @@ static SmallVector<std::string> describeEntries(ModuleOp module,
 static FailureOr<SmallVector<MachineCode>> build(ModuleOp module,
                                                  ArrayRef<Attribute> entries,
                                                  ArrayRef<std::string> keys,
-                                                 StringRef target) {
+                                                 Target target) {
   module->setAttr(kMissing, ArrayAttr::get(module.getContext(), entries));
   auto passes = PassManager::on<ModuleOp>(module.getContext());
   // It would go over the whole graph again after each pass.
@@ -63,11 +62,11 @@ static FailureOr<SmallVector<MachineCode>> build(ModuleOp module,
         alone->push_back(global->clone());
     function->moveBefore(alone->getBody(), alone->getBody()->end());
     // One process links the kernels of all programs together.
-    if (target == "cpu")
+    if (!target.isGPU())
       SymbolTable::setSymbolName(function, "amp_" + digestOf(key));
-    FailureOr<MachineCode> compiled = target == "cpu"
-                                          ? compileForHost(*alone)
-                                          : compileForCUDA(*alone, target);
+    FailureOr<MachineCode> compiled = target.isGPU()
+                                          ? compileForCUDA(*alone, target)
+                                          : compileForHost(*alone);
     if (failed(compiled))
       return failure();
     built.push_back(std::move(*compiled));
@@ -83,7 +82,7 @@ public:
 
 private:
   LogicalResult fillLocked(ModuleOp module, runtime::Program &program);
-  LogicalResult add(StringRef key, const MachineCode &code, StringRef target,
+  LogicalResult add(StringRef key, const MachineCode &code, Target target,
                     Location loc);
 
   std::mutex mutex;
@@ -92,8 +91,8 @@ private:
 } // namespace
 
 LogicalResult KernelCache::add(StringRef key, const MachineCode &code,
-                               StringRef target, Location loc) {
-  if (target != "cpu") {
+                               Target target, Location loc) {
+  if (target.isGPU()) {
     ready[key] = toCudaKernel(code);
     return success();
   }

@@ -1,14 +1,17 @@
 ampc_compiler_library(ampc-dialect
   Builders/LoopBuilder.cpp
   Builders/TensorBuilder.cpp
+  IR/Attributes.cpp
   IR/CollectiveOps.cpp
   IR/ConvolutionOps.cpp
   IR/Dialect.cpp
+  IR/FunctionOps.cpp
   IR/KernelOps.cpp
   IR/NetworkOps.cpp
   IR/NormOps.cpp
   IR/OrderOps.cpp
   IR/Origin.cpp
+  IR/Phases.cpp
   IR/ProbeOps.cpp
   IR/RecurrentOps.cpp
   IR/StructureOps.cpp
@@ -16,6 +19,7 @@ ampc_compiler_library(ampc-dialect
   IR/WindowOps.cpp
   Rules/Adjoints.cpp
   Rules/Cells.cpp
+  Rules/CommandRules.cpp
   Rules/ElementwiseGradients.cpp
   Rules/LayerRules.cpp
   Rules/MatrixRules.cpp

@@ -69,10 +69,10 @@ static Compiled<T> inNewContext(function_ref<FailureOr<T>(MLIRContext &)> run) {
 template <typename T>
 static Compiled<T>
 runPipeline(const CompileRequest &request, Through through,
-            function_ref<FailureOr<T>(ModuleOp, StringRef)> finish) {
+            function_ref<FailureOr<T>(ModuleOp, Target)> finish) {
   return inNewContext<T>([&](MLIRContext &context) -> FailureOr<T> {
     auto passes = PassManager::on<ModuleOp>(&context);
-    FailureOr<std::string> target = buildPipeline(
+    FailureOr<Target> target = buildPipeline(
         passes, request.options,
         [&](const Twine &message) {
           return LogicalResult(emitError(UnknownLoc::get(&context), message));
@@ -90,7 +90,7 @@ runPipeline(const CompileRequest &request, Through through,
 Compiled<runtime::Program> compile(const CompileRequest &request) {
   return runPipeline<runtime::Program>(
       request, Through::Graph,
-      [](ModuleOp module, StringRef target) -> FailureOr<runtime::Program> {
+      [](ModuleOp module, Target target) -> FailureOr<runtime::Program> {
         runtime::Program program;
         program.target = target;
         if (failed(buildProgram(module, program)) ||
@@ -102,7 +102,7 @@ Compiled<runtime::Program> compile(const CompileRequest &request) {
 
 Compiled<std::string> lower(const CompileRequest &request) {
   return runPipeline<std::string>(
-      request, Through::Kernels, [](ModuleOp module, StringRef) {
+      request, Through::Kernels, [](ModuleOp module, Target) {
         std::string text;
         llvm::raw_string_ostream out(text);
         module.print(out, OpPrintingFlags().enableDebugInfo().assumeVerified());

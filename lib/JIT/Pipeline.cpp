@@ -12,9 +12,11 @@ using namespace ampc;
 namespace {
 /// Choices are strings, as LLVM would report a bad enum on the host's stderr.
 struct Options : PassPipelineOptions<Options> {
-  Option<std::string> target{*this, "target",
-                             llvm::cl::desc("cpu, sm_80 or sm_90"),
-                             llvm::cl::init("cpu")};
+  Target target() const { return Target::parse(targetName).value_or(Target()); }
+
+  Option<std::string> targetName{*this, "target",
+                                 llvm::cl::desc("cpu, sm_80 or sm_90"),
+                                 llvm::cl::init("cpu")};
   Option<std::string> level{*this, "opt-level",
                             llvm::cl::desc("O0, O1, O2 or O3"),
                             llvm::cl::init("O2")};
@@ -58,6 +60,9 @@ struct Options : PassPipelineOptions<Options> {
   Option<bool> exposeGradients{
       *this, "expose-gradients",
       llvm::cl::desc("Return the gradients instead of applying them")};
+  Option<bool> keepGradients{
+      *this, "keep-gradients",
+      llvm::cl::desc("Return the gradients as well as applying them")};
   ListOption<int64_t> unusedOutputs{
       *this, "unused-outputs",
       llvm::cl::desc("The outputs of @forward that get no gradient")};
@@ -81,7 +86,7 @@ using Passes = SmallVector<std::unique_ptr<Pass>>;
 static void addTraining(Passes &passes, const Options &options, OptLevel level,
                         NarrowType dtype) {
   passes.push_back(createCheckIndices());
-  passes.push_back(createAssignPrecision({level, dtype}));
+  passes.push_back(createAssignPrecision({level, dtype, options.target()}));
   if (options.checks)
     passes.push_back(createCheckOverflow());
   passes.push_back(createDifferentiate());
@@ -93,7 +98,8 @@ static void addTraining(Passes &passes, const Options &options, OptLevel level,
                        ? createExposeGradients()
                        : createExpandOptimizer(
                              {level, dtype, options.ranks, options.bucketBytes,
-                              options.weightCopies, options.stageBuffers}));
+                              options.weightCopies, options.stageBuffers,
+                              options.keepGradients}));
   passes.push_back(createReportFaults());
 }
 
@@ -101,10 +107,10 @@ static void addTraining(Passes &passes, const Options &options, OptLevel level,
 static void addProbing(Passes &passes, const Options &options, OptLevel level,
                        NarrowType dtype) {
   passes.push_back(
-      createInsertProbes({options.probes == "every", dtype, options.target,
+      createInsertProbes({options.probes == "every", dtype, options.target(),
                           llvm::to_vector(options.unusedOutputs)}));
   if (!options.probeInF32)
-    passes.push_back(createAssignPrecision({level, dtype}));
+    passes.push_back(createAssignPrecision({level, dtype, options.target()}));
   passes.push_back(createDifferentiate());
   passes.push_back(createCollectProbes({options.probes == "samples"}));
 }
@@ -116,21 +122,23 @@ static Passes graphPasses(const Options &options) {
   Passes passes;
   passes.push_back(createSpecialize({options.sizes}));
   passes.push_back(createVerifyInput());
+  passes.push_back(createInlineCalls());
   bool isAlone =
       options.ranks == 1 || options.probes != "none" || options.exposeGradients;
   passes.push_back(createAssignRank({options.rank, isAlone}));
+  passes.push_back(createExpandGradients());
   passes.push_back(createSimplify());
   passes.push_back(createPropagateLayout());
   passes.push_back(createChoosePrecision(
-      {level, dtype, options.target, llvm::to_vector(options.widen),
+      {level, dtype, options.target(), llvm::to_vector(options.widen),
        llvm::to_vector(options.widenResult)}));
   (options.probes == "none" ? addTraining : addProbing)(passes, options, level,
                                                         dtype);
-  passes.push_back(
-      createLowerAttention({options.attention == "generated", options.target}));
+  passes.push_back(createLowerAttention(
+      {options.attention == "generated", options.target()}));
   passes.push_back(createDecompose());
   passes.push_back(createSimplify());
-  if (options.target != "cpu") {
+  if (options.target().isGPU()) {
     passes.push_back(createAssignLayout());
     if (options.epilogues && options.fusion)
       passes.push_back(createFuseEpilogues());
@@ -138,16 +146,17 @@ static Passes graphPasses(const Options &options) {
   }
   passes.push_back(
       createSplitBackward({llvm::to_vector(options.unusedOutputs)}));
-  passes.push_back(createFuse({!options.fusion, options.target}));
-  passes.push_back(createShortenLives({options.target}));
-  if (options.target != "cpu" && options.fusion)
+  passes.push_back(createFuse({!options.fusion, options.target()}));
+  passes.push_back(createRecompute());
+  passes.push_back(createShortenLives({options.target()}));
+  if (options.target().isGPU() && options.fusion)
     passes.push_back(createBatchLaunches());
   passes.push_back(createPlanMemory());
-  passes.push_back(createGeneralizeKernels({options.target}));
+  passes.push_back(createGeneralizeKernels({options.target()}));
   return passes;
 }
 
-FailureOr<std::string>
+FailureOr<Target>
 ampc::buildPipeline(OpPassManager &passes, StringRef text,
                     function_ref<LogicalResult(const Twine &)> onError,
                     Through through) {
@@ -155,12 +164,12 @@ ampc::buildPipeline(OpPassManager &passes, StringRef text,
   std::string problem;
   llvm::raw_string_ostream problems(problem);
   if (failed(options.parseFromString(text, problems)))
-    return onError(
-        "cannot read the options \"" + text +
-        "\": expected NAME=VALUE, with the names target, opt-level, "
-        "dtype, sizes, attention, epilogues, checks, fusion, widen, "
-        "widen-result, weight-copies, stage-buffers, ranks, rank, "
-        "bucket-bytes, stop-after, unused-outputs and expose-gradients");
+    return onError("cannot read the options \"" + text +
+                   "\": expected NAME=VALUE, with the names target, opt-level, "
+                   "dtype, sizes, attention, epilogues, checks, fusion, widen, "
+                   "widen-result, weight-copies, stage-buffers, ranks, rank, "
+                   "bucket-bytes, stop-after, unused-outputs, keep-gradients "
+                   "and expose-gradients");
   auto check = [&](const Options::Option<std::string> &option,
                    ArrayRef<StringRef> choices) {
     if (llvm::is_contained(choices, option.getValue()))
@@ -169,7 +178,7 @@ ampc::buildPipeline(OpPassManager &passes, StringRef text,
                    llvm::join(choices, ", ") + ", found \"" +
                    option.getValue() + "\"");
   };
-  if (failed(check(options.target, {"cpu", "sm_80", "sm_90"})) ||
+  if (failed(check(options.targetName, {"cpu", "sm_80", "sm_90"})) ||
       failed(check(options.level, {"O0", "O1", "O2", "O3"})) ||
       failed(check(options.dtype, {"f16", "bf16"})) ||
       failed(check(options.attention, {"library", "generated"})) ||
@@ -181,7 +190,7 @@ ampc::buildPipeline(OpPassManager &passes, StringRef text,
   if (options.bucketBytes < 1)
     return onError("expected bucket-bytes to be positive, found " +
                    Twine(options.bucketBytes));
-  const std::string &target = options.target;
+  Target target = options.target();
 
   SetVector<StringRef> names;
   for (std::unique_ptr<Pass> &pass : graphPasses(options)) {

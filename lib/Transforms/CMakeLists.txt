@@ -2,6 +2,7 @@ ampc_compiler_library(ampc-transforms
   ModuleUtils.cpp
   Autodiff/CompactGradients.cpp
   Autodiff/Differentiate.cpp
+  Autodiff/ExpandGradients.cpp
   Autodiff/ExposeGradients.cpp
   Fusion/BatchLaunches.cpp
   Fusion/Fuse.cpp
@@ -11,7 +12,9 @@ ampc_compiler_library(ampc-transforms
   Fusion/KernelBuilder.cpp
   Fusion/StoredValues.cpp
   Input/AssignRank.cpp
+  Input/CallGraph.cpp
   Input/CheckIndices.cpp
+  Input/InlineCalls.cpp
   Input/Limits.cpp
   Input/SizeFormula.cpp
   Input/Specialize.cpp
@@ -24,6 +27,7 @@ ampc_compiler_library(ampc-transforms
   Legalize/Decompose.cpp
   Legalize/FuseEpilogues.cpp
   Memory/PlanMemory.cpp
+  Memory/Recompute.cpp
   Memory/SavedValues.cpp
   Memory/ShortenLives.cpp
   Memory/SplitBackward.cpp

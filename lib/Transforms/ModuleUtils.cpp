@@ -1,6 +1,7 @@
 #include "ModuleUtils.h"
 
 #include "ampc/Dialect/IR/Names.h"
+#include "llvm/ADT/TypeSwitch.h"
 
 using namespace mlir;
 using namespace ampc;
@@ -43,6 +44,26 @@ func::FuncOp ampc::findEntryPoint(ModuleOp module) {
   return forward ? forward : findTrain(module);
 }
 
+bool ampc::isHelper(func::FuncOp function) {
+  return function.isPrivate() && function.getName() != names::kTrain &&
+         function.getName() != names::kForward;
+}
+
+SetVector<Operation *> ampc::findUpdateRules(ModuleOp module) {
+  SetVector<Operation *> rules;
+  for (auto optimizer : module.getOps<OptimizerOp>())
+    if (optimizer.getRule())
+      rules.insert(module.lookupSymbol(optimizer.getRuleAttr()));
+  return rules;
+}
+
+void ampc::eraseUpdateRules(ModuleOp module) {
+  for (Operation *rule : findUpdateRules(module))
+    rule->erase();
+  for (auto optimizer : module.getOps<OptimizerOp>())
+    optimizer.removeRuleAttr();
+}
+
 Value ampc::appendArgument(func::FuncOp function, Type type, Location loc,
                            NamedAttribute attribute) {
   (void)function.insertArgument(
@@ -74,6 +95,12 @@ SmallVector<OpOperand *> ampc::argumentGradientsOf(UpdateOp update) {
   return gradients;
 }
 
+void ampc::changeStream(Operation *op, uint64_t bits) {
+  if (bits != 0)
+    TypeSwitch<Operation *>(op).Case<RandomOp, DropoutOp, AttentionOp>(
+        [&](auto random) { random.setStream(random.getStream() ^ bits); });
+}
+
 void ampc::eraseDeadOps(Block &block) {
   for (Operation &op : llvm::make_early_inc_range(llvm::reverse(block)))
     if (isOpTriviallyDead(&op))
@@ -82,12 +109,14 @@ void ampc::eraseDeadOps(Block &block) {
 
 StateOp StateTable::declare(Role role, const Twine &name, RankedTensorType type,
                             ElementsAttr initial) {
-  if (StateOp known = lookup(name))
+  if (StateOp known = lookup(name)) {
+    assertThat(known.getType() == type, "a state has one type");
     return known;
+  }
   OpBuilder builder(module.getContext());
   auto state = StateOp::create(builder, module.getLoc(), role, name.str(), type,
                                FlatSymbolRefAttr(), initial);
-  // The functions come last, so the search for the first of them is short.
+  // The functions mostly come last, so the search for the first is short.
   Block::iterator place = module.getBody()->end();
   while (place != module.getBody()->begin() &&
          isa<func::FuncOp>(*std::prev(place)))

@@ -27,6 +27,16 @@ mlir::func::FuncOp findForward(mlir::ModuleOp module);
 /// `@forward`, or else as `findTrain`.
 mlir::func::FuncOp findEntryPoint(mlir::ModuleOp module);
 
+/// Whether a function is only ever inlined: a callee, a custom gradient or an
+/// update rule.
+bool isHelper(mlir::func::FuncOp function);
+
+/// The functions that custom optimizers name.
+llvm::SetVector<mlir::Operation *> findUpdateRules(mlir::ModuleOp module);
+
+/// Erases the update rules, once they are inlined or will never be.
+void eraseUpdateRules(mlir::ModuleOp module);
+
 /// Adds a last argument, with one attribute.
 mlir::Value appendArgument(mlir::func::FuncOp function, mlir::Type type,
                            mlir::Location loc, mlir::NamedAttribute attribute);
@@ -41,6 +51,9 @@ void returnAlso(mlir::func::FuncOp function,
 /// The results that --amp-differentiate added to a step: the gradients of its
 /// arguments.
 llvm::SmallVector<mlir::OpOperand *> argumentGradientsOf(UpdateOp update);
+
+/// Flips these bits of the stream, if the op draws random numbers.
+void changeStream(mlir::Operation *op, uint64_t bits);
 
 /// Erases each op whose results nothing needs.
 void eraseDeadOps(mlir::Block &block);

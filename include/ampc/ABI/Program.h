@@ -5,6 +5,7 @@
 #define AMPC_ABI_PROGRAM_H
 
 #include "ampc-c/ampc.h"
+#include "ampc/ABI/Target.h"
 
 #include <array>
 #include <compare>
@@ -333,8 +334,7 @@ struct Probe {
 };
 
 struct Program {
-  /// "cpu", "sm_80" or "sm_90".
-  std::string target;
+  Target target;
   /// The inputs in order, then the outputs in order, then the state.
   std::vector<Slot> slots;
   std::vector<std::vector<std::byte>> constants;

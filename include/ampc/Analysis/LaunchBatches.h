@@ -8,9 +8,6 @@
 
 namespace ampc {
 
-/// On a launch: how many launches, starting with this one, run at once.
-inline constexpr llvm::StringLiteral kBatchSize = "amp.batch";
-
 /// The launches of the batch that starts at `op`, or none.
 llvm::SmallVector<LaunchOp> batchAt(mlir::Operation *op);
 

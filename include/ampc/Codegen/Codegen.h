@@ -13,9 +13,9 @@ namespace ampc {
 void registerCodegenDialects(mlir::DialectRegistry &registry);
 void registerCodegenPasses();
 
-/// Adds the passes that lower every amp.kernel for "cpu", "sm_80" or "sm_90".
+/// Adds the passes that lower every amp.kernel for the target.
 /// The lowered code goes into a nested module; all other ops stay as they are.
-void addKernelLowering(mlir::OpPassManager &passes, llvm::StringRef target);
+void addKernelLowering(mlir::OpPassManager &passes, Target target);
 
 /// Fills the program's list of kernels for `program.target`, in the order of
 /// `listEntries`. It lowers and compiles those of the planned module that are

@@ -3,6 +3,7 @@
 #ifndef AMPC_CODEGEN_PASSES_H
 #define AMPC_CODEGEN_PASSES_H
 
+#include "ampc/Support/TargetOption.h"
 #include "mlir/IR/BuiltinOps.h"
 #include "mlir/Pass/Pass.h"
 

@@ -3,6 +3,7 @@
 #ifndef AMPC_JIT_PIPELINE_H
 #define AMPC_JIT_PIPELINE_H
 
+#include "ampc/ABI/Target.h"
 #include "mlir/IR/DialectRegistry.h"
 #include "mlir/Pass/PassManager.h"
 
@@ -19,7 +20,7 @@ enum class Through { Graph, Kernels };
 
 /// Fills a module pass manager from the text of --amp-pipeline's options, and
 /// returns the target that they name. A bad option goes to `onError`.
-mlir::FailureOr<std::string> buildPipeline(
+mlir::FailureOr<Target> buildPipeline(
     mlir::OpPassManager &passes, llvm::StringRef options,
     llvm::function_ref<mlir::LogicalResult(const llvm::Twine &)> onError,
     Through through = Through::Kernels);

@@ -4,6 +4,7 @@
 #define AMPC_TRANSFORMS_PASSES_H
 
 #include "ampc/Dialect/IR/Ops.h"
+#include "ampc/Support/TargetOption.h"
 #include "mlir/Pass/Pass.h"
 
 namespace ampc {

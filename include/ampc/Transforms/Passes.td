@@ -17,7 +17,8 @@ defvar PrecisionOptions = [
 ];
 
 defvar TargetOption =
-  Option<"target", "target", "std::string", [{"cpu"}], "cpu, sm_80 or sm_90">;
+  Option<"target", "target", "::ampc::Target", "::ampc::Target()",
+         "cpu, sm_80 or sm_90">;
 
 include "ampc/Transforms/Input/Passes.td"
 include "ampc/Transforms/Simplify/Passes.td"

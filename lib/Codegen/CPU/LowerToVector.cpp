@@ -189,7 +189,7 @@ private:
   }
 
   Terms emitVector(Emitter lanes, size_t index, Terms partials) {
-    const Phase &phase = analysis.phases[index];
+    const codegen::Phase &phase = analysis.phases[index];
     for (const RowBuffer &kept : rowBuffers)
       if (kept.phase < index)
         lanes.bind(kept.value, lanes.loadColumns(kept.buffer));
@@ -231,7 +231,7 @@ struct LowerToVector : ampc::impl::LowerToVectorBase<LowerToVector> {
           << "expected register-bits of 128, 256 or 512, but found " << bits;
       return signalPassFailure();
     }
-    startLowering(module, "cpu");
+    startLowering(module, ampc::Target());
     auto builder = CodeBuilder::atBlockEnd(module.getLoc(), module.getBody());
     auto code = ModuleOp::create(builder, StringRef(kCode));
     SymbolTable symbols(module);

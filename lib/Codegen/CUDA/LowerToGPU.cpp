@@ -217,9 +217,9 @@ struct LowerToGPU : ampc::impl::LowerToGPUBase<LowerToGPU> {
 
   void runOnOperation() override {
     ModuleOp module = getOperation();
-    if (target != "sm_80" && target != "sm_90") {
-      emitError(module.getLoc()) << "expected the target sm_80 or sm_90, but "
-                                 << "found '" << target.getValue() << "'";
+    if (!target.isGPU()) {
+      emitError(module.getLoc())
+          << "expected the target sm_80 or sm_90, but found cpu";
       return signalPassFailure();
     }
     startLowering(module, target);

@@ -18,17 +18,17 @@ static const llvm::Target *findNVPTX(const llvm::Triple &triple) {
   return llvm::TargetRegistry::lookupTarget(triple, error);
 }
 
-FailureOr<std::string> compileToPTX(ModuleOp code, StringRef target) {
+FailureOr<std::string> compileToPTX(ModuleOp code, Target target) {
   llvm::Triple triple("nvptx64-nvidia-cuda");
   static const llvm::Target *nvptx = findNVPTX(triple);
   std::unique_ptr<llvm::TargetMachine> machine(nvptx->createTargetMachine(
-      triple, target, /*Features=*/"", {}, std::nullopt));
+      triple, target.name(), /*Features=*/"", {}, std::nullopt));
   return compile(code, *machine, llvm::CodeGenFileType::AssemblyFile);
 }
 
 // The facts are pairs: the threads, the kernel's shares, and each member's.
 
-FailureOr<MachineCode> compileForCUDA(ModuleOp code, StringRef target) {
+FailureOr<MachineCode> compileForCUDA(ModuleOp code, Target target) {
   FailureOr<std::string> ptx = compileToPTX(code, target);
   if (failed(ptx))
     return failure();

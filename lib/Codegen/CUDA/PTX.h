@@ -8,12 +8,10 @@
 
 namespace ampc::codegen {
 
-mlir::FailureOr<std::string> compileToPTX(mlir::ModuleOp code,
-                                          llvm::StringRef target);
+mlir::FailureOr<std::string> compileToPTX(mlir::ModuleOp code, Target target);
 
 /// Takes a module that ends in its one function.
-mlir::FailureOr<MachineCode> compileForCUDA(mlir::ModuleOp code,
-                                            llvm::StringRef target);
+mlir::FailureOr<MachineCode> compileForCUDA(mlir::ModuleOp code, Target target);
 runtime::CudaKernel toCudaKernel(const MachineCode &code);
 
 } // namespace ampc::codegen

@@ -131,8 +131,7 @@ struct LowerMath : ampc::impl::LowerMathBase<LowerMath> {
         getOperation(), "--amp-lower-to-vector or --amp-lower-to-gpu");
     if (!code)
       return signalPassFailure();
-    auto target = getOperation()->getAttrOfType<StringAttr>(kTarget);
-    bool isGPU = target && target != "cpu";
+    bool isGPU = targetOf(getOperation()).isGPU();
     code->walk([&](Operation *op) {
       CodeBuilder builder(op->getLoc(), op);
       if (Value replacement = expand(op, builder, isGPU)) {

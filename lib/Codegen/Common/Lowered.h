@@ -3,6 +3,7 @@
 #ifndef AMPC_CODEGEN_COMMON_LOWERED_H
 #define AMPC_CODEGEN_COMMON_LOWERED_H
 
+#include "ampc/ABI/Target.h"
 #include "ampc/Analysis/LaunchBatches.h"
 
 namespace ampc::codegen {
@@ -30,10 +31,17 @@ entriesToLower(mlir::ModuleOp module) {
 }
 
 /// Removes the code of any earlier lowering, and records the new target.
-inline void startLowering(mlir::ModuleOp module, llvm::StringRef target) {
+inline void startLowering(mlir::ModuleOp module, Target target) {
   if (mlir::Operation *code = module.lookupSymbol(kCode))
     code->erase();
-  module->setAttr(kTarget, mlir::StringAttr::get(module.getContext(), target));
+  module->setAttr(kTarget,
+                  mlir::StringAttr::get(module.getContext(), target.name()));
+}
+
+/// The target that `startLowering` recorded, or else the CPU.
+inline Target targetOf(mlir::ModuleOp module) {
+  auto name = module->getAttrOfType<mlir::StringAttr>(kTarget);
+  return name ? Target::parse(name.getValue()).value_or(Target()) : Target();
 }
 
 /// The nested module, or null after an error if `producer` has not made it.

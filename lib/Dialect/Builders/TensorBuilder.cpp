@@ -55,6 +55,16 @@ void TensorBuilder::store(StateOp state, Value value) {
   StoreOp::create(*this, state.getSymName(), value);
 }
 
+SmallVector<Value> TensorBuilder::inlineBody(func::FuncOp function,
+                                             ValueRange arguments) {
+  IRMapping copies;
+  copies.map(function.getArguments(), arguments);
+  for (Operation &op : function.front().without_terminator())
+    clone(op, copies);
+  return llvm::map_to_vector(function.front().getTerminator()->getOperands(),
+                             [&](Value value) { return copies.lookup(value); });
+}
+
 Tensor Tensor::filled(double number) const {
   return builder->constant(typeOf(*this), number);
 }

@@ -2,6 +2,7 @@
 
 #include "Detail.h"
 #include "ampc/ABI/Program.h"
+#include "ampc/Dialect/IR/Names.h"
 #include "ampc/Dialect/Rules/Adjoints.h"
 
 #include <cmath>
@@ -75,7 +76,48 @@ static SmallVector<StringRef> ownSettings(Algorithm algorithm) {
   return {"beta1", "beta2", "eps", "amsgrad"};
 }
 
+LogicalResult OptimizerOp::verifySymbolUses(SymbolTableCollection &symbols) {
+  if (!getRule())
+    return success();
+  auto rule =
+      symbols.lookupNearestSymbolFrom<func::FuncOp>(*this, getRuleAttr());
+  if (!rule || !rule.getBody().hasOneBlock() || rule.getNumResults() > 0)
+    return emitOpError("no function of one block and no results is named ")
+           << getRuleAttr();
+  for (BlockArgument gradient : rule.getArguments()) {
+    auto name = rule.getArgAttrOfType<FlatSymbolRefAttr>(
+        gradient.getArgNumber(), names::kGradientOf);
+    auto state =
+        name ? symbols.lookupNearestSymbolFrom<StateOp>(*this, name) : nullptr;
+    if (!state || state.getOptimizer() != getSymName())
+      return mlir::emitError(gradient.getLoc(), "expected ")
+             << names::kGradientOf
+             << " to name a parameter that is trained by @" << getSymName();
+    Type type =
+        cast<ShapedType>(state.getType()).clone(Float32Type::get(getContext()));
+    if (gradient.getType() != type)
+      return mlir::emitError(gradient.getLoc(), "expected the gradient of ")
+             << name << " to be " << type << ", found " << gradient.getType();
+  }
+  return success();
+}
+
+static LogicalResult verifyCustom(OptimizerOp op) {
+  for (StringRef name : OptimizerOp::getAttributeNames())
+    if (op->getAttr(name) && name != op.getSymNameAttrName() &&
+        name != op.getAlgorithmAttrName() && name != op.getRuleAttrName())
+      return op.emitOpError("a custom optimizer has no setting named \"")
+             << name << "\"; declare a hyperparameter state";
+  return success();
+}
+
 LogicalResult OptimizerOp::verify() {
+  if (getAlgorithm() == Algorithm::Custom)
+    return verifyCustom(*this);
+  if (getRule())
+    return emitOpError("only a custom optimizer has a rule");
+  if (!getLr())
+    return emitOpError("expected a learning rate, as in {lr = 1.0e-3}");
   SmallVector<StringRef> own = ownSettings(getAlgorithm());
   for (Algorithm other : {Algorithm::SGD, Algorithm::Adam, Algorithm::RMSprop})
     for (StringRef name : ownSettings(other))

@@ -72,3 +72,14 @@ void ReduceOp::backpropagate(Adjoints &adjoints, Value gradient) {
   Tensor contribution = b(gradient) / wins.reduce(Combiner::Sum, getDims());
   adjoints.add(getSource(), wins * contribution.reshape(kept));
 }
+
+/// Only the gradient of a norm's gradient gets here.
+void BlockSumOp::backpropagate(Adjoints &adjoints, Value gradient) {
+  int64_t blocks = shapeOf(gradient)[0], columns = shapeOf(gradient)[1];
+  auto rows = int64_t(getBlockRows());
+  adjoints.add(getSource(), adjoints.builder(gradient)
+                                .reshape({blocks, 1, columns})
+                                .broadcast({blocks, rows, columns})
+                                .reshape({blocks * rows, columns})
+                                .slice(0, 0, shapeOf(getSource())[0]));
+}

@@ -105,6 +105,8 @@ void EntryBuilder::reject(const Twine &problem) {
 Address EntryBuilder::getDense(Value tensor) {
   if (!isDense(tensor))
     reject("needs a dense operand, but was given a strided view");
+  assertThat(rejected || addresses.contains(tensor),
+             "a tensor is placed before it is read");
   return addresses.lookup(tensor);
 }
 

@@ -219,6 +219,16 @@ static LogicalResult buildRegion(func::FuncOp forward, func::FuncOp backward,
   return buildEntry(backward, own, region.backward);
 }
 
+/// The runtime cannot include the dialect, so it repeats this enum.
+template <ProbeRole Ours, runtime::Probe::Role Theirs>
+static constexpr bool kAgree = int(Ours) == int(Theirs);
+static_assert(kAgree<ProbeRole::Given, runtime::Probe::Role::Given> &&
+              kAgree<ProbeRole::Constant, runtime::Probe::Role::Constant> &&
+              kAgree<ProbeRole::Computed, runtime::Probe::Role::Computed> &&
+              kAgree<ProbeRole::Operand, runtime::Probe::Role::Operand> &&
+              kAgree<ProbeRole::Product, runtime::Probe::Role::Product> &&
+              kAgree<ProbeRole::Outcome, runtime::Probe::Role::Outcome>);
+
 static runtime::Probe readProbe(DictionaryAttr entry) {
   auto text = [&](StringRef key) {
     auto found = entry.getAs<StringAttr>(key);

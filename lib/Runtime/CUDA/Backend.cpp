@@ -55,9 +55,9 @@ public:
   std::unique_ptr<Executable> prepare(const Program &program,
                                       const Entry &entry) override {
     // The driver compiles PTX for the card that it names, or any later one.
-    if (std::stoi(program.target.substr(std::strlen("sm_"))) > card.capability)
-      throw Error("the program was compiled with target=" + program.target +
-                  ", but " + card.name + " is an sm_" +
+    if (program.target.computeCapability > card.capability)
+      throw Error("the program was compiled with target=" +
+                  program.target.name() + ", but " + card.name + " is an sm_" +
                   std::to_string(card.capability) + " card; use target=sm_80");
     Context::Scope scope(card);
     return entry.isDirect ? createDirectExecutable(card, program, entry)

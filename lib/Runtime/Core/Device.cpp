@@ -92,9 +92,10 @@ Memory Device::allocateFilled(size_t bytes,
 }
 
 void Device::checkTarget(const Program &program) const {
-  if ((program.target == "cpu") != (name == "cpu"))
-    throw Error("the program was compiled with target=" + program.target +
-                ", and cannot run on the device " + name);
+  if (program.target.isGPU() == (name == "cpu"))
+    throw Error(
+        "the program was compiled with target=" + program.target.name() +
+        ", and cannot run on the device " + name);
 }
 
 std::string Device::findProblem(const void *data, size_t alignment) {

@@ -1,3 +1,4 @@
+#include "Backpropagate.h"
 #include "ModuleUtils.h"
 #include "ampc/Analysis/Activity.h"
 #include "ampc/Dialect/IR/Names.h"
@@ -17,26 +18,18 @@ using StateGradients = llvm::MapVector<Attribute, Tensor>;
 static LogicalResult backpropagate(Block &body, const Activity &activity,
                                    Adjoints &adjoints,
                                    StateGradients &gradients) {
-  TensorBuilder &b = adjoints.builder;
   for (Operation *op :
        llvm::to_vector(llvm::make_pointer_range(llvm::reverse(body)))) {
-    if (llvm::none_of(op->getResults(), [&](Value result) {
-          return activity.isActive(result) && adjoints.contains(result);
-        }))
+    if (!hasGradient(op, adjoints,
+                     [&](Value value) { return activity.isActive(value); }))
       continue;
-    // Backward ops answer to the source line of their forward op.
-    b.setLoc(op->getLoc());
-    Tensor gradient = adjoints.total(op->getResult(0));
     if (auto load = dyn_cast<LoadOp>(op)) {
+      adjoints.builder.setLoc(load.getLoc());
       Tensor &sum = gradients[load.getStateAttr()];
-      sum = sum ? sum + gradient : gradient;
-      continue;
+      sum = sum ? sum + adjoints.total(load) : adjoints.total(load);
+    } else if (failed(backpropagate(op, adjoints))) {
+      return failure();
     }
-    auto rule = dyn_cast<Differentiable>(op);
-    if (!rule)
-      return emitError(op->getLoc())
-             << op->getName() << " has no gradient rule";
-    rule.backpropagate(adjoints, gradient);
   }
   return success();
 }
@@ -55,7 +48,10 @@ static LogicalResult differentiateStep(func::FuncOp train,
 
   TensorBuilder b(end);
   Adjoints adjoints(b);
+  if (findOp<SectionOp>(train.front()))
+    SectionOp::create(b, Section::Backward);
   Value seed = SeedOp::create(b);
+  adjoints.lossScale = seed;
   adjoints.add(loss, seed);
   StateGradients gradients;
   if (failed(backpropagate(train.front(), activity, adjoints, gradients)))
@@ -78,7 +74,6 @@ static LogicalResult differentiateStep(func::FuncOp train,
       b, loss, seed,
       b.getArrayAttr(llvm::to_vector(llvm::make_first_range(gradients))),
       llvm::to_vector_of<Value>(llvm::make_second_range(gradients)));
-  eraseDeadOps(train.front());
   return success();
 }
 
@@ -105,21 +100,35 @@ static LogicalResult differentiateForward(func::FuncOp forward,
       gradients.push_back(
           {gradient.widened(), gradientOf(b, input.getArgNumber())});
   returnAlso(forward, gradients);
-  eraseDeadOps(forward.front());
   return success();
+}
+
+/// Their rules have been inlined, so only the values are still needed.
+static void eraseCustomGradients(ModuleOp module) {
+  module.walk([](CustomGradientOp op) {
+    op.replaceAllUsesWith(op.getValues());
+    op.erase();
+  });
+  SetVector<Operation *> rules = findUpdateRules(module);
+  for (auto function :
+       llvm::make_early_inc_range(module.getOps<func::FuncOp>()))
+    if (isHelper(function) && !rules.contains(function))
+      function.erase();
 }
 
 namespace {
 struct DifferentiatePass : impl::DifferentiateBase<DifferentiatePass> {
   void runOnOperation() override {
-    if (func::FuncOp forward = findForward(getOperation())) {
-      if (failed(differentiateForward(forward, Activity(getOperation()))))
-        signalPassFailure();
-      return;
-    }
-    func::FuncOp train = findTrain(getOperation());
-    if (!train || failed(differentiateStep(train, Activity(getOperation()))))
-      signalPassFailure();
+    ModuleOp module = getOperation();
+    func::FuncOp entry = findEntryPoint(module);
+    if (!entry)
+      return signalPassFailure();
+    Activity activity(module);
+    if (failed(findForward(module) ? differentiateForward(entry, activity)
+                                   : differentiateStep(entry, activity)))
+      return signalPassFailure();
+    eraseCustomGradients(module);
+    eraseDeadOps(entry.front());
   }
 };
 } // namespace

@@ -18,6 +18,7 @@ struct ExposeGradientsPass : impl::ExposeGradientsBase<ExposeGradientsPass> {
     if (!update)
       return signalPassFailure();
     auto train = update->getParentOfType<func::FuncOp>();
+    eraseUpdateRules(getOperation());
     StateTable states(getOperation());
     states.declareCounter(names::kSeed);
     states.declareCounter(names::kCounter);

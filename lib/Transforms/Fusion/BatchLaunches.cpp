@@ -2,6 +2,7 @@
 #include "StoredValues.h"
 #include "ampc/Analysis/IndexSpace.h"
 #include "ampc/Analysis/LaunchBatches.h"
+#include "ampc/Dialect/IR/Names.h"
 #include "ampc/Transforms/Passes.h"
 
 using namespace mlir;
@@ -87,7 +88,7 @@ private:
   }
 
   void add(LaunchOp launch) {
-    launch->removeAttr(kBatchSize);
+    launch->removeAttr(names::kBatchSize);
     size_t level = 0;
     for (Value operand : launch->getOperands())
       level = std::max(level, afterMaking.lookup(storageOf(operand)));
@@ -112,7 +113,7 @@ private:
         (suitsBatch(launch, kernel) ? batch : alone).push_back(launch);
       }
       if (auto size = int64_t(batch.size()); size > 1)
-        batch.front()->setAttr(kBatchSize,
+        batch.front()->setAttr(names::kBatchSize,
                                Builder(end).getI64IntegerAttr(size));
       for (LaunchOp launch : llvm::concat<LaunchOp>(batch, alone))
         launch->moveBefore(end);

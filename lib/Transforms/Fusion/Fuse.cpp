@@ -2,6 +2,7 @@
 #include "KernelLibrary.h"
 #include "ModuleUtils.h"
 #include "ampc/Dialect/Builders/TensorBuilder.h"
+#include "ampc/Dialect/IR/Names.h"
 #include "ampc/Transforms/Passes.h"
 
 using namespace mlir;
@@ -9,22 +10,6 @@ using namespace mlir;
 namespace ampc {
 #define GEN_PASS_DEF_FUSE
 #include "ampc/Transforms/Passes.h.inc"
-
-static bool isDecomposed(Operation *op) {
-  if (auto reduce = dyn_cast<ReduceOp>(op))
-    return shapeOf(reduce.getSource()).size() == 2 &&
-           reduce.getDims() == ArrayRef<int64_t>(1);
-  if (auto loop = dyn_cast<LoopOp>(op))
-    return llvm::all_of(llvm::make_pointer_range(*loop.getBody()),
-                        isDecomposed);
-  if (isa<MatmulOp>(op))
-    return shapeOf(op->getResult(0)).size() == 3;
-  if (!llvm::all_of(op->getResultTypes(), llvm::IsaPred<RankedTensorType>))
-    return false;
-  return op->hasTrait<OpTrait::Elementwise>() || isView(op) || isCall(op) ||
-         isa<arith::ConstantOp, func::ReturnOp, LoadOp, StoreOp, ConcatOp,
-             IotaOp, GatherOp, ScatterAddOp, BlockSumOp, JoinOp, YieldOp>(op);
-}
 
 /// A kernel can spell out a splat, but must read any other constant.
 static void loadConstants(Block &body, StateTable &states, unsigned &count) {
@@ -52,6 +37,42 @@ static LaunchOp launch(OpBuilder &builder, const Group &group,
                           inputs, scatter ? scatter.getBase() : Value());
 }
 
+/// Gives the section of each op, as `names::kSections` counts them, and erases
+/// the ops that marked them. Empty if there are none.
+static DenseMap<Operation *, int64_t> takeSections(Block &body) {
+  DenseMap<Operation *, int64_t> sections;
+  if (!findOp<SectionOp>(body))
+    return sections;
+  int64_t current = names::kKeptSection, count = 0;
+  for (Operation &op : llvm::make_early_inc_range(body)) {
+    auto marker = dyn_cast<SectionOp>(op);
+    if (!marker) {
+      sections[&op] = current;
+      continue;
+    }
+    current = marker.getKind() == Section::Recomputed ? count++
+              : marker.getKind() == Section::Kept     ? names::kKeptSection
+                                                      : names::kBackwardSection;
+    marker.erase();
+  }
+  return sections;
+}
+
+/// A value of the backward pass that has joined a kernel of the forward pass,
+/// such as a ReLU's mask, belongs where that kernel began.
+static void labelSections(Operation *command, const Group &group,
+                          const DenseMap<Operation *, int64_t> &sections) {
+  int64_t first = sections.lookup(
+      group.call ? group.call : group.roots.front().getDefiningOp());
+  SmallVector<int64_t> labels(command->getNumResults(), first);
+  for (auto [label, output] : llvm::zip(labels, group.outputs))
+    if (int64_t own = sections.lookup(output.getDefiningOp());
+        own != names::kBackwardSection)
+      label = own;
+  command->setAttr(names::kSections,
+                   DenseI64ArrayAttr::get(command->getContext(), labels));
+}
+
 /// Appends the launches and calls in their new order, and then lets the old
 /// tensor ops die.
 static void fuse(Block &body, KernelLibrary &library,
@@ -60,26 +81,31 @@ static void fuse(Block &body, KernelLibrary &library,
   for (LoopOp loop : body.getOps<LoopOp>())
     fuse(*loop.getBody(), library, options);
   StoredValues stored(body, options.unfused,
-                      /*packsOperands=*/options.target == "cpu");
+                      /*packsOperands=*/!options.target.isGPU());
+  DenseMap<Operation *, int64_t> sections = takeSections(body);
   Operation *end = body.getTerminator();
   OpBuilder builder(end);
   SmallVector<std::tuple<Value, Value>> replacements;
-  for (const Group &group : formGroups(body, stored, options.target != "cpu")) {
-    if (group.call)
-      group.call->moveBefore(end);
-    else if (!group.outputs.empty())
-      llvm::append_range(
-          replacements,
-          llvm::zip(group.outputs,
-                    launch(builder, group, stored, library).getResults()));
+  for (const Group &group : formGroups(body, stored, options.target.isGPU())) {
+    if (!group.call && group.outputs.empty())
+      continue;
+    Operation *command =
+        group.call ? group.call : launch(builder, group, stored, library);
+    command->moveBefore(end);
+    llvm::append_range(replacements,
+                       llvm::zip(group.outputs, command->getResults()));
+    if (!sections.empty())
+      labelSections(command, group, sections);
   }
   for (auto [root, result] : replacements)
     root.replaceAllUsesWith(result);
   for (StoreOp store : llvm::to_vector(body.getOps<StoreOp>()))
     store->moveBefore(end);
   eraseDeadOps(body);
-  for (StridedOp view : llvm::to_vector(body.getOps<StridedOp>()))
+  for (StridedOp view : llvm::to_vector(body.getOps<StridedOp>())) {
+    assertThat(view->hasOneUse(), "each operand has a view of its own");
     view->moveBefore(*view->user_begin());
+  }
 }
 
 namespace {
@@ -97,13 +123,8 @@ struct FusePass : impl::FuseBase<FusePass> {
         emitError(function.getLoc(), "expected a function with one block");
         return signalPassFailure();
       }
-      for (Operation &op : function.front()) {
-        if (isDecomposed(&op))
-          continue;
-        emitError(op.getLoc(), "cannot fuse this ")
-            << op.getName() << "; run the passes up to --amp-decompose first";
+      if (failed(verifyPhase(Phase::Legalized, function.front())))
         return signalPassFailure();
-      }
       loadConstants(function.front(), states, constants);
     }
     KernelLibrary library(functions.front());

@@ -283,8 +283,8 @@ struct GeneralizeKernelsPass
       return markAllAnalysesPreserved();
     // A GPU's accesses must be aligned, and its threads are laid out for the
     // bound. A CPU's bound only sizes buffers on the stack.
-    int64_t alignment = target == "cpu" ? 1 : 8;
-    int64_t leastBound = target == "cpu" ? 1024 : 64;
+    int64_t alignment = target.isGPU() ? 8 : 1;
+    int64_t leastBound = target.isGPU() ? 64 : 1024;
 
     FixedNumbers fixed(sizes, varying);
     KernelLibrary library(function);

@@ -76,7 +76,7 @@ Grouper::Grouper(Block &body, const StoredValues &stored, bool isGPU)
   for (StoreOp store : stores)
     escaping.insert(store.getValue());
   for (Operation &op : body) {
-    if (isCall(&op))
+    if (isa<Command>(op))
       placeCall(&op);
     else if (op.getNumResults() == 1 && stored.isRoot(op.getResult(0)) &&
              !isStateValue(op.getResult(0)))
@@ -114,7 +114,7 @@ void Grouper::placeCall(Operation *call) {
     read(arrival, storageOf(operand));
   nodes.emplace_back().group.call = call;
   connect(nodes.size() - 1, arrival, call->getResults());
-  if (isa<PublishOp, StartSumOp, FinishSumOp>(call))
+  if (!isMemoryEffectFree(call))
     firstOpen = nodes.size();
 }
 
@@ -344,6 +344,7 @@ std::vector<Group> Grouper::schedule() {
     if (!group.call && !group.isFixed)
       group.grid = chooseGrid(stored, group);
   }
+  assertThat(order.size() == nodes.size(), "fusion makes no cycle");
   return order;
 }
 

@@ -39,7 +39,7 @@ bool ampc::isWeightCast(LaunchOp launch, const SymbolTable &symbols) {
 
 bool StoredValues::contains(Value value) const {
   Operation *op = value.getDefiningOp();
-  return !op || isa<LoadOp>(op) || isCall(op) || isRoot(value);
+  return !op || isa<LoadOp>(op) || isa<Command>(op) || isRoot(value);
 }
 
 StoredValues::StoredValues(Block &body, bool isUnfused, bool packsOperands)
@@ -48,7 +48,7 @@ StoredValues::StoredValues(Block &body, bool isUnfused, bool packsOperands)
     pinOperands(&op);
   for (unsigned calls = 0; Operation &op : body) {
     callsBefore[&op] = calls;
-    calls += isCall(&op);
+    calls += isa<Command>(op);
   }
   // The most reindexings between a value and the stored ones that it reads.
   DenseMap<Value, int> depths;
@@ -71,10 +71,6 @@ StoredValues::StoredValues(Block &body, bool isUnfused, bool packsOperands)
 
 // What each kind of user can read. The stride of a dimension of size one
 // arrives as zero, and is set to whatever suits.
-
-static bool acceptAny(ArrayRef<int64_t>, MutableArrayRef<int64_t>) {
-  return true;
-}
 
 static bool acceptDense(ArrayRef<int64_t> shape,
                         MutableArrayRef<int64_t> strides) {
@@ -117,36 +113,28 @@ static bool acceptAlignedRows(ArrayRef<int64_t> shape,
                       [](int64_t stride) { return stride % 8 == 0; });
 }
 
-template <typename FlashOp>
-void StoredValues::pinAttention(FlashOp op, Value outGradient) {
-  bool isForCudnn = op.isForCudnn();
-  int64_t alignment = isForCudnn ? 16 : 1;
-  for (OpOperand &operand : op->getOpOperands()) {
-    if (operand.getOperandNumber() < 3 || operand.get() == outGradient)
-      pinView(operand, isForCudnn ? acceptAlignedRows : acceptDenseRows,
-              alignment);
-    else if (operand.get() == op.getMask() && !isForCudnn)
-      pinView(operand, acceptAny);
-    else
-      pinView(operand, acceptDense, alignment);
+static bool accepts(OperandLayout::Strides kind, ArrayRef<int64_t> shape,
+                    MutableArrayRef<int64_t> strides) {
+  using enum OperandLayout::Strides;
+  switch (kind) {
+  case Dense:
+    return acceptDense(shape, strides);
+  case DenseRows:
+    return acceptDenseRows(shape, strides);
+  case AlignedRows:
+    return acceptAlignedRows(shape, strides);
+  case Matrices:
+    return acceptMatrices(shape, strides);
+  case Any:
+    break;
   }
+  return true;
 }
 
 void StoredValues::pinOperands(Operation *op) {
-  if (isa<MatmulOp, LinearOp>(op)) {
+  if (auto command = dyn_cast<Command>(op)) {
     for (OpOperand &operand : op->getOpOperands())
-      pinView(operand,
-              operand.getOperandNumber() < 2 ? acceptMatrices : acceptDense);
-  } else if (auto forward = dyn_cast<FlashAttentionOp>(op)) {
-    pinAttention(forward, Value());
-  } else if (auto backward = dyn_cast<FlashAttentionGradOp>(op)) {
-    pinAttention(backward, backward.getOutGradient());
-  } else if (isa<ConvolutionOp, LoopOp>(op)) {
-    for (OpOperand &operand : op->getOpOperands())
-      pinView(operand, acceptDense, LoopOp::kAlignment);
-  } else if (isa<StartSumOp>(op)) {
-    for (OpOperand &operand : op->getOpOperands())
-      pinView(operand, acceptDense);
+      pinView(operand, command.getOperandLayout(operand));
   } else if (isa<YieldOp>(op)) {
     for (OpOperand &operand : op->getOpOperands()) {
       if (operand.get().getDefiningOp<JoinOp>())
@@ -154,8 +142,8 @@ void StoredValues::pinOperands(Operation *op) {
       else
         pinCopy(operand);
     }
-  } else if (isa<PublishOp, ScatterAddOp>(op)) {
-    pinView(op->getOpOperand(0), acceptDense);
+  } else if (isa<ScatterAddOp>(op)) {
+    pinView(op->getOpOperand(0));
   } else if (isa<StoreOp>(op)) {
     pinCopy(op->getOpOperand(0));
   } else if (isa<func::ReturnOp>(op)) {
@@ -164,7 +152,7 @@ void StoredValues::pinOperands(Operation *op) {
       if (stripViews(operand.get()).getDefiningOp<LoadOp>())
         pinCopy(operand);
       else
-        pinView(operand, acceptDense);
+        pinView(operand);
     }
   }
 }
@@ -188,10 +176,7 @@ static Value narrowedState(Value value) {
 
 /// Stores the earliest tensor in the operand's chain of views that strides can
 /// reach it from. A matrix and its transpose so share one copy at worst.
-void StoredValues::pinView(
-    OpOperand &operand,
-    function_ref<bool(ArrayRef<int64_t>, MutableArrayRef<int64_t>)> accepts,
-    int64_t alignment) {
+void StoredValues::pinView(OpOperand &operand, OperandLayout layout) {
   Value viewed = operand.get(), source = viewed;
   ArrayRef<int64_t> shape = shapeOf(viewed);
   IndexSpace space(viewed.getContext(), shape);
@@ -210,8 +195,9 @@ void StoredValues::pinView(
       factors.push_back(form.factorOf(space.dim(dim)));
     if (llvm::all_of(llvm::make_first_range(form.terms),
                      llvm::IsaPred<AffineDimExpr>) &&
-        form.constant * (bytesOf(viewed) / sizeOf(viewed)) % alignment == 0 &&
-        accepts(shape, factors)) {
+        form.constant * (bytesOf(viewed) / sizeOf(viewed)) % layout.alignment ==
+            0 &&
+        accepts(layout.strides, shape, factors)) {
       source = view->getOperand(0);
       strides = factors;
       offset = form.constant;

@@ -8,17 +8,17 @@
 
 namespace ampc {
 
-/// An op that becomes a command of its own, and not part of a kernel.
-inline bool isCall(mlir::Operation *op) {
-  return llvm::isa<MatmulOp, LinearOp, FlashAttentionOp, FlashAttentionGradOp,
-                   ConvolutionOp, LoopOp, PublishOp, StartSumOp, FinishSumOp>(
-      op);
-}
-
 /// The stored tensor whose memory an operand of a call lies in.
 inline mlir::Value storageOf(mlir::Value operand) {
   auto view = operand.getDefiningOp<StridedOp>();
   return view ? view.getSource() : operand;
+}
+
+/// Where an op may go that `reader` needs, and whose views come just before.
+inline mlir::Operation *beforeViewsOf(mlir::Operation *reader) {
+  while (llvm::isa_and_present<StridedOp>(reader->getPrevNode()))
+    reader = reader->getPrevNode();
+  return reader;
 }
 
 /// Whether the launch is a flat map from one f32 parameter to a 16-bit tensor
@@ -42,14 +42,8 @@ public:
 
 private:
   void pinOperands(mlir::Operation *op);
-  template <typename FlashOp>
-  void pinAttention(FlashOp op, mlir::Value outGradient);
   void pinCopy(mlir::OpOperand &operand);
-  void pinView(mlir::OpOperand &operand,
-               llvm::function_ref<bool(llvm::ArrayRef<int64_t> shape,
-                                       llvm::MutableArrayRef<int64_t> strides)>
-                   accepts,
-               int64_t alignment = 1);
+  void pinView(mlir::OpOperand &operand, OperandLayout layout = {});
   bool isWorthStoring(mlir::Value value) const;
   mlir::Operation *distantLastUser(mlir::Value value) const;
 

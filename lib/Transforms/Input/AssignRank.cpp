@@ -1,6 +1,5 @@
 #include "ModuleUtils.h"
 #include "ampc/Transforms/Passes.h"
-#include "llvm/ADT/TypeSwitch.h"
 
 using namespace mlir;
 
@@ -18,19 +17,15 @@ struct AssignRankPass : impl::AssignRankBase<AssignRankPass> {
                 "the option ranks needs a whole step, @train");
       return signalPassFailure();
     }
-    // The seed is the same on all ranks, which must round their weights alike.
+    // The seed is the same on all ranks, which must update their weights alike.
+    SetVector<Operation *> rules = findUpdateRules(getOperation());
     getOperation().walk([&](Operation *op) {
-      TypeSwitch<Operation *>(op)
-          .Case<RandomOp, DropoutOp, AttentionOp>([&](auto random) {
-            if (rank > 0)
-              random.setStream(random.getStream() ^ uint64_t(rank) << 32);
-          })
-          .Case([&](SumRanksOp sum) {
-            if (!alone)
-              return;
-            sum.replaceAllUsesWith(sum.getSource());
-            sum.erase();
-          });
+      if (!rules.contains(op->getParentOp()))
+        changeStream(op, uint64_t(rank) << 32);
+      if (auto sum = dyn_cast<SumRanksOp>(op); sum && alone) {
+        sum.replaceAllUsesWith(sum.getSource());
+        sum.erase();
+      }
     });
   }
 };

@@ -1,3 +1,4 @@
+#include "ModuleUtils.h"
 #include "ampc/Dialect/Builders/TensorBuilder.h"
 #include "ampc/Transforms/Passes.h"
 #include "mlir/IR/Matchers.h"
@@ -33,6 +34,10 @@ namespace {
 struct CheckIndicesPass : impl::CheckIndicesBase<CheckIndicesPass> {
   void runOnOperation() override {
     getOperation().walk([](Operation *op) {
+      // Only the forward pass can assert.
+      if (auto function = dyn_cast_if_present<func::FuncOp>(op->getParentOp());
+          function && isHelper(function))
+        return;
       TypeSwitch<Operation *>(op)
           .Case<GatherOp, ScatterAddOp>([](auto op) {
             assertInRange(op, "an index", op.getIndices(),

@@ -1,30 +1,13 @@
+#include "CallGraph.h"
 #include "ModuleUtils.h"
 #include "ampc/Dialect/IR/Names.h"
 #include "ampc/Transforms/Passes.h"
-#include "llvm/ADT/StringSet.h"
 
 using namespace mlir;
 
 namespace ampc {
 #define GEN_PASS_DEF_VERIFYINPUT
 #include "ampc/Transforms/Passes.h.inc"
-
-static bool isElementwiseInput(Operation *op) {
-  using namespace arith;
-  return isa<AddFOp, SubFOp, MulFOp, DivFOp, NegFOp, MaximumFOp, MinimumFOp,
-             CmpFOp, AddIOp, SubIOp, MulIOp, DivSIOp, FloorDivSIOp, RemSIOp,
-             MaxSIOp, MinSIOp, AndIOp, OrIOp, XOrIOp, ShLIOp, ShRSIOp, ShRUIOp,
-             CmpIOp, ExtFOp, TruncFOp, ExtSIOp, ExtUIOp, TruncIOp, SIToFPOp,
-             UIToFPOp, FPToSIOp, BitcastOp, SelectOp, math::AbsIOp>(op) ||
-         (isa<math::MathDialect>(op->getDialect()) && isa<Differentiable>(op));
-}
-
-static bool isInputOp(Operation *op) {
-  return isElementwiseInput(op) ||
-         (isa<Differentiable>(op) && !isa<TapOp>(op)) ||
-         isa<arith::ConstantOp, func::ReturnOp, LoadOp, StoreOp, AssertOp,
-             IotaOp, DetachOp, RandomOp, ArgMaxPoolOp, ArgSortOp>(op);
-}
 
 static LogicalResult verifyType(Type type, Location loc) {
   auto tensor = dyn_cast<RankedTensorType>(type);
@@ -52,16 +35,14 @@ static bool isNarrow(Value value) {
 }
 
 static LogicalResult verifyOp(Operation *op) {
-  if (!isInputOp(op))
-    return emitError(op->getLoc())
-           << op->getName() << " is not an op of the input format";
   for (Type type : op->getResultTypes())
     if (failed(verifyType(type, op->getLoc())))
       return failure();
   if (auto constant = dyn_cast<arith::ConstantOp>(op);
       constant && !isa<DenseElementsAttr>(constant.getValue()))
     return emitError(op->getLoc(), "expected a dense constant");
-  if (!isElementwiseInput(op) || isa<arith::ExtFOp, arith::TruncFOp>(op))
+  if (!op->hasTrait<OpTrait::Elementwise>() ||
+      isa<arith::ExtFOp, arith::TruncFOp>(op))
     return success();
   if (llvm::any_of(op->getOperands(), isNarrow) || isNarrow(op->getResult(0)))
     return emitError(op->getLoc())
@@ -104,52 +85,66 @@ static LogicalResult verifyVersion(ModuleOp module) {
          << version;
 }
 
+/// Whether the compiler may add a state of this name.
+static bool isReserved(StateOp state, const StateTable &states) {
+  auto [owner, suffix] = state.getSymName().rsplit(':');
+  if (owner == state.getSymName())
+    return false;
+  if (state.getRole() == Role::Parameter || state.getRole() == Role::Buffer)
+    return owner == "amp" || states.lookup<SymbolOpInterface>(owner);
+  // A custom optimizer names its own state as the others do theirs.
+  auto parameter = states.lookup(owner);
+  auto optimizer = states.lookup<OptimizerOp>(
+      parameter ? parameter.getOptimizer().value_or("") : owner);
+  if (!optimizer)
+    return owner == "amp" || parameter;
+  return !optimizer.getRule() ||
+         llvm::is_contained({"half", "accumulated"}, suffix);
+}
+
 static LogicalResult verifyState(StateOp state, const StateTable &states) {
-  if (state.getRole() != Role::Parameter && state.getRole() != Role::Buffer)
-    return emitError(state.getLoc(),
-                     "expected a parameter or a buffer, found a ")
+  if (!llvm::is_contained(
+          {Role::Parameter, Role::Buffer, Role::Moment, Role::Hyperparameter},
+          state.getRole()))
+    return emitError(state.getLoc(), "expected a parameter, a buffer, a moment "
+                                     "or a hyperparameter, found a ")
            << stringifyRole(state.getRole());
-  StringRef name = state.getSymName(), owner = name.rsplit(':').first;
-  if (owner != name &&
-      (owner == "amp" || states.lookup<SymbolOpInterface>(owner)))
+  if (isReserved(state, states))
     return emitError(state.getLoc(), "the name \"")
-           << name << "\" is reserved for state that the compiler adds";
+           << state.getSymName()
+           << "\" is reserved for state that the compiler adds";
   return verifyType(state.getType(), state.getLoc());
 }
 
 /// A lone forward pass updates nothing, and takes its weights as arguments.
-static LogicalResult verifyForwardModule(ModuleOp module, func::FuncOp forward,
-                                         const StateTable &states) {
-  for (Operation &op : *module.getBody()) {
-    if (&op == forward)
-      continue;
-    auto state = dyn_cast<StateOp>(op);
-    if (!state)
-      return emitError(op.getLoc(), "expected only state beside @forward, "
-                                    "found ")
-             << op.getName();
-    if (failed(verifyState(state, states)))
-      return failure();
-  }
-  return success();
-}
-
-static LogicalResult verifyDeclarations(ModuleOp module,
+static LogicalResult verifyDeclarations(func::FuncOp entry,
                                         const StateTable &states) {
   DenseSet<OperationName> settings;
-  for (Operation &op : *module.getBody()) {
-    if (auto state = dyn_cast<StateOp>(op)) {
+  for (Operation &op : *entry->getBlock()) {
+    if (auto function = dyn_cast<func::FuncOp>(op)) {
+      if (function != entry && !isHelper(function))
+        return emitError(op.getLoc(), "expected any function beside @")
+               << entry.getName() << " to be private, found @"
+               << function.getName();
+      if (function.getName().starts_with("amp:"))
+        return emitError(op.getLoc(),
+                         "names that begin with amp: are reserved");
+    } else if (auto state = dyn_cast<StateOp>(op)) {
       if (failed(verifyState(state, states)))
         return failure();
-    } else if (isa<LossScaleOp, TrainingOp>(op)) {
-      if (!settings.insert(op.getName()).second)
-        return emitError(op.getLoc(), "expected at most one ") << op.getName();
-    } else if (auto function = dyn_cast<func::FuncOp>(op);
-               function ? function.getName() != names::kTrain
-                        : !isa<OptimizerOp>(op)) {
-      return emitError(op.getLoc(), "expected only state, optimizers, settings "
-                                    "and @train in the module, found ")
+    } else if (entry.getName() == names::kForward) {
+      return emitError(op.getLoc(), "expected only state and functions beside "
+                                    "@forward, found ")
              << op.getName();
+    } else if (auto optimizer = dyn_cast<OptimizerOp>(op)) {
+      if (optimizer.getAlgorithm() == Algorithm::Custom && !optimizer.getRule())
+        return emitError(op.getLoc(), "a custom optimizer needs a rule");
+    } else if (!isa<LossScaleOp, TrainingOp>(op)) {
+      return emitError(op.getLoc(), "expected only state, optimizers, settings "
+                                    "and functions in the module, found ")
+             << op.getName();
+    } else if (!settings.insert(op.getName()).second) {
+      return emitError(op.getLoc(), "expected at most one ") << op.getName();
     }
   }
   return success();
@@ -178,32 +173,20 @@ static LogicalResult verifySignature(func::FuncOp function) {
   return success();
 }
 
-static LogicalResult verifyBody(func::FuncOp function,
-                                const StateTable &states) {
-  constexpr size_t kMostOps = 500'000;
-  if (size_t ops = function.front().getOperations().size(); ops > kMostOps)
-    return emitError(function.getLoc(), "the function has ")
-           << ops << " ops, and the limit is " << kMostOps;
+static LogicalResult verifyBody(func::FuncOp function) {
+  if (!function.getBody().hasOneBlock())
+    return emitError(function.getLoc(), "expected @")
+           << function.getName() << " to have one block";
   for (BlockArgument argument : function.getArguments())
     if (failed(verifyType(argument.getType(), argument.getLoc())))
       return failure();
-  if (failed(verifySignature(function)))
+  if (!isHelper(function) && failed(verifySignature(function)))
     return failure();
-  llvm::StringSet<> stored;
-  for (Operation &op : function.front()) {
-    if (failed(verifyOp(&op)))
-      return failure();
-    auto store = dyn_cast<StoreOp>(op);
-    if (!store)
-      continue;
-    if (states.lookup(store.getState()).getRole() != Role::Buffer)
-      return emitError(op.getLoc(), "only a buffer can be stored, but ")
-             << store.getStateAttr() << " is a parameter";
-    if (!stored.insert(store.getState()).second)
-      return emitError(op.getLoc())
-             << store.getStateAttr() << " is stored twice";
-  }
-  return success();
+  if (failed(verifyPhase(Phase::Input, function.front())))
+    return failure();
+  return success(llvm::all_of(function.front(), [](Operation &op) {
+    return succeeded(verifyOp(&op));
+  }));
 }
 
 namespace {
@@ -214,15 +197,14 @@ struct VerifyInputPass : impl::VerifyInputBase<VerifyInputPass> {
     if (failed(verifyVersion(module)) ||
         module.walk(rejectUnknownSettings).wasInterrupted())
       return signalPassFailure();
-    if (func::FuncOp forward = findForward(module)) {
-      if (failed(verifyBody(forward, states)) ||
-          failed(verifyForwardModule(module, forward, states)))
-        return signalPassFailure();
-    } else if (func::FuncOp train = findTrain(module);
-               !train || failed(verifyDeclarations(module, states)) ||
-               failed(verifyBody(train, states))) {
+    func::FuncOp entry = findEntryPoint(module);
+    if (!entry || failed(verifyDeclarations(entry, states)))
       return signalPassFailure();
-    }
+    for (auto function : module.getOps<func::FuncOp>())
+      if (failed(verifyBody(function)))
+        return signalPassFailure();
+    if (failed(verifyCallGraph(entry, states)))
+      return signalPassFailure();
     markAllAnalysesPreserved();
   }
 };

@@ -262,6 +262,8 @@ void Planner::writePlaces(int64_t start) {
     SmallVector<Attribute> places;
     for (Value result : op.getResults()) {
       Attribute state = fixedPlaces.lookup(result);
+      assertThat(state || allocationOf.contains(result),
+                 "every result has a buffer");
       places.push_back(state ? state
                              : builder.getI64IntegerAttr(
                                    start +
@@ -280,13 +282,8 @@ struct PlanMemoryPass : impl::PlanMemoryBase<PlanMemoryPass> {
     int64_t bytes = 0;
     for (auto function : module.getOps<func::FuncOp>()) {
       for (Block &body : function) {
-        for (Operation &op : llvm::make_filter_range(body, computes)) {
-          if (isa<LaunchOp>(op) || isCall(&op))
-            continue;
-          emitError(op.getLoc(), "cannot place this ")
-              << op.getName() << "; run --amp-fuse first";
+        if (failed(verifyPhase(Phase::Fused, body)))
           return signalPassFailure();
-        }
         Planner planner(body, symbols);
         bytes = std::max(bytes, planner.plan());
         planner.writePlaces(0);

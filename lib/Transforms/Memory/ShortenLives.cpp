@@ -67,17 +67,10 @@ static int64_t peakBytes(Block &body) {
   return peak;
 }
 
-/// Where an op may go that `reader` needs, and whose views come just before.
-static Operation *beforeViewsOf(Operation *reader) {
-  while (isa_and_present<StridedOp>(reader->getPrevNode()))
-    reader = reader->getPrevNode();
-  return reader;
-}
-
 static bool hasCallBetween(Operation *first, Operation *last) {
   return first != last &&
          std::any_of(std::next(first->getIterator()), last->getIterator(),
-                     [](Operation &op) { return isCall(&op); });
+                     [](Operation &op) { return isa<Command>(op); });
 }
 
 /// A weight in a library's layout is made again for the backward pass, if such
@@ -129,7 +122,7 @@ static Operation *latestPlaceFor(Operation *op, Operation *status) {
     return nullptr;
   if (!hasCallBetween(op, place))
     return nullptr;
-  while (isCall(op) && !isCall(place->getPrevNode()))
+  while (isa<Command>(op) && !isa<Command>(place->getPrevNode()))
     place = place->getPrevNode();
   return beforeViewsOf(place);
 }
@@ -137,8 +130,10 @@ static Operation *latestPlaceFor(Operation *op, Operation *status) {
 /// An op waits until it is needed, if its results far outweigh what must then
 /// be kept for it. So the large gradients of a small batch come last.
 static void postpone(Operation *op, Operation *status) {
-  bool isMovable = isa<MatmulOp, ConvolutionOp>(op) ||
-                   (isa<LaunchOp>(op) && resultBytes(op) >= kFewestBytes);
+  auto command = dyn_cast<Command>(op);
+  bool isMovable = command
+                       ? command.mayBePostponed()
+                       : isa<LaunchOp>(op) && resultBytes(op) >= kFewestBytes;
   Operation *place = isMovable ? latestPlaceFor(op, status) : nullptr;
   if (!place)
     return;
@@ -166,7 +161,7 @@ struct ShortenLivesPass : impl::ShortenLivesBase<ShortenLivesPass> {
     // On CUDA, --amp-batch-launches makes one launch of these casts.
     auto staysPut = [&](Operation *op) {
       auto launch = dyn_cast<LaunchOp>(op);
-      return target != "cpu" && launch && isWeightCast(launch, symbols);
+      return target.isGPU() && launch && isWeightCast(launch, symbols);
     };
     for (auto function : getOperation().getOps<func::FuncOp>()) {
       for (Block &body : function) {

@@ -154,14 +154,8 @@ struct SplitBackwardPass : impl::SplitBackwardBase<SplitBackwardPass> {
     func::FuncOp forward = findForward(getOperation());
     if (!forward)
       return;
-    for (Operation &op : forward.front()) {
-      if (isa<Composite>(op) ||
-          (isa<MatmulOp>(op) && shapeOf(op.getResult(0)).size() != 3)) {
-        emitError(op.getLoc(), "cannot split at this ")
-            << op.getName() << "; run the passes up to --amp-decompose first";
-        return signalPassFailure();
-      }
-    }
+    if (failed(verifyPhase(Phase::Legalized, forward.front())))
+      return signalPassFailure();
     split(forward, unusedOutputs);
     if (StateOp counter = StateTable(getOperation()).lookup(names::kCounter)) {
       TensorBuilder b(forward.front().getTerminator());

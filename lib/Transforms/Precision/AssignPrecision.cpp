@@ -76,7 +76,7 @@ struct AssignPrecisionPass : impl::AssignPrecisionBase<AssignPrecisionPass> {
   }
 
   void runOnOperation() override {
-    chooseWidths(getOperation(), {level, dtype, "cpu", {}, {}});
+    chooseWidths(getOperation(), {level, dtype, target, {}, {}});
     for (auto function : getOperation().getOps<func::FuncOp>()) {
       for (Block &block : function) {
         Narrower narrower(getFloatType(&getContext(), dtype));

@@ -1,3 +1,4 @@
+#include "ModuleUtils.h"
 #include "ampc/Analysis/IndexSpace.h"
 #include "ampc/Analysis/Ranges.h"
 #include "ampc/Transforms/Precision/Widths.h"
@@ -156,7 +157,7 @@ private:
 struct CheckOverflowPass : impl::CheckOverflowBase<CheckOverflowPass> {
   void runOnOperation() override {
     for (auto function : getOperation().getOps<func::FuncOp>())
-      if (function.getBody().hasOneBlock())
+      if (function.getBody().hasOneBlock() && !isHelper(function))
         Checker(function).run();
   }
 };

@@ -86,7 +86,7 @@ public:
   }
 
   /// What the user's code or the level settles, if anything.
-  std::optional<Choice> settled(MatrixOp op) const;
+  std::optional<Choice> settled(MatrixOp op, bool isInRule) const;
   /// What the repairs or the analyses ask for, if anything.
   std::optional<Choice> required(MatrixOp op, StringRef name) const;
   Choice usual(MatrixOp op) const;
@@ -120,13 +120,15 @@ std::string Chooser::misfit(const Range &range) const {
                        typeName);
 }
 
-std::optional<Choice> Chooser::settled(MatrixOp op) const {
+std::optional<Choice> Chooser::settled(MatrixOp op, bool isInRule) const {
   if (!elementOf(op->getOperand(0)).isF32())
     return Choice{elementOf(op->getResult(0)).isF32() ? Width::Wide_Result
                                                       : Width::Narrow,
                   "16-bit in the input"};
   if (op->hasAttr("pinned"))
     return Choice{Width::Wide, "pinned to f32"};
+  if (isInRule)
+    return Choice{Width::Wide, "an update rule runs as it is written"};
   if (options.level == OptLevel::O0)
     return Choice{Width::Wide, "O0 is f32"};
   return std::nullopt;
@@ -181,6 +183,10 @@ std::optional<Choice> Chooser::forUsers(MatrixOp op) const {
 std::optional<Choice> Chooser::required(MatrixOp op, StringRef name) const {
   if (llvm::is_contained(options.widen, name))
     return Choice{Width::Wide, "repaired after it failed in 16 bits"};
+  if (type.isF16() && (op->hasAttr(names::kUnscaled) ||
+                       isHelper(op->getParentOfType<func::FuncOp>())))
+    return Choice{Width::Wide,
+                  "its gradients have no loss scale, and could underflow f16"};
   std::optional<Choice> choice = forOperands(op);
   if (!choice)
     choice = forUsers(op);
@@ -246,7 +252,13 @@ static void boostTinyLoss(ModuleOp module) {
 void chooseWidths(ModuleOp module, const ChoosePrecisionOptions &options) {
   Builder builder(module.getContext());
   llvm::StringMap<unsigned> counts;
-  for (auto function : module.getOps<func::FuncOp>()) {
+  SetVector<Operation *> rules = findUpdateRules(module);
+  // The forward pass is named first, so that no optimizer changes its names.
+  SmallVector<func::FuncOp> functions(module.getOps<func::FuncOp>());
+  std::ranges::sort(functions, {}, [](func::FuncOp function) {
+    return std::pair(isHelper(function), function.getName());
+  });
+  for (func::FuncOp function : functions) {
     SmallVector<MatrixOp> open = llvm::filter_to_vector(
         function.getOps<MatrixOp>(), [](MatrixOp op) { return !widthOf(op); });
     if (open.empty())
@@ -255,7 +267,8 @@ void chooseWidths(ModuleOp module, const ChoosePrecisionOptions &options) {
     for (MatrixOp op : open) {
       StringRef owner = moduleOf(op->getLoc());
       std::string name = escape(owner) + "#" + std::to_string(counts[owner]++);
-      std::optional<Choice> choice = chooser.settled(op);
+      std::optional<Choice> choice =
+          chooser.settled(op, rules.contains(function));
       if (!choice) {
         choice = chooser.required(op, name);
         if (choice && options.dtype == NarrowType::F16)

@@ -84,6 +84,7 @@ struct CollectProbesPass : impl::CollectProbesBase<CollectProbesPass> {
     if (!function)
       return signalPassFailure();
     takeOverGradients(function);
+    eraseUpdateRules(module);
 
     SmallVector<Attribute> entries;
     SmallVector<Value> outputs;

@@ -21,7 +21,8 @@ public:
       : module(module), states(module), level(options.level),
         narrowType(getFloatType(module.getContext(), options.dtype)),
         ranks(options.ranks), bucketBytes(options.bucketBytes),
-        keepsCopies(options.weightCopies), stagesBuffers(options.stageBuffers) {
+        keepsCopies(options.weightCopies), stagesBuffers(options.stageBuffers),
+        keepsGradients(options.keepGradients) {
     if (auto training = findOp<TrainingOp>(*module.getBody())) {
       window = int64_t(training.getAccumulate());
       maxNorm = training.getMaxGradNorm();
@@ -48,6 +49,7 @@ public:
     expand(train.front(), &Expander::commit);
     if (!narrowCopies.empty())
       buildRefresh();
+    eraseUpdateRules(module);
   }
 
 private:
@@ -60,7 +62,13 @@ private:
   void accumulate(TensorBuilder &b, UpdateOp update, StepStatus &status);
   void commit(TensorBuilder &b, UpdateOp update, StepStatus &status);
   void storeBuffersIf(Tensor condition);
-  void updateParameter(StateOp parameter, Tensor gradient, Tensor applied);
+  void returnGradients(UpdateOp update, ArrayRef<Tensor> gradients);
+  void applyCustomRule(func::FuncOp rule,
+                       const DenseMap<Operation *, Tensor> &gradients,
+                       Tensor applied);
+  StateOp masterOf(StateOp parameter) const;
+  Tensor loadWeight(TensorBuilder &b, StateOp parameter);
+  void storeWeight(StateOp parameter, Tensor next, Tensor applied);
   void buildRefresh();
 
   SmallVector<StateOp> parametersOf(UpdateOp update) const {
@@ -92,7 +100,7 @@ private:
   OptLevel level;
   FloatType narrowType;
   int64_t ranks, bucketBytes, window = 1;
-  bool keepsCopies, stagesBuffers;
+  bool keepsCopies, stagesBuffers, keepsGradients;
   std::optional<APFloat> maxNorm;
   llvm::MapVector<StateOp, StateOp> narrowCopies;
 };
@@ -191,6 +199,7 @@ void Expander::accumulate(TensorBuilder &b, UpdateOp update,
     status.agree(b.make<SumRanksOp>(status.failureCounts()));
   Tensor wasClean = windowIs(b, Window::Clean);
   status.hasBadGradient = status.hasBadGradient & wasClean;
+  returnGradients(update, gradientsOf(b, update));
   status.publish();
   for (auto [parameter, gradient] :
        llvm::zip(parametersOf(update), update.getGradients())) {
@@ -255,11 +264,71 @@ void Expander::commit(TensorBuilder &b, UpdateOp update, StepStatus &status) {
   status.publish();
 
   storeBuffersIf(status.applied);
+  returnGradients(update, gradients);
+  DenseMap<Operation *, Tensor> forCustomRules;
   for (auto [parameter, gradient] : llvm::zip(parameters, gradients)) {
     b.setLoc(parameter.getLoc());
-    updateParameter(parameter, gradient * clip, status.applied);
+    Tensor clipped = gradient * clip;
+    if (states.lookup<OptimizerOp>(*parameter.getOptimizer()).getRule()) {
+      forCustomRules[parameter] = clipped;
+      continue;
+    }
+    Tensor weight = loadWeight(b, parameter).widened();
+    storeWeight(
+        parameter,
+        applyUpdateRule(states, parameter, weight, clipped, status.applied),
+        status.applied);
   }
+  for (Operation *rule : findUpdateRules(module))
+    applyCustomRule(cast<func::FuncOp>(rule), forCustomRules, status.applied);
   b.setLoc(update.getLoc());
+}
+
+void Expander::returnGradients(UpdateOp update, ArrayRef<Tensor> gradients) {
+  if (!keepsGradients)
+    return;
+  SmallVector<AddedResult> results;
+  for (auto [parameter, gradient] : llvm::zip(parametersOf(update), gradients))
+    results.push_back({gradient,
+                       {names::kName, StringAttr::get(module.getContext(),
+                                                      parameter.getSymName() +
+                                                          ":gradient")}});
+  returnAlso(update->getParentOfType<func::FuncOp>(), results);
+}
+
+/// Copies the rule, with each of its stores under the condition `applied`.
+void Expander::applyCustomRule(func::FuncOp rule,
+                               const DenseMap<Operation *, Tensor> &gradients,
+                               Tensor applied) {
+  TensorBuilder &b = applied.getBuilder();
+  IRMapping copies;
+  for (BlockArgument argument : rule.getArguments()) {
+    auto name = rule.getArgAttrOfType<FlatSymbolRefAttr>(
+        argument.getArgNumber(), names::kGradientOf);
+    Tensor gradient = gradients.lookup(states.lookup(name.getValue()));
+    copies.map(Value(argument),
+               Value(gradient ? gradient : b.constant(typeOf(argument), 0)));
+  }
+  for (Operation &op : rule.front().without_terminator()) {
+    b.setLoc(op.getLoc());
+    if (auto store = dyn_cast<StoreOp>(op)) {
+      StateOp state = states.lookup(store.getState());
+      Value next = copies.lookup(store.getValue());
+      // A 16-bit weight is rounded stochastically, in place of the rule's cast.
+      auto narrowing = next.getDefiningOp<arith::TruncFOp>();
+      if (state.getOptimizer())
+        storeWeight(state, b(narrowing ? narrowing.getIn() : next).widened(),
+                    applied);
+      else
+        b.store(state, select(applied, b(next), b.load(state)));
+    } else if (auto load = dyn_cast<LoadOp>(op);
+               load && states.lookup(load.getState()).getOptimizer()) {
+      Tensor weight = loadWeight(b, states.lookup(load.getState()));
+      copies.map(load.getResult(), Value(weight.to(elementOf(load))));
+    } else {
+      b.clone(op, copies);
+    }
+  }
 }
 
 void Expander::storeBuffersIf(Tensor condition) {
@@ -271,16 +340,23 @@ void Expander::storeBuffersIf(Tensor condition) {
   }
 }
 
-void Expander::updateParameter(StateOp parameter, Tensor gradient,
-                               Tensor applied) {
-  TensorBuilder &b = applied.getBuilder();
+StateOp Expander::masterOf(StateOp parameter) const {
   StateOp copy = narrowCopies.lookup(parameter);
-  StateOp master = copy && level == OptLevel::O3 ? copy : parameter;
-  Tensor old = b.load(master), weight = old;
-  if (level == OptLevel::O3 && elementOf(old).isF32())
-    weight = old.to(narrowType);
-  Tensor next =
-      applyUpdateRule(states, parameter, weight.widened(), gradient, applied);
+  return copy && level == OptLevel::O3 ? copy : parameter;
+}
+
+/// The weight that an update starts from, which at O3 has 16 bits.
+Tensor Expander::loadWeight(TensorBuilder &b, StateOp parameter) {
+  Tensor weight = b.load(masterOf(parameter));
+  return level == OptLevel::O3 && elementOf(weight).isF32()
+             ? weight.to(narrowType)
+             : weight;
+}
+
+void Expander::storeWeight(StateOp parameter, Tensor next, Tensor applied) {
+  TensorBuilder &b = applied.getBuilder();
+  StateOp copy = narrowCopies.lookup(parameter), master = masterOf(parameter);
+  Tensor old = b.load(master), weight = loadWeight(b, parameter);
   if (!elementOf(weight).isF32()) {
     // By name, so that a parameter's stream is the same in every program.
     auto stream =
@@ -317,8 +393,8 @@ struct ExpandOptimizerPass : impl::ExpandOptimizerBase<ExpandOptimizerPass> {
     UpdateOp update = findUpdate(getOperation());
     if (!update)
       return signalPassFailure();
-    Expander(getOperation(),
-             {level, dtype, ranks, bucketBytes, weightCopies, stageBuffers})
+    Expander(getOperation(), {level, dtype, ranks, bucketBytes, weightCopies,
+                              stageBuffers, keepGradients})
         .run(update->getParentOfType<func::FuncOp>());
   }
 };

@@ -6,6 +6,8 @@ using namespace mlir;
 using namespace ampc;
 
 void ampc::declareHyperparameters(StateTable &states, OptimizerOp optimizer) {
+  if (optimizer.getAlgorithm() == Algorithm::Custom)
+    return;
   Builder builder(optimizer.getContext());
   auto declare = [&](StringRef name, std::optional<APFloat> value) {
     if (value)

@@ -7,7 +7,7 @@ from torch.optim import Optimizer
 from ampc._model import optim
 from ampc._settings import Settings
 
-_VERSION = 1
+_VERSION = 2
 
 
 def bare_module_text(lines: Iterable[str]) -> str:

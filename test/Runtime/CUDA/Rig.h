@@ -44,7 +44,7 @@ struct Rig {
   std::array<std::byte *, 2> bases = {arena.get(), state.get() + 16};
   ampc::runtime::Program program = [] {
     ampc::runtime::Program made;
-    made.target = "sm_80";
+    made.target = {80};
     return made;
   }();
   std::vector<ampc::runtime::Command> &commands = program.train.commands;

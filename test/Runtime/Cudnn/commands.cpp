@@ -21,7 +21,7 @@ namespace {
 struct Rig {
   explicit Rig(const Layer &layer)
       : layer(layer), elements(layer.arenaBytes / 2) {
-    program.target = "sm_80";
+    program.target = {80};
     program.train.commands = {layer.backward.forward, layer.backward};
     arena = backend->allocate(layer.arenaBytes);
     std::mt19937 random(layer.arenaBytes);

@@ -4,7 +4,7 @@
 #include "../../CAPI/Support.h"
 #include "../Convolutions.h"
 #include "Commands.h"
-#include "Runtime/CUDA/Library/CudnnPlan.h"
+#include "Library/CudnnPlan.h"
 #include "ampc/Runtime/Backend.h"
 
 #include <dlfcn.h>

@@ -88,7 +88,7 @@ func.func @scatter(%base: tensor<9x8xf32>, %i: tensor<5x8xi64>, %u: tensor<5x8xf
 // -----
 
 func.func @not_decomposed(%x: tensor<4xf32>) -> tensor<4xf32> {
-  // expected-error @below {{cannot fuse this amp.softmax}}
+  // expected-error @below {{amp.softmax is not legalized}}
   %0 = amp.softmax %x : tensor<4xf32>
   return %0 : tensor<4xf32>
 }

@@ -77,7 +77,7 @@ func.func @base_is_taken_over(%x: !t) -> !t {
 // -----
 
 func.func @not_fused(%x: tensor<4xf32>) -> tensor<4xf32> {
-  // expected-error @below {{cannot place this math.exp}}
+  // expected-error @below {{math.exp is not fused}}
   %0 = math.exp %x : tensor<4xf32>
   return %0 : tensor<4xf32>
 }

@@ -71,6 +71,9 @@ public:
   Tensor matmul(mlir::Value lhs, mlir::Value rhs, mlir::Type element);
   Tensor load(StateOp state);
   void store(StateOp state, mlir::Value value);
+  /// Copies the ops of a function of one block, and returns its results.
+  llvm::SmallVector<mlir::Value> inlineBody(mlir::func::FuncOp function,
+                                            mlir::ValueRange arguments);
 };
 
 template <typename Op>

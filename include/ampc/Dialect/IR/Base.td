@@ -19,10 +19,23 @@ def Amp_Dialect : Dialect {
                            "::mlir::func::FuncDialect",
                            "::mlir::math::MathDialect"];
   let hasConstantMaterializer = 1;
+  let hasOperationAttrVerify = 1;
 }
 
+// The phases in which an op may stand in a function. Phases.h explains them.
+class Amp_PhaseTrait<string name> : NativeOpTrait<name> {
+  let cppNamespace = "::ampc";
+}
+def InputPhase : Amp_PhaseTrait<"InputPhase">;
+def LegalizedPhase : Amp_PhaseTrait<"LegalizedPhase">;
+def FusedPhase : Amp_PhaseTrait<"FusedPhase">;
+
+// An op that only passes make.
 class Amp_Op<string mnemonic, list<Trait> traits = []>
     : Op<Amp_Dialect, mnemonic, traits>;
+// An op of the input format, which later releases must go on reading.
+class Amp_InputOp<string mnemonic, list<Trait> traits = []>
+    : Amp_Op<mnemonic, traits # [InputPhase]>;
 
 def Amp_Tensor : StaticShapeTensorOf<[F32, F16, BF16, I64, I32, I1]>;
 def Amp_FloatTensor : StaticShapeTensorOf<[F32, F16, BF16]>;
@@ -47,7 +60,7 @@ def Amp_Role : Amp_Enum<"Role", "what a state is for",
     ["Parameter", "Buffer", "Moment", "Hyperparameter", "Control", "Cache",
      "Constant"]>;
 def Amp_Algorithm : Amp_Enum<"Algorithm", "an optimizer's update rule",
-    ["SGD", "Adam", "AdamW", "RMSprop"]>;
+    ["SGD", "Adam", "AdamW", "RMSprop", "Custom"]>;
 def Amp_Combiner : Amp_Enum<"Combiner", "how a reduction combines elements",
     ["Sum", "Max", "Min"]>;
 def Amp_ScanKind : Amp_Enum<"ScanKind", "how a scan combines elements",
@@ -61,6 +74,8 @@ def Amp_Cell : Amp_Enum<"Cell", "the cell of a recurrent layer",
     ["LSTM", "GRU", "Tanh", "Relu"]>;
 def Amp_Width : Amp_Enum<"Width", "how much of a matrix op is f32",
     ["Narrow", "Wide_Result", "Wide"]>;
+def Amp_Section : Amp_Enum<"Section", "a part of a step's function",
+    ["Kept", "Recomputed", "Backward"]>;
 def Amp_ProbeRole : Amp_Enum<"ProbeRole", "what a probed value is",
     ["Given", "Constant", "Computed", "Operand", "Product", "Outcome"]>;
 

@@ -1,6 +1,6 @@
 // Sums over the processes of a data-parallel run.
 
-def Amp_SumRanksOp : Amp_Op<"sum_ranks", [Pure, SameOperandsAndResultType,
+def Amp_SumRanksOp : Amp_InputOp<"sum_ranks", [Pure, SameOperandsAndResultType,
                                           HasGradient, HasDecomposition]> {
   let summary = "The sum of a tensor over all ranks";
   let description = [{
@@ -16,7 +16,7 @@ def Amp_SumRanksOp : Amp_Op<"sum_ranks", [Pure, SameOperandsAndResultType,
   let assemblyFormat = "$source attr-dict `:` type($result)";
 }
 
-class Amp_SumPhaseOp<string mnemonic> : Amp_Op<mnemonic, [
+class Amp_SumPhaseOp<string mnemonic> : Amp_Op<mnemonic, [IsCommand,
     TypesMatchWith<"each result has its piece's type", "pieces", "sums",
                    "$_self", "llvm::equal">]> {
   let arguments = (ins Variadic<Amp_WideTensor>:$pieces);

@@ -1,6 +1,7 @@
 // Convolution, and the norms that go with it.
 
-def Amp_ConvolutionOp : Amp_Op<"convolution", [Pure, HasGradient, Amp_MatrixOp,
+def Amp_ConvolutionOp : Amp_InputOp<"convolution", [IsCommand,
+    Pure, HasGradient, Amp_MatrixOp,
     AllElementTypesMatch<["lhs", "rhs"]>]> {
   let summary = "Convolution over one, two or three dimensions, channels last";
   let description = [{
@@ -61,7 +62,7 @@ def Amp_ConvolutionOp : Amp_Op<"convolution", [Pure, HasGradient, Amp_MatrixOp,
 }
 
 class Amp_NormOp<string mnemonic, list<Trait> traits = []>
-    : Amp_Op<mnemonic, traits # [Pure, HasGradient, HasDecomposition]> {
+    : Amp_InputOp<mnemonic, traits # [Pure, HasGradient, HasDecomposition]> {
   let results = (outs Amp_WideTensor:$result);
   let hasVerifier = 1;
 }

@@ -57,4 +57,18 @@ def Amp_MatrixOp : Amp_Interface<"MatrixOp"> {
   ];
 }
 
+def Amp_Command : Amp_Interface<"Command"> {
+  let description = [{
+    An op that becomes a command of its own, such as a library call, and never
+    part of a kernel. No kernel is fused across one that has side effects.
+  }];
+  let methods = [
+    InterfaceMethod<"How an operand must lie in memory.",
+      "::ampc::OperandLayout", "getOperandLayout",
+      (ins "::mlir::OpOperand &":$operand)>,
+    InterfaceMethod<"Whether it may wait until its result is needed.",
+      "bool", "mayBePostponed">
+  ];
+}
+
 #endif // AMPC_DIALECT_IR_INTERFACES_TD

@@ -126,7 +126,8 @@ def Amp_ColumnSumOp : Amp_Op<"column_sum",
 }
 
 def Amp_LaunchOp : Amp_Op<"launch",
-    [Pure, UsesSymbols, AttrSizedOperandSegments]> {
+    [FusedPhase,
+    Pure, UsesSymbols, AttrSizedOperandSegments]> {
   let summary = "Internal: runs a kernel";
   let description = [{
     The kernel's buffers are the inputs and then the results. The first result
@@ -150,7 +151,8 @@ def Amp_LaunchOp : Amp_Op<"launch",
   }];
 }
 
-def Amp_StridedOp : Amp_Op<"strided", [Pure]> {
+def Amp_StridedOp : Amp_Op<"strided", [FusedPhase,
+    Pure]> {
   let summary = "Internal: a view of a stored tensor, for a library call to read";
   let description = [{
     The offset and strides count elements of the row-major source. For the

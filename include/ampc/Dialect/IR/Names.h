@@ -9,7 +9,7 @@ namespace ampc::names {
 
 /// Module attribute: the version of the input format. Absent means 1.
 inline constexpr llvm::StringLiteral kVersion = "amp.version";
-inline constexpr int64_t kCurrentVersion = 1;
+inline constexpr int64_t kCurrentVersion = 2;
 /// Module attributes, from --amp-specialize: the sizes that no value of the
 /// symbolic ones changes, and the values that its formulas took.
 inline constexpr llvm::StringLiteral kFixedSizes = "amp.fixed_sizes";
@@ -20,6 +20,15 @@ inline constexpr llvm::StringLiteral kArenaBytes = "amp.arena_bytes";
 /// arena or the state that it overwrites.
 inline constexpr llvm::StringLiteral kBufferAssignment =
     "amp.buffer_assignment";
+/// Attribute of a launch, from --amp-batch-launches: how many launches,
+/// starting with this one, run at once.
+inline constexpr llvm::StringLiteral kBatchSize = "amp.batch";
+/// Op attribute, from --amp-fuse: for each result, the number of the recomputed
+/// section that it comes from, or one of the two that follow.
+inline constexpr llvm::StringLiteral kSections = "amp.sections";
+inline constexpr int64_t kKeptSection = -1, kBackwardSection = -2;
+/// Attribute of a matrix op: it works on gradients that have no loss scale.
+inline constexpr llvm::StringLiteral kUnscaled = "amp.unscaled";
 /// Attributes of a matrix op, from --amp-choose-precision: the name that
 /// repairs know it by, its `Width`, and why it has that.
 inline constexpr llvm::StringLiteral kOpName = "amp.op";
@@ -48,7 +57,8 @@ inline constexpr llvm::StringLiteral kWantsGradient = "amp.wants_gradient";
 inline constexpr llvm::StringLiteral kWeight = "amp.weight";
 inline constexpr llvm::StringLiteral kOverwritten = "amp.overwritten";
 /// Attribute of an argument, from --amp-differentiate: the number of the output
-/// whose gradient it is. On a result, that of the input.
+/// whose gradient it is. On a result, that of the input. On an argument of an
+/// update rule, the parameter.
 inline constexpr llvm::StringLiteral kGradientOf = "amp.gradient_of";
 /// Attributes from --amp-split-backward: a tensor's offset in the saved memory,
 /// and the number of an input that the backward pass reads again.

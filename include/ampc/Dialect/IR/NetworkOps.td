@@ -1,6 +1,7 @@
 // Matrix ops, and the layers that stay whole until they are differentiated.
 
-def Amp_MatmulOp : Amp_Op<"matmul", [Pure, HasGradient, Amp_MatrixOp,
+def Amp_MatmulOp : Amp_InputOp<"matmul", [IsCommand,
+    Pure, HasGradient, Amp_MatrixOp,
     AllElementTypesMatch<["lhs", "rhs"]>]> {
   let summary = "Matrix product, over equal leading batch dimensions";
   let description = [{
@@ -21,7 +22,8 @@ def Amp_MatmulOp : Amp_Op<"matmul", [Pure, HasGradient, Amp_MatrixOp,
 }
 
 def Amp_LinearOp : Amp_Op<"linear",
-    [Pure, AllElementTypesMatch<["lhs", "rhs", "bias", "out"]>]> {
+    [IsCommand,
+    Pure, AllElementTypesMatch<["lhs", "rhs", "bias", "out"]>]> {
   let summary = "Internal: a matrix product with a library's epilogue";
   let description = [{
     Adds the bias to each row of the product, before it is rounded. With a second
@@ -48,7 +50,7 @@ defvar AttentionGradients = (outs Amp_FloatTensor:$query_gradient,
     Optional<Amp_FloatTensor>:$mask_gradient);
 defvar OneOperandType = AllElementTypesMatch<["query", "key", "value"]>;
 
-def Amp_AttentionOp : Amp_Op<"attention",
+def Amp_AttentionOp : Amp_InputOp<"attention",
     [Pure, HasGradient, Amp_MatrixOp, OneOperandType]> {
   let summary = "Scaled dot-product attention";
   let description = [{
@@ -94,7 +96,8 @@ defvar FlashOptions = !con(
          UnitAttr:$flat_rows));
 
 class Amp_FlashOp<string mnemonic, string moreOperands>
-    : Amp_Op<mnemonic, [Pure, AttrSizedOperandSegments, OneOperandType]> {
+    : Amp_Op<mnemonic,
+             [Pure, IsCommand, AttrSizedOperandSegments, OneOperandType]> {
   let assemblyFormat = "$query `,` $key `,` $value" # moreOperands # [{
     (`mask` $mask^)? (`lengths` $lengths^)? (`random` $random_key^)? attr-dict
     `:` functional-type(operands, results)
@@ -133,7 +136,7 @@ def Amp_FlashAttentionGradOp : Amp_FlashOp<"flash_attention_grad",
 }
 
 class Amp_LayerOp<string mnemonic, list<Trait> traits = []>
-    : Amp_Op<mnemonic, traits # [Pure, SameOperandsAndResultType, HasGradient,
+    : Amp_InputOp<mnemonic, traits # [Pure, SameOperandsAndResultType, HasGradient,
                                  HasDecomposition]> {
   let arguments = (ins Amp_WideTensor:$source);
   let results = (outs Amp_WideTensor:$result);
@@ -200,7 +203,7 @@ def Amp_DropoutOp : Amp_LayerOp<"dropout"> {
   let hasVerifier = 1;
 }
 
-def Amp_CrossEntropyOp : Amp_Op<"cross_entropy",
+def Amp_CrossEntropyOp : Amp_InputOp<"cross_entropy",
     [Pure, HasGradient, HasDecomposition]> {
   let summary = "Each row's negative log-likelihood of its target class";
   let description = [{
@@ -222,7 +225,7 @@ def Amp_CrossEntropyOp : Amp_Op<"cross_entropy",
   let hasVerifier = 1;
 }
 
-def Amp_RandomOp : Amp_Op<"random", [Pure, HasDecomposition]> {
+def Amp_RandomOp : Amp_InputOp<"random", [Pure, HasDecomposition]> {
   let summary = "Uniform numbers in [0, 1)";
   let description = [{
     Each is a function of the states `amp:seed` and `amp:counter`, the stream

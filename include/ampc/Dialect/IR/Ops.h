@@ -3,7 +3,9 @@
 #ifndef AMPC_DIALECT_IR_OPS_H
 #define AMPC_DIALECT_IR_OPS_H
 
+#include "ampc/Dialect/IR/Phases.h"
 #include "ampc/Dialect/Rules/Range.h"
+#include "ampc/Support/Assert.h"
 #include "mlir/Bytecode/BytecodeOpInterface.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
@@ -17,6 +19,23 @@
 namespace ampc {
 class Adjoints;
 class TensorBuilder;
+
+/// The views of a stored tensor that a command can read without a copy.
+struct OperandLayout {
+  enum class Strides {
+    Any,
+    Dense,
+    /// [batch, position, head, feature], with features next to one another.
+    DenseRows,
+    /// As `DenseRows`, and every row starts at a multiple of 16 bytes.
+    AlignedRows,
+    /// [batch, row, column], with each matrix row-major or column-major.
+    Matrices
+  };
+  Strides strides = Strides::Dense;
+  /// The bytes that must divide the view's offset.
+  int64_t alignment = 1;
+};
 } // namespace ampc
 
 #include "ampc/Dialect/IR/Dialect.h.inc"

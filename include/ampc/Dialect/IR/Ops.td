@@ -11,9 +11,12 @@ include "mlir/Interfaces/SideEffectInterfaces.td"
 
 defvar HasGradient = DeclareOpInterfaceMethods<Amp_Differentiable>;
 defvar HasDecomposition = DeclareOpInterfaceMethods<Amp_Composite>;
+def IsCommand : TraitList<[DeclareOpInterfaceMethods<Amp_Command>,
+                           LegalizedPhase, FusedPhase]>;
 defvar UsesSymbols = DeclareOpInterfaceMethods<SymbolUserOpInterface>;
 
 include "ampc/Dialect/IR/TrainingOps.td"
+include "ampc/Dialect/IR/FunctionOps.td"
 include "ampc/Dialect/IR/StructureOps.td"
 include "ampc/Dialect/IR/NetworkOps.td"
 include "ampc/Dialect/IR/ConvolutionOps.td"

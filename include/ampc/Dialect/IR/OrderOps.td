@@ -1,7 +1,7 @@
 // Ops whose result at one position depends on a whole dimension's order.
 
 class Amp_SortingOp<string mnemonic, list<Trait> traits>
-    : Amp_Op<mnemonic, !listconcat([Pure, HasDecomposition], traits)> {
+    : Amp_InputOp<mnemonic, !listconcat([Pure, HasDecomposition], traits)> {
   let assemblyFormat = [{
     $source `dim` $dim attr-dict `:` type($source) `->` type($result)
   }];
@@ -39,7 +39,7 @@ def Amp_ArgSortOp : Amp_SortingOp<"argsort", []> {
   let results = (outs Amp_IndexTensor:$result);
 }
 
-def Amp_ScanOp : Amp_Op<"scan",
+def Amp_ScanOp : Amp_InputOp<"scan",
     [Pure, HasGradient, HasDecomposition, SameOperandsAndResultType]> {
   let summary = "Combines each element with all before it along one dimension";
   let description = [{

@@ -1,6 +1,6 @@
 // Recurrent layers, and the counted loops that they become.
 
-def Amp_RnnOp : Amp_Op<"rnn",
+def Amp_RnnOp : Amp_InputOp<"rnn",
     [Pure, HasGradient, HasDecomposition, Amp_MatrixOp, AttrSizedOperandSegments,
      AllElementTypesMatch<["input", "input_weight", "hidden_weight"]>]> {
   let summary = "One direction of one layer of an LSTM, a GRU or a plain RNN";
@@ -51,7 +51,8 @@ def Amp_RnnOp : Amp_Op<"rnn",
 }
 
 def Amp_LoopOp : Amp_Op<"loop",
-    [Pure, IsolatedFromAbove, SingleBlock, AttrSizedOperandSegments]> {
+    [IsCommand,
+    Pure, IsolatedFromAbove, SingleBlock, AttrSizedOperandSegments]> {
   let summary = "Internal: runs its body once for each position of some sequences";
   let description = [{
     The body's arguments are the carried values, one position of each sequence,
@@ -96,7 +97,8 @@ def Amp_LoopOp : Amp_Op<"loop",
   let hasRegionVerifier = 1;
 }
 
-def Amp_YieldOp : Amp_Op<"yield", [Pure, Terminator, HasParent<"LoopOp">]> {
+def Amp_YieldOp : Amp_Op<"yield", [LegalizedPhase, FusedPhase,
+    Pure, Terminator, HasParent<"LoopOp">]> {
   let summary = "Internal: ends an iteration of `amp.loop`";
   let arguments = (ins Variadic<Amp_Tensor>:$values);
   let assemblyFormat = "attr-dict ($values^ `:` type($values))?";
@@ -107,7 +109,8 @@ def Amp_YieldOp : Amp_Op<"yield", [Pure, Terminator, HasParent<"LoopOp">]> {
 }
 
 def Amp_JoinOp : Amp_Op<"join",
-    [Pure, SameTypeOperands, SameOperandsAndResultElementType]> {
+    [LegalizedPhase,
+    Pure, SameTypeOperands, SameOperandsAndResultElementType]> {
   let summary = "Internal: equal matrices side by side, for a loop to yield";
   let description = [{
     It gives what `amp.concat` would. But its kernel has a point for each element

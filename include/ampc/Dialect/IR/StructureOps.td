@@ -1,7 +1,8 @@
 // Ops that move, pick and combine elements.
 
 class Amp_ViewOp<string mnemonic>
-    : Amp_Op<mnemonic, [Pure, SameOperandsAndResultElementType, HasGradient]> {
+    : Amp_InputOp<mnemonic, [LegalizedPhase,
+    Pure, SameOperandsAndResultElementType, HasGradient]> {
   let results = (outs Amp_Tensor:$result);
   let hasVerifier = 1;
   let hasFolder = 1;
@@ -73,7 +74,8 @@ def Amp_ConcatOp : Amp_ViewOp<"concat"> {
   }];
 }
 
-def Amp_IotaOp : Amp_Op<"iota", [Pure]> {
+def Amp_IotaOp : Amp_InputOp<"iota", [LegalizedPhase,
+    Pure]> {
   let summary = "Each element's position along one dimension";
   let description = [{
     ```mlir
@@ -86,7 +88,8 @@ def Amp_IotaOp : Amp_Op<"iota", [Pure]> {
   let hasVerifier = 1;
 }
 
-def Amp_GatherOp : Amp_Op<"gather", [Pure, HasGradient,
+def Amp_GatherOp : Amp_InputOp<"gather", [LegalizedPhase,
+    Pure, HasGradient,
     AllElementTypesMatch<["source", "result"]>,
     AllShapesMatch<["indices", "result"]>]> {
   let summary = "Picks positions along one dimension";
@@ -110,7 +113,8 @@ def Amp_GatherOp : Amp_Op<"gather", [Pure, HasGradient,
   let hasVerifier = 1;
 }
 
-def Amp_ScatterAddOp : Amp_Op<"scatter_add", [Pure, HasGradient,
+def Amp_ScatterAddOp : Amp_InputOp<"scatter_add", [LegalizedPhase,
+    Pure, HasGradient,
     AllTypesMatch<["base", "result"]>,
     AllShapesMatch<["indices", "updates"]>]> {
   let summary = "Adds to the positions that a gather would pick";
@@ -132,8 +136,9 @@ def Amp_ScatterAddOp : Amp_Op<"scatter_add", [Pure, HasGradient,
   let hasVerifier = 1;
 }
 
-def Amp_ReduceOp : Amp_Op<"reduce",
-    [Pure, SameOperandsAndResultElementType, HasGradient]> {
+def Amp_ReduceOp : Amp_InputOp<"reduce",
+    [LegalizedPhase,
+    Pure, SameOperandsAndResultElementType, HasGradient]> {
   let summary = "Combines elements along some dimensions, and drops those";
   let description = [{
     `dims` ascend. `max` and `min` propagate NaN, and share their gradient
@@ -153,7 +158,7 @@ def Amp_ReduceOp : Amp_Op<"reduce",
   let hasFolder = 1;
 }
 
-def Amp_BlockSumOp : Amp_Op<"block_sum", [Pure]> {
+def Amp_BlockSumOp : Amp_Op<"block_sum", [LegalizedPhase, Pure, HasGradient]> {
   let summary = "Internal: sums each column over each block of rows";
   let description = [{
     One stage of a column reduction. The last block may be short.
@@ -171,7 +176,7 @@ def Amp_BlockSumOp : Amp_Op<"block_sum", [Pure]> {
   let hasVerifier = 1;
 }
 
-def Amp_DetachOp : Amp_Op<"detach", [Pure, SameOperandsAndResultType]> {
+def Amp_DetachOp : Amp_InputOp<"detach", [Pure, SameOperandsAndResultType]> {
   let summary = "Its operand, through which no gradient flows";
   let description = [{
     ```mlir

@@ -2,11 +2,12 @@
 
 defvar InModule = HasParent<"::mlir::ModuleOp">;
 
-def Amp_StateOp : Amp_Op<"state", [Symbol, InModule, UsesSymbols]> {
+def Amp_StateOp : Amp_InputOp<"state", [Symbol, InModule, UsesSymbols]> {
   let summary = "A named tensor that lasts from step to step";
   let description = [{
-    Input IR declares `parameter` and `buffer` states; passes add the other
-    roles. A parameter is trained by the optimizer that it names, and is frozen
+    Input IR declares `parameter` and `buffer` states, and the `moment` and
+    `hyperparameter` states of a custom optimizer; passes add the
+    others. A parameter is trained by the optimizer that it names, and is frozen
     if it names none. A state starts as its initial value, or as zeros, unless
     the host binds or writes it.
 
@@ -26,7 +27,8 @@ def Amp_StateOp : Amp_Op<"state", [Symbol, InModule, UsesSymbols]> {
   let hasVerifier = 1;
 }
 
-def Amp_LoadOp : Amp_Op<"load", [Pure, UsesSymbols]> {
+def Amp_LoadOp : Amp_InputOp<"load", [LegalizedPhase, FusedPhase,
+    Pure, UsesSymbols]> {
   let summary = "The value that a state had when the step began";
   let description = [{
     ```mlir
@@ -38,7 +40,8 @@ def Amp_LoadOp : Amp_Op<"load", [Pure, UsesSymbols]> {
   let assemblyFormat = "$state attr-dict `:` type($result)";
 }
 
-def Amp_StoreOp : Amp_Op<"store", [UsesSymbols]> {
+def Amp_StoreOp : Amp_InputOp<"store", [LegalizedPhase, FusedPhase,
+    UsesSymbols]> {
   let summary = "Gives a state its value for the next step";
   let description = [{
     No load of the same step sees the store, wherever it stands. Input IR may
@@ -52,7 +55,7 @@ def Amp_StoreOp : Amp_Op<"store", [UsesSymbols]> {
   let assemblyFormat = "$state `,` $value attr-dict `:` type($value)";
 }
 
-def Amp_OptimizerOp : Amp_Op<"optimizer", [Symbol, InModule]> {
+def Amp_OptimizerOp : Amp_InputOp<"optimizer", [Symbol, InModule, UsesSymbols]> {
   let summary = "An update rule for one group of parameters";
   let description = [{
     The rules are those of `torch.optim`. Each number is the initial value of a
@@ -65,9 +68,21 @@ def Amp_OptimizerOp : Amp_Op<"optimizer", [Symbol, InModule]> {
     amp.optimizer @plain sgd {lr = 0.1, momentum = 0.9, nesterov}
     amp.optimizer @rms rmsprop {lr = 0.01, alpha = 0.9, centered}
     ```
+
+    A `custom` optimizer has no settings, and names a private function as its
+    rule. Each argument of that is the unscaled, clipped f32 gradient of one
+    parameter, or zeros if the loss does not depend on it. The rule loads any
+    state, and stores its parameters and moments. As with the other rules, the
+    stores count only if the update is applied.
+
+    ```mlir
+    amp.optimizer @signs custom rule @signs_step
+    func.func private @signs_step(%g: tensor<8xf32> {amp.gradient_of = @w}) { ... }
+    ```
   }];
   let arguments = (ins SymbolNameAttr:$sym_name, Amp_Algorithm:$algorithm,
-                       F64Attr:$lr, OptionalAttr<F64Attr>:$weight_decay,
+                       OptionalAttr<FlatSymbolRefAttr>:$rule,
+                       OptionalAttr<F64Attr>:$lr, OptionalAttr<F64Attr>:$weight_decay,
                        OptionalAttr<F64Attr>:$momentum,
                        OptionalAttr<F64Attr>:$dampening, UnitAttr:$nesterov,
                        DefaultValuedOptionalAttr<F64Attr, "0.9">:$beta1,
@@ -76,11 +91,11 @@ def Amp_OptimizerOp : Amp_Op<"optimizer", [Symbol, InModule]> {
                        DefaultValuedOptionalAttr<F64Attr, "0.99">:$alpha,
                        UnitAttr:$amsgrad, UnitAttr:$centered,
                        UnitAttr:$maximize);
-  let assemblyFormat = "$sym_name $algorithm attr-dict";
+  let assemblyFormat = "$sym_name $algorithm (`rule` $rule^)? attr-dict";
   let hasVerifier = 1;
 }
 
-def Amp_LossScaleOp : Amp_Op<"loss_scale", [InModule]> {
+def Amp_LossScaleOp : Amp_InputOp<"loss_scale", [InModule]> {
   let summary = "How the loss is scaled";
   let description = [{
     The scale is `fixed`, or else dynamic: it shrinks when a gradient overflows,
@@ -104,7 +119,7 @@ def Amp_LossScaleOp : Amp_Op<"loss_scale", [InModule]> {
   let hasVerifier = 1;
 }
 
-def Amp_TrainingOp : Amp_Op<"training", [InModule]> {
+def Amp_TrainingOp : Amp_InputOp<"training", [InModule]> {
   let summary = "Accumulation and clipping";
   let description = [{
     Every `accumulate`-th step updates, with the mean gradient. Its norm over
@@ -122,7 +137,7 @@ def Amp_TrainingOp : Amp_Op<"training", [InModule]> {
   let hasVerifier = 1;
 }
 
-def Amp_AssertOp : Amp_Op<"assert"> {
+def Amp_AssertOp : Amp_InputOp<"assert"> {
   let summary = "Skips the update, with an error, unless every element is true";
   let description = [{
     ```mlir
@@ -134,7 +149,7 @@ def Amp_AssertOp : Amp_Op<"assert"> {
 }
 
 def Amp_GivenGradientOp
-    : Amp_Op<"given_gradient", [Pure, HasGradient, HasDecomposition,
+    : Amp_InputOp<"given_gradient", [Pure, HasGradient, HasDecomposition,
                                 AllTypesMatch<["source", "gradient"]>]> {
   let summary = "A term of the loss that is zero, and has a given gradient";
   let description = [{
@@ -173,7 +188,7 @@ def Amp_UpdateOp : Amp_Op<"update", [UsesSymbols]> {
   }];
 }
 
-def Amp_PublishOp : Amp_Op<"publish"> {
+def Amp_PublishOp : Amp_Op<"publish", [IsCommand]> {
   let summary = "Internal: shows the step's status to the host";
   let description = [{
     The elements are the loss, the scale, the gradient norm, whether the update

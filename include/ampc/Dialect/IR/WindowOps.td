@@ -2,7 +2,7 @@
 // in `dims` and keeps the rank, so it works in any layout.
 
 class Amp_SpatialOp<string mnemonic, list<Trait> traits>
-    : Amp_Op<mnemonic, !listconcat([Pure, HasDecomposition], traits)> {
+    : Amp_InputOp<mnemonic, !listconcat([Pure, HasDecomposition], traits)> {
   let hasVerifier = 1;
 }
 

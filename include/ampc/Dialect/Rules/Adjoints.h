@@ -14,6 +14,8 @@ public:
   /// Adds a contribution, of any float type, to the gradient of `value`. A rule
   /// need not ask whether it is wanted: what nothing reads is erased.
   void add(mlir::Value value, mlir::Value contribution) {
+    assertThat(shapeOf(contribution) == shapeOf(value),
+               "a gradient has the shape of its value");
     contributions[value].push_back(contribution);
   }
 
@@ -37,6 +39,9 @@ public:
   static mlir::Type gradientType(mlir::Value value);
 
   TensorBuilder &builder;
+  /// The factor that all the gradients carry, or null if there is none.
+  mlir::Value lossScale;
+  mlir::SymbolTableCollection symbols;
 
 private:
   void addToRunningSum(mlir::Value value, mlir::Value contribution);

@@ -1,5 +1,25 @@
 // The passes that build the backward pass.
 
+def ExpandGradients : Amp_Pass<"amp-expand-gradients"> {
+  let summary = "Makes each `amp.gradient` a part of the forward pass";
+  let description = [{
+    Afterwards no `amp.gradient` remains. It runs before precisions are chosen,
+    so later passes treat its ops as any others, and differentiate them. Its
+    matrix ops get `amp.unscaled`, which keeps them out of f16.
+
+    ```mlir
+    %y = math.sin %x
+    %slope = amp.gradient (%y) with (%g) to (%x)
+    ```
+    becomes
+    ```mlir
+    %y = math.sin %x
+    %cos = math.cos %x
+    %slope = arith.mulf %g, %cos
+    ```
+  }];
+}
+
 def Differentiate : Amp_Pass<"amp-differentiate"> {
   let summary = "Appends the backward pass";
   let description = [{
@@ -8,7 +28,7 @@ def Differentiate : Amp_Pass<"amp-differentiate"> {
     has the activation's type. The step also returns an f32 gradient for each
     argument that has `amp.wants_gradient`. A `@forward` instead gains an f32
     argument for the gradient of each output that has one, and a result for that
-    of each input.
+    of each input. Custom gradients are inlined.
 
     ```mlir
     %loss = arith.mulf %w, %x

@@ -25,9 +25,29 @@ def Specialize : Amp_Pass<"amp-specialize"> {
 def VerifyInput : Amp_Pass<"amp-verify-input"> {
   let summary = "Checks that a module is a step in the input format";
   let description = [{
-    Changes nothing. Afterwards the module is known to hold state, settings and
-    one function, `@train` or `@forward`, with only the ops and types that later
-    passes handle.
+    Changes nothing. Afterwards the module is known to hold state, settings,
+    `@train` or `@forward`, and private functions, with only the ops and types
+    that later passes handle.
+  }];
+}
+
+def InlineCalls : Amp_Pass<"amp-inline-calls"> {
+  let summary = "Replaces each call by the body of its function";
+  let description = [{
+    Afterwards no `amp.call` remains, and the only private functions are custom
+    gradients and update rules. Each further call of a function has random
+    streams of its own.
+
+    ```mlir
+    %y = amp.call @round(%x) backward @pass_through recompute
+    ```
+    becomes
+    ```mlir
+    amp.section recomputed
+    %rounded = math.roundeven %x
+    %y = amp.custom_gradient @pass_through(%x) gives (%rounded)
+    amp.section kept
+    ```
   }];
 }
 

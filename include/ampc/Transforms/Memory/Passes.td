@@ -29,6 +29,30 @@ def SplitBackward : Amp_Pass<"amp-split-backward"> {
   ];
 }
 
+def Recompute : Amp_Pass<"amp-recompute"> {
+  let summary = "Repeats the commands of a recomputed section in the backward pass";
+  let description = [{
+    Afterwards the backward pass reads no large value that lies within such a
+    section. It runs after fusion and repeats the very same kernels and library
+    calls, so no bit of a result changes. A value is kept all the same if the
+    forward pass reads it outside its section, or if it is under a sixteenth of
+    the section's largest.
+
+    ```mlir
+    %h = amp.matmul %x, %w1 {amp.sections = array<i64: 0>}
+    %y = amp.matmul %h, %w2 {amp.sections = array<i64: 0>}
+    %dw2 = amp.matmul %hT, %dy {amp.sections = array<i64: -2>}
+    ```
+    becomes
+    ```mlir
+    %h = amp.matmul %x, %w1
+    %y = amp.matmul %h, %w2
+    %again = amp.matmul %x, %w1
+    %dw2 = amp.matmul %againT, %dy
+    ```
+  }];
+}
+
 def ShortenLives : Amp_Pass<"amp-shorten-lives"> {
   let summary = "Reorders and repeats commands, so that less is alive at once";
   let description = [{

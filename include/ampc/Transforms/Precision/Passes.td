@@ -47,7 +47,7 @@ def AssignPrecision : Amp_Pass<"amp-assign-precision"> {
     %y = arith.extf %y16
     ```
   }];
-  let options = PrecisionOptions;
+  let options = PrecisionOptions # [TargetOption];
 }
 
 def CheckOverflow : Amp_Pass<"amp-check-overflow"> {

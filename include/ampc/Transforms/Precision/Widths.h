@@ -24,8 +24,8 @@ mlir::Value withoutPadding(mlir::OpOperand &operand);
 
 /// Whether the library writes only its operands' type, as cuDNN's convolutions
 /// and attention do in every direction.
-inline bool writesOperandType(mlir::Operation *op, llvm::StringRef target) {
-  return target != "cpu" && llvm::isa<ConvolutionOp, AttentionOp>(op);
+inline bool writesOperandType(mlir::Operation *op, Target target) {
+  return target.isGPU() && llvm::isa<ConvolutionOp, AttentionOp>(op);
 }
 
 /// The module's `names::kSeedBoost`, or one.

@@ -32,6 +32,8 @@ def ExpandOptimizer : Amp_Pass<"amp-expand-optimizer"> {
     element infinite, or a number NaN. The loss only decides what is blamed for
     a bad gradient: the forward pass or the scale.
 
+    The rule of a custom optimizer is inlined, with the same choice at its stores.
+
     From O2 with `weight-copies`, matrix ops read 16-bit copies that the update
     writes, and `@"amp:refresh"` rebuilds. A convolution's weight is instead
     narrowed as it is transposed. Without that option every step narrows the f32
@@ -62,7 +64,9 @@ def ExpandOptimizer : Amp_Pass<"amp-expand-optimizer"> {
     Option<"weightCopies", "weight-copies", "bool", "true",
            "Keep 16-bit copies of weights from step to step">,
     Option<"stageBuffers", "stage-buffers", "bool", "true",
-           "Hold back a window's stores to buffers until its update">
+           "Hold back a window's stores to buffers until its update">,
+    Option<"keepGradients", "keep-gradients", "bool", "false",
+           "Also return each parameter's gradient">
   ];
 }
 

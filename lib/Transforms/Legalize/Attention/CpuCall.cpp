@@ -26,8 +26,8 @@ public:
       types.push_back(typeOf(call.getOperand(operand))
                           .clone(elementOf(op.getResult(operand))));
     FlashAttentionGradOp gradients =
-        callBackward(call, types, call.getOut(), call.getStatistics(),
-                     b(op.getOutGradient()));
+        callBackward(call, types, call.getKey(), call.getOut(),
+                     call.getStatistics(), b(op.getOutGradient()));
     return {b(gradients.getQueryGradient()),
             b(gradients.getKeyGradient()),
             b(gradients.getValueGradient()),

@@ -32,12 +32,18 @@ private:
   Tensor inBand();
   Tensor prepareBias(FlashOperands &operands);
   Value prepareLengths(Tensor bias);
+  Tensor findKeyOffset();
+  std::pair<Tensor, Tensor> centerKeys();
 
   FlashAttentionOp call;
   /// As the backward call needs them.
   Tensor out, statistics;
   /// [batch, head, query, 1] with repeats left out, or null if no row can be.
   Tensor isBlind;
+  /// As `isBlind`, for the rows whose scores count as zero.
+  Tensor isFlat;
+  /// Shaped as the mask, or null if there is none.
+  Tensor isSeen;
   /// [batch], or null if no key is skipped.
   Tensor keyCounts;
 };
@@ -64,10 +70,13 @@ Tensor CudnnCall::prepareBias(FlashOperands &operands) {
   // weighs its highest keys evenly, though its scores still get a gradient.
   operands.hasFlatRows =
       mask.facts.finiteLow <= kNegligible || mask.facts.high >= -kNegligible;
-  if (operands.hasFlatRows)
-    bias = select(atLeast(top.apply<math::AbsFOp>(), -kNegligible) &
-                      equal(bias, 0),
-                  runtime::Attention::kFlat, bias);
+  // A weight of e^-32 counts for nothing.
+  constexpr double kLowestSeen = -32;
+  isSeen = less(kLowestSeen, seen - top);
+  if (operands.hasFlatRows) {
+    isFlat = atLeast(top.apply<math::AbsFOp>(), -kNegligible);
+    bias = select(isFlat & equal(bias, 0), runtime::Attention::kFlat, bias);
+  }
   return maximum(bias, kLowestBias);
 }
 
@@ -123,13 +132,64 @@ Tensor CudnnCall::forward() {
   return out.slice(3, 0, shapeOf(attention.value)[3]);
 }
 
+/// [batch, 1, head, feature]: the mean of the keys that some query sees. It is
+/// zero where it is under half their deviation, so that a few huge keys cannot
+/// pull it away from all the others.
+Tensor CudnnCall::findKeyOffset() {
+  Tensor key = b(call.getKey()).widened();
+  Tensor count = b.scalar(b.getF32Type(), double(attention.keys()));
+  if (isSeen) {
+    Tensor seen =
+        b(isSeen).widened().reduce(Combiner::Max, {kHeadDim, kQueryDim});
+    int64_t batch = shapeOf(seen)[0], keys = attention.keys();
+    seen = seen.broadcast({batch, keys});
+    key = select(equal(seen, 1).reshape({batch, keys, 1, 1}), key, 0);
+    count = maximum(seen.reduceRows(Combiner::Sum), 1).reshape({batch, 1, 1});
+  }
+  Tensor mean = key.reduce(Combiner::Sum, {1}) / count;
+  Tensor variance =
+      (key * key).reduce(Combiner::Sum, {1}) / count - mean * mean;
+  Shape shape(shapeOf(key));
+  shape[1] = 1;
+  return select(less(variance, mean * mean * 4), mean, 0).reshape(shape);
+}
+
+/// The keys and the statistics for the backward call.
+///
+/// A row of score gradients sums to zero, so an offset that all keys share
+/// drops out of the query's gradient. But cuDNN takes that sum from the 16-bit
+/// result, and the offset multiplies what rounding leaves. Softmax ignores a
+/// shift of the keys, so the backward call gets them without it. A soft cap
+/// does not.
+std::pair<Tensor, Tensor> CudnnCall::centerKeys() {
+  Tensor key = b(call.getKey());
+  if (attention.softCap != 0)
+    return {key, statistics};
+  Tensor offset = findKeyOffset();
+  ArrayRef<int64_t> s = shapeOf(offset);
+  int64_t groupSize = attention.heads() / s[2];
+  Tensor query =
+      b(call.getQuery())
+          .widened()
+          .reshape({s[0], attention.queries(), s[2], groupSize, s[3]});
+  Tensor shift = (query * offset.reshape({s[0], 1, s[2], 1, s[3]}))
+                     .reduceRows(Combiner::Sum)
+                     .reshape({s[0], attention.queries(), attention.heads(), 1})
+                     .transpose({0, 2, 1, 3}) *
+                 attention.scale;
+  if (isFlat)
+    shift = select(isFlat, 0, shift);
+  return {(key.widened() - offset).to(elementOf(key)), statistics - shift};
+}
+
 Gradients CudnnCall::backward(AttentionGradOp op) {
   SmallVector<Type> types(call->getOperands().take_front(3).getTypes());
   bool wantsMask = wantsMaskGradient(op) && call.getMask();
   if (wantsMask)
     types.push_back(typeOf(out).clone(attention.scores()));
+  auto [key, shifted] = centerKeys();
   FlashAttentionGradOp gradients = callBackward(
-      call, types, out, statistics, aligned(b(op.getOutGradient()), 3));
+      call, types, key, out, shifted, aligned(b(op.getOutGradient()), 3));
 
   auto trimmed = [&](Value gradient, Tensor operand) {
     return b(gradient).slice(3, 0, shapeOf(operand)[3]);

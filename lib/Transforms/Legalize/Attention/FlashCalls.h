@@ -33,11 +33,13 @@ inline FlashAttentionOp callForward(const Attention &attention,
       operands.hasFlatRows);
 }
 
-inline FlashAttentionGradOp
-callBackward(FlashAttentionOp forward, mlir::TypeRange gradients,
-             mlir::Value out, mlir::Value statistics, Tensor outGradient) {
+inline FlashAttentionGradOp callBackward(FlashAttentionOp forward,
+                                         mlir::TypeRange gradients,
+                                         mlir::Value key, mlir::Value out,
+                                         mlir::Value statistics,
+                                         Tensor outGradient) {
   return FlashAttentionGradOp::create(
-      outGradient.getBuilder(), gradients, forward.getQuery(), forward.getKey(),
+      outGradient.getBuilder(), gradients, forward.getQuery(), key,
       forward.getValue(), out, statistics, outGradient, forward.getMask(),
       forward.getLengths(), forward.getRandomKey(), forward.getScaleAttr(),
       forward.getCausalAttr(), forward.getSoftCapAttr(),

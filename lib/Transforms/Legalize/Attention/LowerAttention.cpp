@@ -18,16 +18,16 @@ static bool isForCudnn(AttentionOp op) {
 }
 
 /// Which of cuDNN's limits the op is beyond, or nothing.
-static std::string exceededLimit(AttentionOp op, StringRef target) {
+static std::string exceededLimit(AttentionOp op, Target target) {
   ArrayRef<int64_t> query = shapeOf(op.getQuery());
   ArrayRef<int64_t> value = shapeOf(op.getValue());
   // cuDNN builds other wide heads too, but neither PyTorch nor Transformer
   // Engine trusts those.
   bool isKnownWide =
-      target != "sm_80" && ((query[3] == 192 && value[3] == 128) ||
-                            (query[3] == 256 && value[3] == 256));
+      target.computeCapability >= 90 && ((query[3] == 192 && value[3] == 128) ||
+                                         (query[3] == 256 && value[3] == 256));
   if (int64_t width = std::max(query[3], value[3]); width > 128 && !isKnownWide)
-    return llvm::formatv("heads of width {0} on {1}", width, target);
+    return llvm::formatv("heads of width {0} on {1}", width, target.name());
   if (query[1] * value[1] > kMostScoresInCall)
     return llvm::formatv("over {0} scores in a head", kMostScoresInCall);
   return "";
@@ -75,7 +75,7 @@ private:
   Way choose(AttentionOp op, bool hasLearnedMask) {
     if (blocks)
       return Way::Blocks;
-    if (target == "cpu")
+    if (!target.isGPU())
       return hasLearnedMask || !op.getSoftCap().isZero() ? Way::Blocks
                                                          : Way::CpuCall;
     if (!isForCudnn(op))

@@ -177,9 +177,15 @@ protected:
   }
 
   ScoreTile computeScores(const Head &head, const Strip &strip,
-                          const TilePlan &tile) const {
+                          const TilePlan &tile, float *scores) const {
     tile.scores->run(head.worker, head[queries].data,
-                     head[keys].at(tile.firstKey), head[scores].data);
+                     head[keys].at(tile.firstKey),
+                     reinterpret_cast<std::byte *>(scores));
+    return describeTile(head, strip, tile, scores);
+  }
+
+  ScoreTile describeTile(const Head &head, const Strip &strip,
+                         const TilePlan &tile, float *scores) const {
     const float *mask = nullptr;
     if (attention.mask)
       mask = reinterpret_cast<float *>(head.frame[attention.mask->address]) +
@@ -194,7 +200,7 @@ protected:
             .queries = strip.queries,
             .firstKey = tile.firstKey,
             .keys = tile.keys,
-            .scores = head.floats(scores),
+            .scores = scores,
             .mask = mask,
             .randomKey = randomKey,
             .randomIndex =
@@ -220,7 +226,6 @@ protected:
   Buffer keys = addBuffer(paddedKeys, attention.keyWidth, type);
   Buffer values = addBuffer(paddedKeys, attention.valueWidth, type);
   Buffer queries = addBuffer(kTileQueries, attention.keyWidth, type);
-  Buffer scores = addBuffer(kTileQueries, kTileKeys, AMPC_F32);
   Buffer weights = addBuffer(kTileQueries, kTileKeys, type);
 };
 
@@ -239,7 +244,7 @@ private:
     for (const Strip &strip : strips) {
       gatherStrip(head, strip, attention.query, queries);
       for (const TilePlan &tile : strip.tiles) {
-        accumulateWeights(computeScores(head, strip, tile),
+        accumulateWeights(computeScores(head, strip, tile, head.floats(scores)),
                           asTile(head, weights, tile), head[sums]);
         tile.out->run(head.worker, head[weights].data,
                       head[values].at(tile.firstKey), head[sums].data);
@@ -249,9 +254,14 @@ private:
     }
   }
 
+  Buffer scores = addBuffer(kTileQueries, kTileKeys, AMPC_F32);
   Buffer sums = addBuffer(kTileQueries, attention.valueWidth, AMPC_F32);
 };
 
+/// A score's gradient is its weight times (the weight's gradient less the row's
+/// projection). The projection equals the result times its gradient, but the
+/// result has 16 bits: an offset that keys and values share would magnify that
+/// rounding. So a first sweep over the strip sums it from the tiles themselves.
 class Backward final : public AttentionOperation {
 public:
   Backward(const AttentionGradient &gradient, PrimitiveCache &cache)
@@ -273,10 +283,11 @@ private:
     for (const Strip &strip : strips) {
       gatherStrip(head, strip, attention.query, queries);
       gatherStrip(head, strip, gradient.outGradient, outGradients);
-      dotRows(head[attention.out].from(strip.firstQuery), head[outGradients],
-              head.floats(projections), strip.queries, attention.valueWidth);
+      head.clear(projections);
       for (const TilePlan &tile : strip.tiles)
-        runTile(head, strip, tile);
+        sumProjections(head, strip, tile);
+      for (const TilePlan &tile : strip.tiles)
+        differentiateTile(head, strip, tile);
       scatterStrip(head, strip, querySums, gradient.queryGradient);
     }
     copyMatrix(head[keySums], head[gradient.keyGradient], attention.keys,
@@ -285,18 +296,32 @@ private:
                attention.valueWidth);
   }
 
-  void runTile(const Head &head, const Strip &strip,
-               const TilePlan &tile) const {
+  /// A tile's part of a buffer that holds the whole strip.
+  static float *partOf(const Head &head, const Buffer &buffer,
+                       const Strip &strip, const TilePlan &tile) {
+    return head.floats(buffer) + tile.firstKey * strip.queries;
+  }
+
+  void sumProjections(const Head &head, const Strip &strip,
+                      const TilePlan &tile) const {
+    float *gradients = partOf(head, weightGradients, strip, tile);
     tile.weightGradient->run(head.worker, head[outGradients].data,
                              head[values].at(tile.firstKey),
-                             head[weightGradients].data);
-    differentiateWeights(computeScores(head, strip, tile),
-                         head.floats(weightGradients), head.floats(projections),
-                         asTile(head, weights, tile),
-                         asTile(head, scoreGradients, tile));
+                             reinterpret_cast<std::byte *>(gradients));
+    rebuildWeights(
+        computeScores(head, strip, tile, partOf(head, scores, strip, tile)),
+        gradients, head.floats(projections), asTile(head, weights, tile));
     tile.valueGradient->run(head.worker, head[weights].data,
                             head[outGradients].data,
                             head[valueSums].at(tile.firstKey));
+  }
+
+  void differentiateTile(const Head &head, const Strip &strip,
+                         const TilePlan &tile) const {
+    differentiateWeights(
+        describeTile(head, strip, tile, partOf(head, scores, strip, tile)),
+        partOf(head, weightGradients, strip, tile), head.floats(projections),
+        asTile(head, scoreGradients, tile));
     tile.keyGradient->run(head.worker, head[scoreGradients].data,
                           head[queries].data, head[keySums].at(tile.firstKey));
     tile.queryGradient->run(head.worker, head[scoreGradients].data,
@@ -306,7 +331,8 @@ private:
   const AttentionGradient &gradient;
   Buffer outGradients = addBuffer(kTileQueries, attention.valueWidth, type);
   Buffer projections = addBuffer(kTileQueries, 1, AMPC_F32);
-  Buffer weightGradients = addBuffer(kTileQueries, kTileKeys, AMPC_F32);
+  Buffer scores = addBuffer(kTileQueries, paddedKeys, AMPC_F32);
+  Buffer weightGradients = addBuffer(kTileQueries, paddedKeys, AMPC_F32);
   Buffer scoreGradients = addBuffer(kTileQueries, kTileKeys, type);
   Buffer querySums = addBuffer(kTileQueries, attention.keyWidth, AMPC_F32);
   Buffer keySums = addBuffer(paddedKeys, attention.keyWidth, AMPC_F32);

@@ -184,24 +184,41 @@ AMPC_INLINE inline void accumulateRow(const ScoreTile &tile, int64_t index,
   tile.statistics[index] = {maximum, sum};
 }
 
+/// Returns the sum of the weights times their gradients.
 template <ampc_type Type>
-AMPC_INLINE inline void
-differentiateRow(const ScoreTile &tile, int64_t index,
-                 const float *weightGradients, float projection,
-                 RowWriter<Type> weights, RowWriter<Type> productGradients) {
+AMPC_INLINE inline float rebuildRow(const ScoreTile &tile, int64_t index,
+                                    float *weightGradients,
+                                    RowWriter<Type> keptWeights) {
   ScoreRow row(tile, index);
   float shift = shiftFor(tile.statistics[index].maximum);
   float inverse = inverseOf(tile.statistics[index].sum);
-  float scale = tile.attention.scale;
+  Floats total = 0;
   int64_t key = 0;
   for (; key < row.visible; key += kLanes) {
     Floats weight = exponential(row.at(key) - shift) * inverse;
     Floats kept = row.keptAt(key);
-    Floats gradient = load<Floats>(weightGradients + key) * kept - projection;
-    weights.write(key, weight * kept);
-    productGradients.write(key, weight * gradient * scale);
+    Floats gradient = load<Floats>(weightGradients + key) * kept;
+    store(row.scores + key, weight);
+    store(weightGradients + key, gradient);
+    keptWeights.write(key, weight * kept);
+    total += weight * gradient;
   }
-  weights.clear(key, tile.keys);
+  keptWeights.clear(key, tile.keys);
+  return sumLanes(total);
+}
+
+template <ampc_type Type>
+AMPC_INLINE inline void differentiateRow(const ScoreTile &tile, int64_t index,
+                                         const float *weightGradients,
+                                         float projection,
+                                         RowWriter<Type> productGradients) {
+  ScoreRow row(tile, index);
+  float scale = tile.attention.scale;
+  int64_t key = 0;
+  for (; key < row.visible; key += kLanes)
+    productGradients.write(
+        key, load<Floats>(row.scores + key) *
+                 (load<Floats>(weightGradients + key) - projection) * scale);
   productGradients.clear(key, tile.keys);
 }
 
@@ -223,33 +240,26 @@ void normalize(Matrix sums, const RowStatistics *statistics, int64_t rows) {
   });
 }
 
-void differentiateWeights(const ScoreTile &tile, const float *weightGradients,
-                          const float *projections, Matrix weights,
-                          Matrix productGradients) {
+void rebuildWeights(const ScoreTile &tile, float *weightGradients,
+                    float *projections, Matrix keptWeights) {
   vectorized([&]() AMPC_INLINE {
-    withFloatType(weights.type, [&]<ampc_type Type>() AMPC_INLINE {
+    withFloatType(keptWeights.type, [&]<ampc_type Type>() AMPC_INLINE {
       for (int64_t row = 0; row < tile.queries; ++row)
-        differentiateRow<Type>(tile, row, weightGradients + row * tile.keys,
-                               projections[row], {weights.at(row)},
-                               {productGradients.at(row)});
+        projections[row] +=
+            rebuildRow<Type>(tile, row, weightGradients + row * tile.keys,
+                             {keptWeights.at(row)});
     });
   });
 }
 
-void dotRows(Matrix lhs, Matrix rhs, float *out, int64_t rows,
-             int64_t columns) {
-  auto read = [&](Matrix matrix, int64_t row, int64_t column) AMPC_INLINE {
-    return withFloatType(matrix.type, [&]<ampc_type Type>() AMPC_INLINE {
-      return loadFloats<Type>(matrix.at(row, column), columns - column);
-    });
-  };
+void differentiateWeights(const ScoreTile &tile, const float *weightGradients,
+                          const float *projections, Matrix productGradients) {
   vectorized([&]() AMPC_INLINE {
-    for (int64_t row = 0; row < rows; ++row) {
-      Floats total = 0;
-      for (int64_t column = 0; column < columns; column += kLanes)
-        total += read(lhs, row, column) * read(rhs, row, column);
-      out[row] = sumLanes(total);
-    }
+    withFloatType(productGradients.type, [&]<ampc_type Type>() AMPC_INLINE {
+      for (int64_t row = 0; row < tile.queries; ++row)
+        differentiateRow<Type>(tile, row, weightGradients + row * tile.keys,
+                               projections[row], {productGradients.at(row)});
+    });
   });
 }
 

@@ -35,14 +35,16 @@ void accumulateWeights(const ScoreTile &tile, Matrix weights, Matrix sums);
 /// Divides each row of `sums` by its sum of exponentials.
 void normalize(Matrix sums, const RowStatistics *statistics, int64_t rows);
 
-/// Rebuilds the tile's final weights, and turns their gradients into those of
-/// the query-key products. `projections` come from `dotRows`.
-void differentiateWeights(const ScoreTile &tile, const float *weightGradients,
-                          const float *projections, Matrix weights,
-                          Matrix productGradients);
+/// Rebuilds the tile's final weights: in place of its scores, and after dropout
+/// in `keptWeights`. Takes `weightGradients` back through dropout. Adds each
+/// row's sum of weights times their gradients to `projections`.
+void rebuildWeights(const ScoreTile &tile, float *weightGradients,
+                    float *projections, Matrix keptWeights);
 
-/// The dot product of each row of `lhs` with the same row of `rhs`.
-void dotRows(Matrix lhs, Matrix rhs, float *out, int64_t rows, int64_t columns);
+/// Turns the gradients of the weights into those of the query-key products. It
+/// follows `rebuildWeights` of all the tiles in these rows.
+void differentiateWeights(const ScoreTile &tile, const float *weightGradients,
+                          const float *projections, Matrix productGradients);
 
 } // namespace ampc::runtime::cpu
 

@@ -1,0 +1,56 @@
+// What fusion and scheduling need to know of each command.
+
+#include "ampc/Dialect/IR/Ops.h"
+
+using namespace mlir;
+using namespace ampc;
+using enum OperandLayout::Strides;
+
+OperandLayout MatmulOp::getOperandLayout(OpOperand &) { return {Matrices}; }
+bool MatmulOp::mayBePostponed() { return true; }
+
+OperandLayout LinearOp::getOperandLayout(OpOperand &operand) {
+  return {&operand == &getBiasMutable() ? Dense : Matrices};
+}
+bool LinearOp::mayBePostponed() { return false; }
+
+template <typename FlashOp>
+static OperandLayout layoutInAttention(FlashOp op, OpOperand &operand,
+                                       Value outGradient) {
+  bool isForCudnn = op.isForCudnn();
+  int64_t alignment = isForCudnn ? 16 : 1;
+  if (operand.getOperandNumber() < 3 || operand.get() == outGradient)
+    return {isForCudnn ? AlignedRows : DenseRows, alignment};
+  if (operand.get() == op.getMask() && !isForCudnn)
+    return {Any};
+  return {Dense, alignment};
+}
+
+OperandLayout FlashAttentionOp::getOperandLayout(OpOperand &operand) {
+  return layoutInAttention(*this, operand, Value());
+}
+bool FlashAttentionOp::mayBePostponed() { return false; }
+
+OperandLayout FlashAttentionGradOp::getOperandLayout(OpOperand &operand) {
+  return layoutInAttention(*this, operand, getOutGradient());
+}
+bool FlashAttentionGradOp::mayBePostponed() { return false; }
+
+OperandLayout ConvolutionOp::getOperandLayout(OpOperand &) {
+  return {Dense, LoopOp::kAlignment};
+}
+bool ConvolutionOp::mayBePostponed() { return true; }
+
+OperandLayout LoopOp::getOperandLayout(OpOperand &) {
+  return {Dense, kAlignment};
+}
+bool LoopOp::mayBePostponed() { return false; }
+
+OperandLayout PublishOp::getOperandLayout(OpOperand &) { return {Dense}; }
+bool PublishOp::mayBePostponed() { return false; }
+
+OperandLayout StartSumOp::getOperandLayout(OpOperand &) { return {Dense}; }
+bool StartSumOp::mayBePostponed() { return false; }
+
+OperandLayout FinishSumOp::getOperandLayout(OpOperand &) { return {Dense}; }
+bool FinishSumOp::mayBePostponed() { return false; }
