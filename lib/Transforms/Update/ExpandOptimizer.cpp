@@ -356,13 +356,14 @@ Tensor Expander::loadWeight(TensorBuilder &b, StateOp parameter) {
 void Expander::storeWeight(StateOp parameter, Tensor next, Tensor applied) {
   TensorBuilder &b = applied.getBuilder();
   StateOp copy = narrowCopies.lookup(parameter), master = masterOf(parameter);
-  Tensor old = b.load(master), weight = loadWeight(b, parameter);
-  if (!elementOf(weight).isF32()) {
+  Tensor old = b.load(master);
+  Type held = level == OptLevel::O3 && elementOf(old).isF32() ? narrowType
+                                                              : elementOf(old);
+  if (!held.isF32()) {
     // By name, so that a parameter's stream is the same in every program.
     auto stream =
         int64_t(llvm::xxh3_64bits(parameter.getSymName()) | 1ULL << 63);
-    next =
-        roundStochastically(next, cast<FloatType>(elementOf(weight)), stream);
+    next = roundStochastically(next, cast<FloatType>(held), stream);
   }
 
   Tensor kept = select(applied, next.to(elementOf(old)), old);

@@ -9,8 +9,8 @@ module attributes {amp.version = 1} {
 
 // -----
 
-// expected-error @below {{reads input format versions up to 1, but the module has version 2}}
-module attributes {amp.version = 2} {}
+// expected-error @below {{reads input format versions up to 2, but the module has version 3}}
+module attributes {amp.version = 3} {}
 
 // -----
 
@@ -26,7 +26,7 @@ func.func @train(%x: tensor<2xf32>) -> tensor<2xf32> {
 
 // -----
 
-// expected-error @below {{expected only state, optimizers, settings and @train}}
+// expected-error @below {{expected @helper to have one block}}
 func.func private @helper()
 func.func @train(%x: tensor<f32>) -> tensor<f32> {
   return %x : tensor<f32>
@@ -43,8 +43,8 @@ func.func @train(%x: tensor<f32>) -> tensor<f32> {
 
 // -----
 
-// expected-error @below {{expected a parameter or a buffer, found a moment}}
-amp.state moment @m : tensor<f32>
+// expected-error @below {{a moment or a hyperparameter, found a cache}}
+amp.state cache @m : tensor<f32>
 func.func @train(%x: tensor<f32>) -> tensor<f32> {
   return %x : tensor<f32>
 }
@@ -158,7 +158,7 @@ func.func @train(%x: tensor<2x2xf32>) {
 
 // -----
 
-// expected-error @below {{expected only state beside @forward, found amp.optimizer}}
+// expected-error @below {{expected only state and functions beside @forward, found amp.optimizer}}
 amp.optimizer @sgd sgd {lr = 0.1}
 func.func @forward() { return }
 

@@ -18,6 +18,7 @@
 // O3-NEXT: %[[ROUNDED:.*]] = arith.truncf %[[BIAS]]
 // O3-NEXT: arith.extf %[[ROUNDED]]
 // O3: amp.publish
+// O3: amp.load @bias
 // O3: %[[OLD:.*]] = amp.load @bias
 // O3: amp.random stream -
 // O3: %[[KEPT:.*]] = arith.select %{{.*}}, %{{.*}}, %[[OLD]]

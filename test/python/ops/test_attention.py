@@ -109,3 +109,37 @@ def test_keys_that_end_within_a_tile_are_counted(keys, card):
     assert step.check()
     step()
     assert " lengths " in step.ir("amp-lower-attention")
+
+
+def capped(query, key, value, keep):
+    scores = 30 * torch.tanh(query @ key.mT / (30 * 32**0.5))
+    return scores.masked_fill(~keep, -torch.inf).softmax(-1) @ value
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda q, k, v, _: causal(q, k, v),
+        lambda q, k, v, _: causal(q, k[:, :1], v[:, :1], enable_gqa=True),
+        sdpa,
+        capped,
+    ],
+    ids=["causal", "grouped", "padded", "capped"],
+)
+def test_an_offset_that_keys_and_values_share(function, device):
+    """With each row's sum taken from the 16-bit result, the query's gradient would err by half."""
+    query, key, value, gradient = torch.randn(4, 2, 2, 64, 32)
+    keep = torch.arange(64) < torch.tensor([20, 64]).view(2, 1, 1, 1)
+    key, value = key + 10, value + 5
+    if function in (sdpa, capped):
+        key[0, :, 20:] = value[0, :, 20:] = 3000  # Padding may hold anything.
+    model = Weights(query, key.bfloat16().float(), value.bfloat16().float()).to(device)
+    batch = keep.to(device), gradient.to(device)
+
+    def loss_fn(model, keep, gradient):
+        return (function(*model.w, keep) * gradient).sum()
+
+    _, expected = eager_gradients(loss_fn, model, batch)
+    _, found = compiled_gradients(loss_fn, model, batch, dtype=torch.bfloat16)
+    for name in expected:
+        assert relative_error(found[name], expected[name]) < 0.03, name

@@ -32,7 +32,7 @@ private:
   Tensor inBand();
   Tensor prepareBias(FlashOperands &operands);
   Value prepareLengths(Tensor bias);
-  Tensor findKeyOffset();
+  Tensor findOffset(Tensor operand);
   std::pair<Tensor, Tensor> centerKeys();
 
   FlashAttentionOp call;
@@ -105,6 +105,27 @@ Value CudnnCall::prepareLengths(Tensor bias) {
                   0);
 }
 
+/// [batch, 1, head, feature]: the mean of the keys or values that some query
+/// sees. It is zero where it is under half their deviation, so that a few huge
+/// ones cannot pull it away from all the others.
+Tensor CudnnCall::findOffset(Tensor operand) {
+  Tensor x = operand.widened();
+  Tensor count = b.scalar(b.getF32Type(), double(attention.keys()));
+  if (isSeen) {
+    Tensor seen =
+        b(isSeen).widened().reduce(Combiner::Max, {kHeadDim, kQueryDim});
+    int64_t batch = shapeOf(seen)[0], keys = attention.keys();
+    seen = seen.broadcast({batch, keys});
+    x = select(equal(seen, 1).reshape({batch, keys, 1, 1}), x, 0);
+    count = maximum(seen.reduceRows(Combiner::Sum), 1).reshape({batch, 1, 1});
+  }
+  Tensor mean = x.reduce(Combiner::Sum, {1}) / count;
+  Tensor variance = (x * x).reduce(Combiner::Sum, {1}) / count - mean * mean;
+  Shape shape(shapeOf(x));
+  shape[1] = 1;
+  return select(less(variance, mean * mean * 4), mean, 0).reshape(shape);
+}
+
 Tensor CudnnCall::forward() {
   FlashOperands operands{aligned(attention.query, 3),
                          aligned(attention.key, 3),
@@ -120,6 +141,14 @@ Tensor CudnnCall::forward() {
         aligned(fitsBf16 ? bias.to(b.getBF16Type()) : bias, kKeyDim);
   }
   operands.lengths = prepareLengths(bias);
+  // A soft cap rules out `centerKeys`, so the result's rounding is made small
+  // instead: the weights sum to one, and so pass an offset of the values on.
+  Tensor valueOffset;
+  if (attention.softCap != 0 && attention.dropout == 0) {
+    Tensor value = b(operands.value);
+    valueOffset = findOffset(value);
+    operands.value = (value.widened() - valueOffset).to(elementOf(value));
+  }
   call = callForward(attention, operands, /*statisticsOfRow=*/1);
   out = b(call.getOut());
   statistics = b(call.getStatistics());
@@ -129,29 +158,15 @@ Tensor CudnnCall::forward() {
     out = select(isBlind.transpose({0, 2, 1, 3}), 0, out.widened())
               .to(attention.resultElement);
   }
-  return out.slice(3, 0, shapeOf(attention.value)[3]);
-}
-
-/// [batch, 1, head, feature]: the mean of the keys that some query sees. It is
-/// zero where it is under half their deviation, so that a few huge keys cannot
-/// pull it away from all the others.
-Tensor CudnnCall::findKeyOffset() {
-  Tensor key = b(call.getKey()).widened();
-  Tensor count = b.scalar(b.getF32Type(), double(attention.keys()));
-  if (isSeen) {
-    Tensor seen =
-        b(isSeen).widened().reduce(Combiner::Max, {kHeadDim, kQueryDim});
-    int64_t batch = shapeOf(seen)[0], keys = attention.keys();
-    seen = seen.broadcast({batch, keys});
-    key = select(equal(seen, 1).reshape({batch, keys, 1, 1}), key, 0);
-    count = maximum(seen.reduceRows(Combiner::Sum), 1).reshape({batch, 1, 1});
+  Tensor result = out;
+  if (valueOffset) {
+    Tensor offset =
+        repeatHeads(valueOffset, attention.heads() / shapeOf(valueOffset)[2]);
+    if (isBlind)
+      offset = select(isBlind.transpose({0, 2, 1, 3}), 0, offset);
+    result = (out.widened() + offset).to(attention.resultElement);
   }
-  Tensor mean = key.reduce(Combiner::Sum, {1}) / count;
-  Tensor variance =
-      (key * key).reduce(Combiner::Sum, {1}) / count - mean * mean;
-  Shape shape(shapeOf(key));
-  shape[1] = 1;
-  return select(less(variance, mean * mean * 4), mean, 0).reshape(shape);
+  return result.slice(3, 0, shapeOf(attention.value)[3]);
 }
 
 /// The keys and the statistics for the backward call.
@@ -165,7 +180,7 @@ std::pair<Tensor, Tensor> CudnnCall::centerKeys() {
   Tensor key = b(call.getKey());
   if (attention.softCap != 0)
     return {key, statistics};
-  Tensor offset = findKeyOffset();
+  Tensor offset = findOffset(key);
   ArrayRef<int64_t> s = shapeOf(offset);
   int64_t groupSize = attention.heads() / s[2];
   Tensor query =

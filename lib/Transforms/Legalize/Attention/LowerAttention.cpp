@@ -33,13 +33,6 @@ static std::string exceededLimit(AttentionOp op, Target target) {
   return "";
 }
 
-static Tensor repeatHeads(Tensor shared, int64_t groupSize) {
-  ArrayRef<int64_t> s = shapeOf(shared);
-  return shared.reshape({s[0], s[1], s[2], 1, s[3]})
-      .broadcast({s[0], s[1], s[2], groupSize, s[3]})
-      .reshape({s[0], s[1], s[2] * groupSize, s[3]});
-}
-
 /// Gives a gradient the heads and the type of `wanted`.
 static Tensor conform(Tensor gradient, Value wanted) {
   ArrayRef<int64_t> s = shapeOf(wanted);

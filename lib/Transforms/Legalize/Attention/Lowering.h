@@ -60,6 +60,14 @@ inline Tensor aligned(Tensor tensor, int64_t dim) {
                     int64_t(llvm::alignTo(size, kAlignedElements)) - size);
 }
 
+/// Gives each head of a group its own copy of their key or value.
+inline Tensor repeatHeads(Tensor shared, int64_t groupSize) {
+  llvm::ArrayRef<int64_t> s = shapeOf(shared);
+  return shared.reshape({s[0], s[1], s[2], 1, s[3]})
+      .broadcast({s[0], s[1], s[2], groupSize, s[3]})
+      .reshape({s[0], s[1], s[2] * groupSize, s[3]});
+}
+
 /// Only `lowerToCudnn` takes grouped heads.
 std::unique_ptr<Lowering> lowerToBlocks(const Attention &attention);
 std::unique_ptr<Lowering> lowerToCpuCall(const Attention &attention);
