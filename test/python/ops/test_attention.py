@@ -143,3 +143,21 @@ def test_an_offset_that_keys_and_values_share(function, device):
     _, found = compiled_gradients(loss_fn, model, batch, dtype=torch.bfloat16)
     for name in expected:
         assert relative_error(found[name], expected[name]) < 0.03, name
+
+
+def test_a_soft_cap_with_dropout_is_accurate_in_blocks(card):
+    query, key, value, gradient = torch.randn(4, 2, 2, 64, 32)
+    model = Weights(query, (key + 10).bfloat16().float(), (value + 5).bfloat16().float())
+
+    def loss_fn(model, gradient):
+        query, key, value = model.w
+        weights = (30 * torch.tanh(query @ key.mT / (30 * 32**0.5))).softmax(-1)
+        return (F.dropout(weights, 0.1) @ value * gradient).sum()
+
+    def gradients(level):
+        torch.manual_seed(0)
+        return compiled_gradients(loss_fn, model, (gradient,), dtype=torch.bfloat16, opt_level=level)[1]
+
+    with pytest.warns(ampc.FallbackWarning, match="both a soft cap and dropout"):
+        found = gradients("O2")
+    assert relative_error(found["w.0"], gradients("O0")["w.0"]) < 0.03

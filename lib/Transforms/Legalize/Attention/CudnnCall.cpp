@@ -144,7 +144,7 @@ Tensor CudnnCall::forward() {
   // A soft cap rules out `centerKeys`, so the result's rounding is made small
   // instead: the weights sum to one, and so pass an offset of the values on.
   Tensor valueOffset;
-  if (attention.softCap != 0 && attention.dropout == 0) {
+  if (attention.softCap != 0) {
     Tensor value = b(operands.value);
     valueOffset = findOffset(value);
     operands.value = (value.widened() - valueOffset).to(elementOf(value));

@@ -28,6 +28,10 @@ static std::string exceededLimit(AttentionOp op, Target target) {
                                          (query[3] == 256 && value[3] == 256));
   if (int64_t width = std::max(query[3], value[3]); width > 128 && !isKnownWide)
     return llvm::formatv("heads of width {0} on {1}", width, target.name());
+  // Between them they rule out both of CudnnCall.cpp's ways to keep the query's
+  // gradient accurate.
+  if (!op.getSoftCap().isZero() && !op.getDropout().isZero())
+    return "both a soft cap and dropout to full accuracy";
   if (query[1] * value[1] > kMostScoresInCall)
     return llvm::formatv("over {0} scores in a head", kMostScoresInCall);
   return "";
