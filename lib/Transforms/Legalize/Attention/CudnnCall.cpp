@@ -181,16 +181,9 @@ std::pair<Tensor, Tensor> CudnnCall::centerKeys() {
   if (attention.softCap != 0)
     return {key, statistics};
   Tensor offset = findOffset(key);
-  ArrayRef<int64_t> s = shapeOf(offset);
-  int64_t groupSize = attention.heads() / s[2];
-  Tensor query =
-      b(call.getQuery())
-          .widened()
-          .reshape({s[0], attention.queries(), s[2], groupSize, s[3]});
-  Tensor shift = (query * offset.reshape({s[0], 1, s[2], 1, s[3]}))
-                     .reduceRows(Combiner::Sum)
-                     .reshape({s[0], attention.queries(), attention.heads(), 1})
-                     .transpose({0, 2, 1, 3}) *
+  Tensor byHead = repeatHeads(offset, attention.heads() / shapeOf(offset)[2]);
+  Tensor products = b(call.getQuery()).widened() * byHead;
+  Tensor shift = products.transpose({0, 2, 1, 3}).reduceRows(Combiner::Sum) *
                  attention.scale;
   if (isFlat)
     shift = select(isFlat, 0, shift);
