@@ -40,7 +40,8 @@ DiskCache::DiskCache() {
     folder = *given;
   else if (sys::path::cache_directory(folder))
     sys::path::append(folder, "ampc");
-  // Whoever can write there can run code in this process.
+  // Ignore a folder that others can write to: they could run code in this
+  // process through it.
   if (sys::fs::file_status status;
       !folder.empty() && !sys::fs::status(folder, status) &&
       (status.getUser() != geteuid() ||
@@ -54,7 +55,8 @@ std::string DiskCache::pathOf(StringRef key) const {
   return (folder + "/llvmcache-" + digestOf(build + key.str())).str();
 }
 
-// A file has a line each for the digest of the rest, the symbol and the facts.
+// A file starts with three lines: the digest of all that follows, the symbol,
+// and the facts. Then comes the code.
 
 std::optional<MachineCode> DiskCache::find(StringRef key) const {
   if (folder.empty())
@@ -83,7 +85,8 @@ void DiskCache::store(StringRef key, const MachineCode &code) const {
   interleave(code.facts, stream, " ");
   stream << '\n' << code.text;
 
-  // Not LLVM's temporary files, which would take over the host's signals.
+  // Writes a file and renames it. LLVM's TempFile would install signal handlers
+  // in the host's process.
   std::string path = pathOf(key);
   SmallString<0> partial;
   int descriptor = 0;
@@ -100,7 +103,8 @@ void DiskCache::store(StringRef key, const MachineCode &code) const {
 void DiskCache::prune() const {
   CachePruningPolicy policy;
   policy.Expiration = std::chrono::days(30);
-  // A share of the disk would need a query whose failure is fatal.
+  // Limiting the cache to a percentage of the disk would make LLVM query the
+  // free space, and end the process if that failed.
   policy.MaxSizePercentageOfAvailableSpace = 0;
   policy.MaxSizeFiles = 20000;
   pruneCache(folder, policy);

@@ -10,10 +10,12 @@ namespace ampc::codegen {
 
 class DiskCache {
 public:
-  /// In the folder that AMPC_CACHE_DIR names, or else the user's cache.
+  /// Uses the folder that AMPC_CACHE_DIR names, or else the user's cache
+  /// folder.
   DiskCache();
 
-  /// `key` has all that the code depends on, but for the build of ampc.
+  /// `key` must describe all that the code depends on, except the build of
+  /// ampc.
   std::optional<MachineCode> find(llvm::StringRef key) const;
   void store(llvm::StringRef key, const MachineCode &code) const;
   /// Removes files that are old or too many, unless that was done lately.
@@ -26,7 +28,7 @@ private:
   llvm::SmallString<0> folder;
 };
 
-/// Thirty-two hexadecimal digits.
+/// A hash of the text, as 32 hexadecimal digits.
 std::string digestOf(llvm::StringRef text);
 
 } // namespace ampc::codegen

@@ -16,7 +16,8 @@ using namespace mlir;
 namespace ampc {
 using namespace codegen;
 
-/// All that the code of each entry depends on. A kernel's name is a hash of it.
+/// The cache key of each entry: all that its code depends on. A kernel's name
+/// stands for its body, being a hash of that.
 static SmallVector<std::string>
 describeEntries(ModuleOp module, ArrayRef<Attribute> entries, Target target) {
   DenseMap<Attribute, LaunchSizes> sizes;
@@ -45,7 +46,7 @@ static FailureOr<SmallVector<MachineCode>> build(ModuleOp module,
                                                  Target target) {
   module->setAttr(kMissing, ArrayAttr::get(module.getContext(), entries));
   auto passes = PassManager::on<ModuleOp>(module.getContext());
-  // It would go over the whole graph again after each pass.
+  // The verifier would go over the whole graph again after each pass.
   passes.enableVerifier(false);
   addKernelLowering(passes, target);
   if (failed(passes.run(module)))
@@ -61,7 +62,8 @@ static FailureOr<SmallVector<MachineCode>> build(ModuleOp module,
       if (!SymbolTable::symbolKnownUseEmpty(global, function))
         alone->push_back(global->clone());
     function->moveBefore(alone->getBody(), alone->getBody()->end());
-    // One process links the kernels of all programs together.
+    // The kernels of all programs are linked into one process, so each needs a
+    // unique symbol.
     if (!target.isGPU())
       SymbolTable::setSymbolName(function, "amp_" + digestOf(key));
     FailureOr<MachineCode> compiled = target.isGPU()

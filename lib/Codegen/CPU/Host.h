@@ -15,7 +15,8 @@ inline constexpr size_t kTileBounds = 5;
 /// Takes one of LLVM's feature names, such as "avx512f".
 bool hostHas(llvm::StringRef feature);
 
-/// Its model and features, which hosts that share a disk cache may differ in.
+/// The CPU's model and features. They are part of the disk cache's keys, since
+/// different hosts may share that cache.
 const std::string &describeHost();
 
 // Only one thread at a time may call these three.
@@ -25,7 +26,8 @@ mlir::FailureOr<MachineCode> compileForHost(mlir::ModuleOp code);
 /// The code stays loaded for as long as the process lasts.
 mlir::FailureOr<runtime::CpuKernel> loadOnHost(const MachineCode &code,
                                                mlir::Location loc);
-/// After a fatal error within either. The code that is loaded stays.
+/// Call this after a fatal error in `compileForHost` or `loadOnHost`. The next
+/// call makes a new linker, and the code that is already loaded stays.
 void abandonHostLinker();
 
 } // namespace ampc::codegen

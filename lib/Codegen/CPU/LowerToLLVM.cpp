@@ -55,7 +55,8 @@ struct LowerToLLVM : ampc::impl::LowerToLLVMBase<LowerToLLVM> {
 
     KernelTypeConverter converter(&getContext());
     RewritePatternSet patterns(&getContext());
-    // LLVM uses the instruction only for whole registers.
+    // LLVM uses the CPU's instruction for rounding to bf16 only on whole
+    // registers.
     bool isNative = nativeBF16 && hostHas("avx512bf16");
     populateFloatPatterns(converter, patterns, isNative ? 8 : INT64_MAX);
     if (failed(convertBodies(code, converter, std::move(patterns))))

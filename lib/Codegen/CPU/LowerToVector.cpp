@@ -42,7 +42,8 @@ static std::optional<int64_t> chooseRunLength(const KernelAnalysis &analysis,
       if (part.getKind() != AffineExprKind::Mod &&
           part.getKind() != AffineExprKind::FloorDiv)
         return;
-      // Inner divisions come first, so a quotient is by now one for each run.
+      // The walk visits inner divisions first, so `length` already makes their
+      // quotients constant within a run.
       auto division = cast<AffineBinaryOpExpr>(part);
       AffineExpr run = getAffineSymbolExpr(0, part.getContext());
       if (indexInRun(division.getLHS(), run, length).isFunctionOfDim(kColumn))
@@ -54,9 +55,10 @@ static std::optional<int64_t> chooseRunLength(const KernelAnalysis &analysis,
   return length;
 }
 
-/// A vector of several registers gives independent chains of arithmetic, and
-/// several accumulators for each reduction. The long chain of a polynomial
-/// gains from four, if there are AVX-512's 32 registers. Gathers gain nothing.
+/// Chooses the columns in a vector. A vector of two registers gives independent
+/// chains of arithmetic, and two accumulators for each reduction. The long
+/// chain of a polynomial gains from four, given AVX-512's 32 registers. A
+/// kernel that gathers gains nothing.
 static int64_t chooseWidth(const KernelAnalysis &analysis, int64_t lanes,
                            std::optional<int64_t> runLength) {
   bool hasPolynomial = llvm::any_of(analysis.body, [&](Operation &op) {
@@ -132,7 +134,8 @@ private:
       });
   }
 
-  /// Returns the partial reductions.
+  /// Sweeps the row once for a phase, and returns each reduction's partial
+  /// results.
   Terms emitSweep(const Emitter &row, size_t phase) {
     Terms partials =
         identitiesOf(builder, analysis.phases[phase].reductions, width);
@@ -145,7 +148,8 @@ private:
                     });
   }
 
-  /// Whole vectors, then a masked one or two narrower ones.
+  /// Sweeps a run of columns: whole vectors, and then the tail, as one masked
+  /// vector or as one or two narrower ones.
   Terms emitRun(const Emitter &row, size_t phase, Terms partials) {
     bool hasTail = width > 1 && columns.value_or(1) % width != 0;
     Term wholeEnd = hasTail ? columnEnd & -width : columnEnd;
@@ -158,8 +162,8 @@ private:
     if (!hasTail)
       return partials;
 
-    // Before AVX-512 a masked store takes dozens of cycles, or is no
-    // instruction.
+    // Without AVX-512, a masked store takes dozens of cycles or does not exist,
+    // so narrower vectors are faster.
     auto tail = uint64_t(columns.value_or(0) % width);
     if (!hasCheapMasks && tail > 0 && llvm::popcount(tail) <= 2 &&
         partials.empty()) {
@@ -182,7 +186,8 @@ private:
       emitIf(wholeEnd < columnEnd, [&] { emitTail(wholeEnd, {}); });
       return partials;
     }
-    // A row that is reduced is never split, so a fixed one surely has its tail.
+    // A reduced row is never split between tiles. So if its length is fixed,
+    // this tile is sure to have the tail.
     return columns ? emitTail(wholeEnd, partials)
                    : emitLoop(wholeEnd, columnEnd, wholeEnd.like(width),
                               partials, emitTail);
@@ -207,13 +212,15 @@ private:
 
   CodeBuilder &builder;
   const KernelAnalysis &analysis;
-  /// `columns` are those of a run, or else of a row.
+  /// `columns` is the length of a run if there are runs, and otherwise of a
+  /// row.
   std::optional<int64_t> runLength, columns;
   int64_t width;
   bool hasCheapMasks;
   ValueRange arguments;
   Term rowBegin, rowEnd, columnBegin, columnEnd, blockRows;
-  /// Where the current row's column sums go, and whether it is not their first.
+  /// The block of rows that the current row's column sums go to, and whether an
+  /// earlier row has already written that block's sums.
   Term block, continuesBlock;
   SmallVector<RowBuffer> rowBuffers;
 };

@@ -4,9 +4,10 @@ using namespace mlir;
 
 namespace ampc::codegen {
 
-/// A row of 65536 floats, which fits a second-level cache and any usual stack.
+/// The most stack for row buffers. It holds a row of 65536 floats, and fits a
+/// second-level cache and any usual stack.
 static constexpr int64_t kStackBytes = int64_t(256) << 10;
-/// What a store and a load are worth, in simple vector instructions.
+/// The cost of a store and a load, in simple vector instructions.
 static constexpr int64_t kCostOfKeeping = 6;
 
 static int64_t costOf(Operation *op) {

@@ -20,13 +20,14 @@ public:
   Collectives(mlir::gpu::GPUFuncOp function, const ThreadLayout &layout, Term x,
               Term y);
 
-  /// Gives every thread the reductions over the threads with its y, from
-  /// a scalar of each.
+  /// Combines each thread's partial results with those of all threads that have
+  /// the same y. Every one of those threads gets the totals.
   Terms reduceAlongX(llvm::ArrayRef<RowReduceOp> reductions, Terms partials);
-  /// Gives the threads whose y is zero the sum over those with their x.
+  /// Sums `partial` over the threads that have the same x. Only the thread
+  /// whose y is zero gets the sum.
   Term sumAlongY(Term partial);
-  /// In a block with no extent in y, sums an i32 over the threads before this
-  /// one, and over all of them.
+  /// Returns the sum of the i32 `count` over the threads before this one, and
+  /// over all threads. The block must have one thread in y.
   std::pair<Term, Term> scanAlongX(Term count);
   void barrier();
 
@@ -41,7 +42,8 @@ private:
   CodeBuilder &builder;
   mlir::gpu::GPUFuncOp function;
   const ThreadLayout &layout;
-  /// What earlier members of a batch allocated. A block runs only one member.
+  /// Shared memory that earlier kernels of a launch batch allocated. It can be
+  /// reused, since a block runs only one of those kernels.
   llvm::SmallVector<mlir::Value> spareShared;
   Buffer columnPartials;
 };

@@ -1,5 +1,27 @@
-// Rows and columns. Any loop around a shuffle or barrier has the same bounds in
-// every thread of a block; a thread past the end stays in it, inactive.
+// The GPU schedule for every kernel but a scatter of whole rows. Layout.cpp
+// chooses how threads cover the rows and columns, and this file emits the
+// loops.
+//
+// Take a softmax over 4096 rows of 1024 f32. Its layout has vectors of width 4,
+// blocks of 64 by 4 threads, and 4 held vectors. So a block takes 4 rows at a
+// time, and the 64 threads (two warps) that have the same y share a row. Thread
+// x holds the 4 columns from 4x on, and those 256, 512 and 768 further:
+//
+//   for (row = 4 * blockIdx.y + y; row < rows; row += 4 * gridDim.y) {
+//     v[0..3] = four 16-byte loads                       // startRow
+//     m = reduceAlongX(max of this thread's v)           // phase 0
+//     e[0..3] = exp(v - m)                               // phase 1
+//     s = reduceAlongX(sum of this thread's e)
+//     four 16-byte stores of e * (1 / s)                 // phase 2
+//   }
+//
+// `reduceAlongX` shuffles within each warp, and joins the two warps through
+// shared memory. The row is read once, since `v` and `e` stay in registers. A
+// row of 50,257 columns cannot be held so, and `sweepLongRow` reads it again
+// for each sweep. Without a reduction, columns are also split between blocks.
+//
+// Any loop around a shuffle or a barrier has the same bounds in every thread of
+// a block. A thread past the last row stays in the loop, inactive.
 
 #include "CUDA/RunningSum.h"
 #include "CUDA/Schedules.h"
@@ -25,7 +47,8 @@ public:
         columnStep(splitsColumns ? view.gridX * span : number(span)) {}
 
   void emit() {
-    // A thread with no row reads nothing, as another may update it in place.
+    // When each thread works alone, one that has no row must read nothing:
+    // another thread may be updating the same memory in place.
     bool worksAlone = layout.threadsX == 1 && !analysis.sumsColumns;
     emitIf(worksAlone
                ? view.blockY * layout.rowsAtOnce() + threads.y < view.rows
@@ -83,7 +106,8 @@ private:
         vector.storeColumnSum(sum, block, threads.sumAlongY(*partial++));
   }
 
-  /// Carries the partial column sums, by sum and then by held vector.
+  /// Emits the rows from `begin` to `end`. `sums` are the partial column sums,
+  /// ordered by sum and then by held vector. Returns their new values.
   Terms emitRows(Term begin, Term end, Term step, const Terms &sums) {
     if (!layout.tileSide)
       return emitRowLoop(begin, end, step, sums);
@@ -100,7 +124,8 @@ private:
   Terms emitRowLoop(Term begin, Term end, Term step, const Terms &sums) {
     bool cooperates = analysis.needsWholeRows() && layout.threadsX > 1;
     bool keepsIdleThreads = cooperates && layout.threadsY > 1 && !layout.fillsY;
-    // With one thread in y, the block's threads need no guard to agree.
+    // With one thread in y, all the block's threads have the same row, and so
+    // leave the loop together.
     Term y = layout.threadsY > 1 ? threads.y : number(0);
     auto emitStep = [&](Term first, Terms carried) {
       row = keepsIdleThreads ? first + y : first;
@@ -117,8 +142,10 @@ private:
                     emitStep);
   }
 
-  /// ptxas moves no load above a store, or above the branch that a division
-  /// hides. So the reads that must come from memory are all emitted first.
+  /// Emits the reads of this level that must come from memory, before any
+  /// arithmetic, so that they are in flight together. ptxas would not hoist
+  /// them: it moves no load above a store, or above the branch within a
+  /// division.
   void readAhead(Emitter &values, Level level) const {
     constexpr int64_t kMostBytes = 256;
     int64_t bytes = 0,
@@ -196,8 +223,9 @@ private:
     return lastVectors(values, blockColumn, layout.heldVectors);
   }
 
-  /// `count` whole vectors from `first` on, and then the column left after the
-  /// row's last one, if any is.
+  /// This thread's `count` whole vectors from column `first` on. If columns
+  /// remain after the row's last whole vector, a vector of width one follows
+  /// for those.
   SmallVector<Emitter, 0> lastVectors(const Emitter &values, Term first,
                                       int64_t count) {
     SmallVector<Emitter, 0> vectors;
@@ -225,7 +253,8 @@ private:
     return vectors;
   }
 
-  /// Does all of a phase but its column sums.
+  /// Computes, writes and reduces a phase for these vectors, but leaves its
+  /// column sums to the caller. Returns the new partial reductions.
   static Terms visitVectors(MutableArrayRef<Emitter> vectors,
                             const Phase &phase, Terms partials) {
     for (Emitter &vector : vectors)
@@ -238,7 +267,8 @@ private:
     return partials;
   }
 
-  /// Consumes the phase's own partial sums from the front of `sums`.
+  /// Runs a phase on vectors that stay in registers. It updates the phase's
+  /// partial column sums at the front of `sums`, and advances `sums` past them.
   Terms visitHeld(MutableArrayRef<Emitter> held, const Phase &phase,
                   MutableArrayRef<Term> &sums) {
     Terms partials =
@@ -251,7 +281,8 @@ private:
     return partials;
   }
 
-  /// Here a block has one thread in y, which owns the column sums in memory.
+  /// Runs a phase on vectors that are read for this sweep alone. The block then
+  /// has one thread in y, so each thread can keep its column sums in memory.
   Terms visitPassing(MutableArrayRef<Emitter> vectors, const Phase &phase,
                      Terms partials) {
     for (Emitter &vector : vectors)
@@ -264,7 +295,8 @@ private:
     return partials;
   }
 
-  /// Whole vectors, then any columns left, one to a thread.
+  /// Sweeps a row that has no reduction: whole vectors first, and then any
+  /// remaining columns, one to a thread.
   void loopOverVectors(const Emitter &values, const Phase &phase) {
     auto sweep = [&](Term begin, Term end, Term step, int64_t width) {
       emitLoop(begin, end, step, [&](Term at) {
@@ -327,7 +359,7 @@ private:
   const LaunchView &view;
   Tiles tiles;
   Emitter launch;
-  /// The columns that a vector of every thread covers.
+  /// The columns that the block covers when each thread takes one vector.
   int64_t span;
   bool splitsColumns;
   /// The thread block's first column, and the distance to its next ones.

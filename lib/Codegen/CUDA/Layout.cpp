@@ -12,8 +12,9 @@ using llvm::divideCeilSigned;
 
 namespace ampc::codegen {
 
-/// A row too long for registers has a larger block to itself. Two of this size
-/// leave a thread 80 registers, and few enough rows open to stay in the cache.
+/// The block size for a row that is too long for registers. Two such blocks on
+/// a multiprocessor leave each thread 80 registers, and keep few enough rows
+/// open for them to stay in the cache.
 static constexpr int64_t kLongRowThreads = 384;
 /// Limits on what a thread holds, which keep it from spilling registers.
 static constexpr int64_t kMaxWidth = 8, kMaxHeldVectors = 8;
@@ -47,7 +48,8 @@ struct Access {
   Indexing indexing;
   int64_t bytes;
   bool isWrite, isGuarded, isTiled;
-  /// Its bytes, or none if every row finds the same ones in the cache.
+  /// The bytes that it moves from or to memory. Zero if every row accesses the
+  /// same elements, which then stay in the cache.
   int64_t traffic;
 };
 } // namespace
@@ -75,9 +77,9 @@ static SmallVector<Access> listAccesses(const KernelAnalysis &analysis,
   return accesses;
 }
 
-/// The width that gives a full access to the elements that make the most
-/// traffic. It shrinks until every write, and most of the traffic, is aligned:
-/// at width one, every access coalesces as well as it can.
+/// Chooses the columns in a vector. It starts from 16 bytes of the element type
+/// that makes the most traffic, and halves until every write and most of the
+/// traffic is aligned. At width one, every access coalesces as well as it can.
 static int64_t chooseWidth(const KernelAnalysis &analysis,
                            ArrayRef<GetOp> tiled) {
   SmallVector<Access> accesses = listAccesses(analysis, tiled);
@@ -98,7 +100,8 @@ static int64_t chooseWidth(const KernelAnalysis &analysis,
         return false;
       balance += isAligned ? access.traffic : -access.traffic;
     }
-    // Bounded columns leave none over after the last vector.
+    // If the number of columns varies, it must be a multiple of the width,
+    // since no code is emitted for a tail.
     return balance >= 0 && analysis.columns.value_or(width) >= width &&
            (!analysis.columnUnits || analysis.columnMultiple % width == 0);
   };
@@ -113,9 +116,9 @@ static int64_t threadsFor(int64_t vectors, int64_t tail = 0) {
   return int64_t(llvm::PowerOf2Ceil(std::max(vectors, tail)));
 }
 
-/// Spreads a row over as few warps as can hold it in few registers, or failing
-/// that in many. A lone row has its block to itself, and so takes all the warps
-/// that it can use.
+/// Lays out a kernel that needs whole rows. A row gets as few warps as can hold
+/// it at 16 columns a thread, or failing that at 32. The only row of a launch
+/// has its block to itself, and so takes all the warps that it can use.
 static void layOutWholeRows(ThreadLayout &layout,
                             const KernelAnalysis &analysis,
                             const LaunchSizes &sizes, bool inBatch) {
@@ -127,8 +130,9 @@ static void layOutWholeRows(ThreadLayout &layout,
   };
   int64_t threads = threadsToHold(kFewHeldColumns);
   bool isAlone = sizes.mostRows == 1 && sizes.rowMultiple != 0;
-  // One phase holds nothing for later. Its rows gain from more reads for each
-  // thread, unless there is only one.
+  // Threads take 32 columns if the row needs that. They also do in a kernel of
+  // one phase, which holds nothing for later and gains from more reads in
+  // flight, unless it has only one row.
   if (!analysis.sumsColumns &&
       (analysis.phases.size() == 1 ? !isAlone : threads > kBlockThreads))
     threads = threadsToHold(kMaxHeldColumns);
@@ -139,7 +143,9 @@ static void layOutWholeRows(ThreadLayout &layout,
     layout.threadsX = inBatch ? kBlockThreads : kLongRowThreads;
     return;
   }
-  // Each column that a thread holds has its sums in registers, used or not.
+  // At 1.5 vectors a thread, each thread would hold two, and keep column sums
+  // in registers even for the unused one. Three vectors of half the width fit
+  // exactly.
   if (analysis.sumsColumns && layout.width == kMaxWidth && tail == 0 &&
       2 * vectors == 3 * layout.threadsX) {
     layout.width /= 2;
@@ -148,8 +154,8 @@ static void layOutWholeRows(ThreadLayout &layout,
   layout.heldVectors = divideCeilSigned(vectors, layout.threadsX);
 }
 
-/// One warp across, or less if that leaves too few blocks, as it does in the
-/// last stage of a sum.
+/// Lays out a kernel that sums columns. A block is one warp wide, or narrower
+/// if that would give too few blocks, as in the last stage of a sum.
 static void layOutColumnSums(ThreadLayout &layout, int64_t columns,
                              const LaunchSizes &sizes) {
   int64_t vectors = columns / layout.width;
@@ -162,8 +168,8 @@ static void layOutColumnSums(ThreadLayout &layout, int64_t columns,
   layout.heldVectors = 1;
 }
 
-/// A tile's lines are at least eight vectors long. Reads that find no room in
-/// shared memory stay strided.
+/// Lays out a kernel with transposed reads. A tile's side is at least eight
+/// vectors. Reads whose tiles find no room in shared memory stay strided.
 static void layOutTiles(ThreadLayout &layout, ArrayRef<GetOp> reads,
                         int64_t rowMultiple) {
   constexpr int64_t kMostBytes = 36 * 1024;
@@ -179,7 +185,8 @@ static void layOutTiles(ThreadLayout &layout, ArrayRef<GetOp> reads,
   }
 }
 
-/// Every block scans all the rows, so there are no more than run at once.
+/// Lays out a scatter of whole rows. Every block scans all the rows, so the
+/// grid has no more blocks than can run at once.
 static void layOutScatter(ThreadLayout &layout, int64_t columns,
                           const LaunchSizes &sizes) {
   constexpr int64_t kFewestRows = 64, kMostBlocks = 384;
@@ -192,12 +199,14 @@ static void layOutScatter(ThreadLayout &layout, int64_t columns,
                divideCeilSigned(sizes.mostRows * across, kMostBlocks))};
 }
 
-/// Memory runs at full speed only with some 64 bytes awaited by each thread.
+/// Chooses how many rows a thread reads at once. Memory reaches full speed only
+/// when each thread has about 64 bytes of loads in flight.
 static int64_t chooseRowsInFlight(const ThreadLayout &layout,
                                   const KernelAnalysis &analysis,
                                   int64_t rowMultiple) {
   constexpr int64_t kBytesInFlight = 64, kMostRows = 4;
-  // Guarded reads are the pieces of a concatenation, of which one happens.
+  // Guarded reads are the pieces of a concatenation. Only one of them happens
+  // at each point, so only the largest counts.
   int64_t plain = 0, guarded = 0, rows = 1;
   for (const Access &access : listAccesses(analysis, {})) {
     if (access.isGuarded)
@@ -212,13 +221,15 @@ static int64_t chooseRowsInFlight(const ThreadLayout &layout,
   return rows;
 }
 
-/// As a norm, a softmax or a cross-entropy has by itself.
+/// Whether the kernel reduces no more than a lone norm, softmax or
+/// cross-entropy does.
 static bool hasFewReductions(const KernelAnalysis &analysis) {
   return analysis.phases.size() <= 3 && !analysis.sumsColumns &&
          llvm::range_size(analysis.body.getOps<RowReduceOp>()) <= 3;
 }
 
-/// Reads that hit the cache count too, since they take registers all the same.
+/// Chooses how many vectors of a long row a thread reads at once. Reads that
+/// hit the cache count too, since they take registers all the same.
 static int64_t chooseVectorsInFlight(const ThreadLayout &layout,
                                      const KernelAnalysis &analysis) {
   constexpr int64_t kMostBytes = 96;
@@ -235,15 +246,17 @@ static int64_t chooseVectorsInFlight(const ThreadLayout &layout,
                              isLight ? 4 : 2);
 }
 
-/// Left to itself, ptxas spills a little to fit more blocks, or takes so many
-/// registers that only one fits. Three blocks leave a thread 80, and two 128.
+/// Chooses how many blocks must fit on a multiprocessor, which caps a thread's
+/// registers: three blocks leave it 80, and two 128. Left to itself, ptxas
+/// spills a little to fit more blocks, or takes so many registers that only one
+/// fits.
 static int64_t chooseResidentBlocks(const ThreadLayout &layout,
                                     const KernelAnalysis &analysis) {
   bool hasFewBlocks = analysis.phases.empty() ||
                       (analysis.sumsColumns && layout.threadsX < kWarpSize);
   if (hasFewBlocks)
     return 1;
-  // One large block reads while the other reduces.
+  // With two large blocks, one reads memory while the other reduces.
   if (layout.threadsX > kBlockThreads)
     return analysis.accesses.size() <= 3 && !analysis.sumsColumns ? 2 : 1;
   int64_t values = analysis.body.getNumArguments() +
@@ -271,7 +284,8 @@ ThreadLayout::ThreadLayout(const KernelAnalysis &analysis,
   SmallVector<GetOp> transposed;
   if (!inBatch)
     transposed = findTransposedReads(analysis);
-  // Ordered rows leave only the columns to fill the device with.
+  // If rows must run in order, only the columns are parallel, so each gets a
+  // thread of its own.
   width = analysis.ordersRows ? 1 : chooseWidth(analysis, transposed);
 
   if (analysis.phases.empty()) {
@@ -307,7 +321,8 @@ ThreadLayout::ThreadLayout(const KernelAnalysis &analysis,
   shares.rowShare = analysis.ordersRows    ? INT64_MAX
                     : analysis.sumsColumns ? 0
                                            : rowsAtOnce();
-  // A block of a batch must first find its work, so it takes more of it.
+  // A block of a launch batch must first search for its record, so it takes
+  // more columns to repay that.
   constexpr int64_t kSweepsInBatch = 4;
   if (!analysis.needsWholeRows())
     shares.columnShare =

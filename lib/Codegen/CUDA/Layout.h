@@ -17,12 +17,14 @@ inline constexpr int64_t kAccessBytes = 16;
 /// What the launches of one kernel have in common.
 struct LaunchSizes {
   int64_t mostRows = 1, mostBlockRows = 1;
-  /// Each divides that size of every launch, or is zero if there is no launch.
+  /// A number that divides the rows, or the block rows, of every launch. Zero
+  /// if there is no launch.
   int64_t rowMultiple = 0, blockRowMultiple = 0;
 };
 
-/// By the kernel's symbol. If sizes are symbolic these are rough, so that other
-/// values of them give the same code.
+/// The sizes of each kernel's launches, by its symbol. If the module's sizes
+/// are symbolic, these are rounded up coarsely, so that other shapes give the
+/// same code.
 llvm::DenseMap<mlir::Attribute, LaunchSizes>
 launchSizesOf(mlir::ModuleOp module);
 
@@ -39,8 +41,8 @@ struct ThreadLayout {
 
   /// Columns in a vector. Any left at the end of a row go one to a thread.
   int64_t width = 1;
-  /// Powers of two, but for a long row. If threads cooperate, their product is
-  /// whole warps.
+  /// The block's shape. Both are powers of two, except for a long row. If
+  /// threads cooperate, the block is a whole number of warps.
   int64_t threadsX = 1, threadsY = 1;
   /// How many vectors of a row a thread holds in registers across phases and
   /// rows. With zero, it loops over them and recomputes.
@@ -60,7 +62,8 @@ struct ThreadLayout {
   /// number of rows that a thread fetches at once.
   llvm::SmallVector<std::pair<GetOp, int64_t>> tiledReads;
   int64_t tileSide = 0;
-  /// Whether the blocks of a scatter share out its destinations.
+  /// Whether the kernel is a scatter of whole rows, in which each destination
+  /// belongs to one block. See ScatterSchedule.cpp.
   bool sharesDestinations = false;
 
   runtime::CudaShares shares;

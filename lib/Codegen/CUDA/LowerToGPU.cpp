@@ -22,7 +22,8 @@ namespace {
 /// The record of the launch that this block is part of, in a batch's table.
 class Record {
 public:
-  /// Finds, by halving, the last record that starts at `block` or before it.
+  /// Finds, by binary search, the last record that starts at `block` or before
+  /// it.
   Record(CodeBuilder &builder, ValueRange parameters, Term block)
       : table{parameters[0]} {
     Term count(builder, parameters[1]), length(builder, parameters[2]);
@@ -168,8 +169,8 @@ runtime::CudaShares Lowering::emitMember(Attribute name, const Record &record,
   Term x = thread % layout.threadsX;
   emitSchedule(analysis, layout, view, x, thread / layout.threadsX);
 
-  // Each access reads its pointer afresh, as a hundred would not fit in
-  // registers.
+  // Each access loads its buffer's pointer from the table again. A kernel may
+  // have a hundred buffers, whose pointers would not fit in registers.
   OpBuilder::InsertionGuard guard(builder);
   for (auto [index, buffer] :
        llvm::enumerate(ArrayRef(view.arguments).take_front(buffers))) {

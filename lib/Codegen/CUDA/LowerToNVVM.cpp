@@ -161,7 +161,8 @@ std::string ptxName(StringRef name, unsigned number) {
   return result;
 }
 
-/// A batch casts the words of its table to buffers. They are in global memory.
+/// A launch batch makes its buffers from integers in its table. This turns
+/// those casts into pointers to global memory.
 void convertAddresses(gpu::GPUFuncOp function) {
   function.walk([](UnrealizedConversionCastOp cast) {
     if (cast.getNumOperands() != 1 ||
@@ -205,7 +206,8 @@ void convertSignature(gpu::GPUFuncOp source, ModuleOp code,
   if (Attribute blocks = source->getAttr(kResidentBlocks))
     function->setAttr(NVVM::NVVMDialect::getMinctasmAttrName(), blocks);
   function.setConvergent(true);
-  // A batch's barriers should follow plain branches that a whole block takes.
+  // With no jump table, a launch batch picks its kernel by plain branches. The
+  // whole block takes the same one, as the barriers after it require.
   function.setPassthroughAttr(builder.getArrayAttr(
       Attribute(builder.getStrArrayAttr({"no-jump-tables", "true"}))));
 

@@ -26,7 +26,8 @@ FailureOr<std::string> compileToPTX(ModuleOp code, Target target) {
   return compile(code, *machine, llvm::CodeGenFileType::AssemblyFile);
 }
 
-// The facts are pairs: the threads, the kernel's shares, and each member's.
+// The code's `facts` are pairs: the block's x and y, then the columns and rows
+// that a block takes, then the same for each kernel of a launch batch.
 
 FailureOr<MachineCode> compileForCUDA(ModuleOp code, Target target) {
   FailureOr<std::string> ptx = compileToPTX(code, target);

@@ -34,7 +34,8 @@ std::optional<RunningSum> RunningSum::extract(const Phase &phase, Phase &next) {
   return std::nullopt;
 }
 
-/// A thread that has met only -inf must have a sum of zero, and not a NaN.
+/// What to subtract before the exponential. It is kept finite, so that a thread
+/// that has met only -inf has a sum of zero, and not a NaN.
 static Term shiftFor(Term largest) {
   return largest.apply<arith::MaximumFOp>(-double(FLT_MAX));
 }

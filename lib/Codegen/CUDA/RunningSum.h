@@ -7,22 +7,24 @@
 
 namespace ampc::codegen {
 
-/// A thread sums relative to the largest element that it has met, and rescales
-/// its sum whenever that rises. For 1, 3 it has e^0, and then e^0 * e^-2 + e^0.
+/// An online softmax. A thread sums relative to the largest element that it has
+/// met, and rescales its sum whenever that rises. After the element 1 its sum
+/// is e^0. The element 3 then makes it e^0 * e^(1-3) + e^0.
 class RunningSum {
 public:
-  /// Takes such a sum out of `next`, if its maximum is one of `phase`.
+  /// Removes such a sum from the phase `next` and returns it, if its maximum is
+  /// one of the reductions of `phase`.
   static std::optional<RunningSum> extract(const Phase &phase, Phase &next);
 
   /// Adds some vectors, which have raised the thread's maximum from `before` to
   /// `after`.
   Term accumulate(llvm::ArrayRef<Emitter> vectors, Term partial, Term before,
                   Term after) const;
-  /// A thread's sum relative to the whole row's maximum, in place of its own.
+  /// Rescales a thread's sum from its `own` maximum to the `whole` row's.
   Term finish(Term partial, Term own, Term whole) const;
 
   RowReduceOp maximum, sum;
-  /// Of the maximum, among the reductions of its phase.
+  /// The maximum's position among the reductions of its phase.
   size_t place;
 
 private:

@@ -1,6 +1,7 @@
-// A scatter without atomics. Each destination belongs to one y of the grid. A
-// block lists the rows that are bound for its own, and adds them in order, a
-// thread for each column. So the result is that of a plain loop, bit for bit.
+// A scatter of whole rows without atomics, as for an embedding's gradient. Each
+// destination belongs to one y of the grid. A block lists the rows whose
+// destinations it owns, and adds them in order, with a thread for each column.
+// So the result is that of a plain loop, bit for bit.
 
 #include "CUDA/Schedules.h"
 #include "Common/Emitter.h"
@@ -55,7 +56,8 @@ bool isLightScatter(const KernelAnalysis &analysis) {
          llvm::range_size(analysis.body.getOps<GetOp>()) <= kFewReads;
 }
 
-/// Whether a value takes one register while it is awaited.
+/// Whether the value is a single load, perhaps widened, and so takes one
+/// register while it is in flight.
 static bool isOneRead(Value value) {
   while (isa<arith::ExtFOp>(value.getDefiningOp()))
     value = value.getDefiningOp()->getOperand(0);
@@ -92,7 +94,7 @@ public:
   }
 
 private:
-  /// Rows are listed a window at a time.
+  /// Rows are listed `kWindow` at a time, since the list lies in shared memory.
   static constexpr int64_t kRowsPerThread = 8;
   static constexpr int64_t kWindow = kRowsPerThread * kBlockThreads;
 
@@ -102,7 +104,8 @@ private:
   }
   Term inI64(Term x) { return x.convert<arith::ExtUIOp>(builder.getI64Type()); }
 
-  /// A hash, because destinations are multiples of a row's length.
+  /// The y of the blocks that own a destination. It takes a hash, since
+  /// destinations are multiples of a row's length and would spread badly.
   Term ownerOf(Term destination) {
     constexpr int64_t kOdd = 0x9e3779b1;
     Term hash = inI32(destination) * kOdd;
@@ -110,8 +113,9 @@ private:
     return (inI64(hash) * view.gridY) >> 32;
   }
 
-  /// Lists this block's rows of the window, and returns their number. No thread
-  /// leaves the scan before all have finished with the previous list.
+  /// Lists the rows of the current window that this block owns, and returns
+  /// their number. The scan's barriers keep any thread from overwriting the
+  /// previous list while another still reads it.
   Term listRows() {
     Terms destinations, isOwn;
     Term first = threads.x * kRowsPerThread, count = inI32(number(0));
@@ -136,8 +140,9 @@ private:
     return inI64(total);
   }
 
-  /// A long list comes from a frequent destination. Large groups keep many of
-  /// its loads in flight.
+  /// Adds the listed rows to their destinations, in groups. A frequent
+  /// destination makes a long list, and large groups keep many of its loads in
+  /// flight.
   void addListedRows(Term count) {
     Term begin = number(0);
     for (int64_t size : {largestGroup, int64_t(4), int64_t(1)}) {
@@ -148,7 +153,8 @@ private:
     }
   }
 
-  /// A sum stays in a register for as long as the destination stays the same.
+  /// Adds `size` listed rows. A sum stays in a register for as long as the
+  /// destination stays the same.
   void addGroup(Term first, int64_t size) {
     Terms values;
     for (int64_t index = 0; index < size; ++index) {

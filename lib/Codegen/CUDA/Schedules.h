@@ -23,8 +23,8 @@ void emitGridSchedule(const KernelAnalysis &analysis,
 /// Whether all that a kernel does is add each row to a place that the row alone
 /// chooses, as an embedding's gradient does.
 bool scattersWholeRows(const KernelAnalysis &analysis);
-/// Whether a row takes few registers. Further reads, and arithmetic on sizes
-/// that vary, leave room for fewer rows in flight and fewer blocks.
+/// Whether each row of a scatter takes few registers. More reads, or arithmetic
+/// on sizes that vary, leave room for fewer rows in flight and fewer blocks.
 bool isLightScatter(const KernelAnalysis &analysis);
 void emitScatterSchedule(const KernelAnalysis &analysis, Collectives &threads,
                          const LaunchView &view);

@@ -17,7 +17,8 @@ static int64_t distanceTo(AffineExpr index, int64_t row, int64_t column) {
 }
 
 SmallVector<GetOp> findTransposedReads(const KernelAnalysis &analysis) {
-  // With a shorter leap, the next rows find the rest of each line in the cache.
+  // If the column's stride is smaller, the next rows find the rest of each
+  // cache line still cached, and a tile gains nothing.
   constexpr int64_t kShortestLeap = 8;
   if (!analysis.columns || analysis.needsWholeRows() || analysis.ordersRows)
     return {};
@@ -28,8 +29,8 @@ SmallVector<GetOp> findTransposedReads(const KernelAnalysis &analysis) {
   });
 }
 
-/// A tile is stored column by column, each an odd number of banks after the
-/// last, so that a row is spread over the banks too.
+/// The distance between a tile's columns in shared memory. It is an odd number
+/// of banks, so that reading along a row has no bank conflicts either.
 static int64_t pitchOf(GetOp read, int64_t side) {
   constexpr int64_t kBankBytes = 4;
   return side + llvm::divideCeilSigned(kBankBytes, elementBytes(read));
@@ -107,7 +108,8 @@ void Tiles::supply(Emitter &vector) const {
     GetOp read = tiled.first;
     auto [row, column, width, run, runLength] = vector.getPoints();
     int64_t side = layout.tileSide, pitch = pitchOf(read, side);
-    // An idle thread's column may lie in no tile.
+    // An idle thread's column may lie outside the tile, so it is wrapped
+    // around.
     Term slot = ((column - firstColumn) & (side - 1)) * pitch + row - firstRow;
     LanePattern lanes{width > 1 ? pitch : 0, 1};
     vector.bind(read,

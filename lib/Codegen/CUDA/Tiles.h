@@ -13,8 +13,8 @@ inline int64_t elementBytes(mlir::Value valueOrBuffer) {
   return mlir::getElementTypeOrSelf(valueOrBuffer).getIntOrFloatBitWidth() / 8;
 }
 
-/// The reads that step through memory with the row and leap with the column.
-/// None, if the kernel's rows cannot be cut into tiles.
+/// The reads whose stride is one along the rows and large along the columns.
+/// Empty if the kernel's rows cannot be cut into tiles.
 llvm::SmallVector<GetOp> findTransposedReads(const KernelAnalysis &analysis);
 int64_t tileBytes(GetOp read, int64_t side);
 /// The most rows that one aligned access can fetch.
@@ -24,11 +24,11 @@ class Tiles {
 public:
   Tiles(const ThreadLayout &layout, Collectives &threads);
 
-  /// Fills the tiles that start at a point, as far as the two ends. It leaves
-  /// the barriers to the caller.
+  /// Fills the tiles that start at (`row`, `column`), up to `rowEnd` and
+  /// `columnEnd`. The caller emits the barriers.
   void fetch(Emitter launch, Term row, Term rowEnd, Term column,
              Term columnEnd);
-  /// Gives the emitter of a vector in the tiles its transposed reads.
+  /// Binds the transposed reads of `vector` to its elements in the tiles.
   void supply(Emitter &vector) const;
 
 private:

@@ -44,7 +44,8 @@ KernelAnalysis::KernelAnalysis(KernelOp kernel)
     } else if (!perElement && isPadding(op)) {
       paddings.push_back(&op);
     } else if (isa<PutOp, AddToOp>(op)) {
-      // A write may come early: with several phases, no buffer is also read.
+      // A write may happen in an early phase, since a kernel with several
+      // phases never writes a buffer that it also reads.
       ordersRows |= isa<AddToOp>(op);
       (perElement ? consume(op, found.phase).writes : rowWrites).push_back(&op);
     }

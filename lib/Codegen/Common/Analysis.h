@@ -43,23 +43,26 @@ public:
   unsigned phaseOf(mlir::Value value) const {
     return facts.lookup(value).phase;
   }
-  /// With a `runLength`, that of vectors which start afresh in each run.
+  /// How the index varies across a vector's lanes. With a `runLength`, vectors
+  /// start afresh in each run of that many columns.
   LanePattern patternOf(const Indexing &indexing, int64_t width,
                         std::optional<int64_t> runLength = {}) const;
 
   mlir::Block &body;
-  /// Empty if the launch gives them.
+  /// The number of columns. Empty if each launch passes its own.
   std::optional<int64_t> columns;
-  /// The columns, or else their bound. Empty for a flat kernel, which has none.
+  /// The number of columns, or its upper bound if it varies. Empty for a flat
+  /// kernel, which has no bound.
   std::optional<int64_t> mostColumns;
-  /// Divides bounded columns. `columnUnits` is the quotient, as an argument.
+  /// If the number of columns varies within a bound, it is `columnMultiple`
+  /// times the scalar argument `columnUnits`.
   int64_t columnMultiple = 1;
   mlir::Value columnUnits;
   llvm::SmallVector<Phase> phases;
   /// The writes that happen once for a row, after its last phase.
   llvm::SmallVector<mlir::Operation *> rowWrites;
-  /// The writes of a constant beside a row that the kernel writes too. They
-  /// fall to the worker that has the row's first column.
+  /// The writes of constant padding after a row that the kernel also writes.
+  /// The worker that has the row's first column makes them.
   llvm::SmallVector<mlir::Operation *> paddings;
   /// Each amp.get, amp.put and amp.add_to that depends on the column.
   llvm::SmallVector<std::pair<mlir::Type, Indexing>> accesses;

@@ -78,15 +78,17 @@ Term Emitter::emit(Operation *op) {
 Term Emitter::emitGet(GetOp op) {
   Term guard = op.getGuard() ? get(op.getGuard()) : Term();
   Index index = indexOf(op);
-  // The first lane of a tail is active, so what all lanes share is in range.
+  // A read that is the same in all lanes needs no lane mask. The first lane of
+  // a tail is always active, so that address is in range.
   bool isShared = index.pattern.isUniform() && (!guard || guard.width() == 1);
   if (!isShared || (active && active.width() == 1))
     guard = both(active, guard);
   return bufferOf(op.getBuffer()).load(index, guard);
 }
 
-/// A number at which the result of `op` may change as its first operand rises,
-/// such that it changes only at multiples of that number.
+/// For a shift of, or a comparison with, a constant: a number such that the
+/// result changes only where the first operand crosses a multiple of it. For
+/// example, it is 8 for both `x >> 3` and `x < 8`.
 static std::optional<int64_t> stepOf(Operation *op) {
   APInt constant;
   if (op->getNumOperands() != 2 ||
@@ -116,8 +118,9 @@ static std::optional<int64_t> stepOf(Operation *op) {
   }
 }
 
-/// Spares a vector of i64 positions: a truncated one is built in narrow lanes,
-/// and a bounds check or high half that all lanes share is a scalar.
+/// Emits an op on a position without building a vector of i64. A truncation is
+/// computed in narrow lanes, and a bounds check or shift whose result all lanes
+/// share is a scalar. Null if the op is neither.
 Term Emitter::emitFromPosition(Operation *op) {
   auto position = op->getNumOperands() > 0
                       ? op->getOperand(0).getDefiningOp<PositionOp>()
@@ -139,8 +142,9 @@ Term Emitter::emitFromPosition(Operation *op) {
   return {*builder, builder->clone(*op, operands)->getResult(0)};
 }
 
-/// The quotient of a position by a power of two, which numbers a group of
-/// random elements. What follows from it alone is computed once for a group.
+/// Emits `trunc(position >> n)`, the number of an element's group of random
+/// numbers. Values that depend only on it are then computed once for each
+/// group, not once for each lane. Null for any other op.
 Term Emitter::emitTruncatedShift(Operation *op) {
   auto truncation = dyn_cast<arith::TruncIOp>(op);
   auto shift = truncation ? truncation.getIn().getDefiningOp<arith::ShRUIOp>()
@@ -148,7 +152,8 @@ Term Emitter::emitTruncatedShift(Operation *op) {
   auto position =
       shift ? shift.getLhs().getDefiningOp<PositionOp>() : PositionOp();
   APInt count;
-  // Within 32 places, no bit that a negative position shifts in is kept.
+  // Below 32 places, the truncation drops every bit that is shifted in, so a
+  // signed division gives the same result.
   if (!position || !matchPattern(shift.getRhs(), m_ConstantInt(&count)) ||
       count.uge(32))
     return {};
@@ -184,8 +189,9 @@ std::optional<Index> Emitter::contiguousLanes(Value truncated) {
   return index.pattern.isContiguous() ? std::optional(index) : std::nullopt;
 }
 
-/// A vector's first column has no low bits. Taking it out of a position's lets
-/// LLVM hoist or fold them.
+/// Emits `position & mask` for a mask below the vector's width. The vector's
+/// first column is a multiple of that width, so it can be left out of the
+/// position, which lets LLVM hoist or fold the result. Null for any other op.
 Term Emitter::emitLowBits(Operation *op) {
   APInt mask;
   if (!isa<arith::AndIOp>(op) ||
@@ -200,8 +206,8 @@ Term Emitter::emitLowBits(Operation *op) {
   return index->lanes(op->getResult(0).getType()) & mask.getZExtValue();
 }
 
-/// Finds the lane whose position is some number, such as a row's label, by
-/// comparing each lane's constant offset with that number's.
+/// Emits `position == n`, as for a row's label, as a comparison of the lanes'
+/// constant offsets with `n - first position`. Null for any other op.
 Term Emitter::emitLaneMatch(Operation *op) {
   auto comparison = dyn_cast<arith::CmpIOp>(op);
   if (!comparison || comparison.getPredicate() != arith::CmpIPredicate::eq ||

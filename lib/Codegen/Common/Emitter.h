@@ -21,7 +21,8 @@ public:
   /// Where `active` is false, no memory is touched and nothing is accumulated.
   /// It may be null. If it is a vector, its first lane is true.
   Emitter atRow(Term row, Term active = {}) const;
-  /// Later columns count from the start of this run of `length`.
+  /// An emitter whose columns count from the start of run number `run`, each
+  /// run having `length` columns.
   Emitter atRun(Term run, int64_t length) const;
   Emitter atColumns(Term column, int64_t width, Term active = {}) const;
 
@@ -31,10 +32,12 @@ public:
   void hoist(size_t phases);
   /// Evaluates an index at these points.
   Index indexAt(mlir::AffineExpr index, mlir::ValueRange symbols);
-  /// A scalar stands for the same number in every lane.
+  /// The value at these points, which is emitted on first use. A scalar stands
+  /// for the same number in every lane.
   Term get(mlir::Value value);
   void bind(mlir::Value value, Term term) { values[value] = term; }
-  /// Takes the values that an outer emitter has gained since.
+  /// Takes over the values that `outer` has emitted since this emitter was made
+  /// from it.
   void inherit(const Emitter &outer) { values.insert_range(outer.values); }
 
   /// Emits all of a phase's reads. A buffer may be updated in place, so this
@@ -81,8 +84,8 @@ private:
   Points points;
   Term active;
   llvm::DenseMap<mlir::Value, Term> values;
-  /// For a value that groups of neighbouring lanes share, a lane for each
-  /// group.
+  /// The compact form of each value that groups of neighbouring lanes share,
+  /// with one lane for each group.
   llvm::DenseMap<mlir::Value, Term> byGroup;
 };
 

@@ -82,7 +82,8 @@ Value lowerNarrowing(arith::TruncFOp op, Term wide, int64_t nativeBF16Lanes) {
       builder, Term::shaped(builder.getI16Type(), wide.width()), narrow);
 }
 
-/// Out of range the result is poison, which a later clamp would not remove.
+/// LLVM's conversion gives poison for a number out of range, and a later clamp
+/// would not remove that. So the result is frozen.
 Value lowerToInteger(arith::FPToSIOp op, ValueRange operands,
                      CodeBuilder &builder) {
   Value integer = LLVM::FPToSIOp::create(builder, op.getType(), operands[0]);

@@ -50,7 +50,8 @@ LanePattern patternOf(AffineExpr index, int64_t width,
   return {0, lhs.divisor % number == 0 ? lhs.divisor / number : 1};
 }
 
-/// As `rest + factor * column`.
+/// Splits `index` into `rest + factor * column`, where the column counts from
+/// the start of the run.
 static std::pair<AffineExpr, int64_t>
 splitInRun(AffineExpr index, AffineExpr run, int64_t length) {
   if (!index.isFunctionOfDim(kColumn))
@@ -66,7 +67,8 @@ splitInRun(AffineExpr index, AffineExpr run, int64_t length) {
   int64_t number = constantOf(binary);
   if (index.getKind() == AffineExprKind::Mul)
     return {rest * number, factor * number};
-  // Then the column, being less than the length, changes no quotient.
+  // If the rest and the divisor are multiples of the run's length, the column
+  // changes no quotient, since it is less than that length.
   bool isAligned = factor == 1 && number % length == 0 &&
                    rest.getLargestKnownDivisor() % length == 0;
   if (!isAligned)
@@ -182,7 +184,8 @@ struct IndexEmitter {
     return irregular(base, offsets + offsetsOf(rhs, reach), reach);
   }
 
-  /// Only the base's remainder joins the lanes, which so stay narrow.
+  /// Divides the scalar base apart from the lanes' offsets. Only its remainder
+  /// is added to the offsets, so they stay small enough for i32.
   Index divide(AffineExprKind kind, const Index &dividend,
                int64_t divisor) const {
     Term quotient = floorDivide(dividend.base, divisor);

@@ -17,7 +17,7 @@ inline constexpr unsigned kRow = 0, kColumn = 1;
 struct LanePattern {
   /// The step from one lane to the next, if it is a constant.
   std::optional<int64_t> stride;
-  /// Divides the first lane.
+  /// A number that is known to divide the first lane's index.
   int64_t divisor = 1;
 
   bool isUniform() const { return stride == 0; }
@@ -39,7 +39,7 @@ struct Index {
   Term base;
   /// Null if the pattern has a stride. They are i32 if `reach` allows it.
   Term irregularOffsets;
-  /// No offset is larger in magnitude.
+  /// A bound on the magnitude of the offsets.
   double reach = 0;
 
   Term offsets() const;

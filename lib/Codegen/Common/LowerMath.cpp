@@ -44,7 +44,7 @@ static Term emitShift(Term bits, Term count) {
   return shifted.unless(limited.differs(count), 0);
 }
 
-/// Small whole exponents are common, as in GELU, and products do for them.
+/// Small integer exponents are common, as in GELU, and become products.
 static Term emitPower(Term base, Term exponent) {
   APFloat constant(0.0F);
   if (matchPattern(Value(exponent), m_ConstantFloat(&constant))) {
@@ -67,8 +67,9 @@ static math::ErfOp erfPlusOne(Operation *op) {
   return {};
 }
 
-/// Such a sum loses the digits that erf takes pains over near zero, and is
-/// expanded as a whole.
+/// Whether `op` is an erf that is only used in `1 + erf(x)`. That sum loses
+/// erf's relative accuracy near zero anyway, so it gets one cheaper expansion
+/// as a whole.
 static bool isOnlyAddedToOne(Operation *op) {
   return isa<math::ErfOp>(op) && llvm::all_of(op->getUsers(), erfPlusOne);
 }

@@ -18,7 +18,8 @@ inline constexpr llvm::StringLiteral kMissing = "amp.missing";
 /// On a function: the fields of runtime::CpuKernel or runtime::CudaKernel.
 inline constexpr llvm::StringLiteral kSplitsRows = "amp.splits_rows";
 inline constexpr llvm::StringLiteral kSplitsColumns = "amp.splits_columns";
-/// Pairs of a column share and a row share: its own, or one for each member.
+/// The columns and rows that one thread block takes: one pair for a kernel, or
+/// a pair for each kernel of a launch batch.
 inline constexpr llvm::StringLiteral kShares = "amp.shares";
 inline constexpr llvm::StringLiteral kMemberShares = "amp.member_shares";
 /// On a gpu.func: how many blocks must fit the registers of a multiprocessor.

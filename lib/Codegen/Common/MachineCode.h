@@ -15,7 +15,8 @@ namespace ampc::codegen {
 /// One function, compiled.
 struct MachineCode {
   std::string symbol;
-  /// What the runtime needs to launch it. Each target has its own.
+  /// The numbers that the runtime needs to launch the function. Their meaning
+  /// depends on the target.
   std::vector<int64_t> facts;
   /// An object file, or PTX.
   std::string text;

@@ -9,7 +9,7 @@ using namespace mlir;
 namespace ampc::codegen {
 
 namespace {
-/// A float type, and how many terms of each series it deserves.
+/// A float type's layout, and how many terms its exp and log series get.
 struct Format {
   int mantissaBits, bias, expTerms, logTerms;
 };
@@ -42,7 +42,7 @@ static Term taylor(Term x, int first, int step, double sign, int terms) {
   return polynomial(x, coefficients);
 }
 
-/// Both keep a NaN.
+/// Unlike std::min and std::max, `atMost` and `atLeast` always keep a NaN.
 static Term atMost(Term x, double limit) { return x.unless(x > limit, limit); }
 static Term atLeast(Term x, double limit) { return x.unless(x < limit, limit); }
 
@@ -55,8 +55,9 @@ static Term inF32(Term x) {
   return x.convert<arith::TruncFOp>(x.builder().getF32Type());
 }
 
-/// Adding this leaves a small number rounded in the low bits of the sum. Unlike
-/// a conversion to an integer, that is defined for a NaN.
+/// Adding this to a small number rounds it to an integer, which ends up in the
+/// low bits of the sum. Unlike a conversion to an integer, that is defined for
+/// a NaN.
 static double roundingShift(Term x) {
   return std::ldexp(1.5, formatOf(x).mantissaBits);
 }
@@ -100,7 +101,8 @@ Term emitExp(Term x) {
   return Exponential(bounded).value().unless(vanishes, 0);
 }
 
-/// One instruction, since it gives zero for a subnormal number.
+/// 2^x in one GPU instruction, which gives zero where the result would be
+/// subnormal.
 static Term flushingExp2(Term x) {
   CodeBuilder &builder = x.builder();
   return {builder,
@@ -113,7 +115,8 @@ Term emitRoughExpByExp2(Term x) {
 
 Term emitExpByExp2(Term x) {
   constexpr double kLog2eHigh = float(std::numbers::log2e);
-  // Beyond these bounds the result is the same, and what is lost stays finite.
+  // Clamping changes no result, and keeps the product's rounding error, `lost`,
+  // finite.
   x = x.apply<arith::MaximumFOp>(-110.0).apply<arith::MinimumFOp>(89.0);
   Term power = x * kLog2eHigh;
   Term lost =
@@ -123,7 +126,8 @@ Term emitExpByExp2(Term x) {
 
 Term emitExpm1(Term x) {
   Exponential parts(atLeast(atMost(x, 89), -20));
-  // 2^128 is no f32, though results just below it are.
+  // The scale is halved, since 2^128 overflows f32 although results just below
+  // it do not.
   Term halfScale = parts.twoTo(parts.power - 1);
   Term result = parts.excess.mulAdd(halfScale, halfScale - 0.5) * 2;
   return result.unless(magnitude(x) < double(FLT_EPSILON) / 4, x);
@@ -197,7 +201,8 @@ Term emitLog1p(Term x) {
 }
 
 Term emitPow(Term base, Term exponent) {
-  // The exponent multiplies the logarithm's error, which f32 could not afford.
+  // The logarithm is taken in f64. The exponent multiplies its error, which in
+  // f32 would be too large.
   Term size = inF64(magnitude(base));
   Term logarithm = withLogLimits(logOfNormal(size, {}), size) * inF64(exponent);
   Term result = inF32(Exponential(atLeast(atMost(logarithm, 89), -105)).value())

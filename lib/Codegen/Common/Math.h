@@ -24,7 +24,8 @@ Term emitCos(Term x);
 Term emitExpByExp2(Term x);
 Term emitTanhByExp2(Term x);
 
-/// These two are within 2e-7 of 1 + erf(x), though not relative to it.
+/// 1 + erf(x), with an absolute error under 2e-7. The relative error is not
+/// bounded.
 Term emitOnePlusErf(Term x);
 Term emitOnePlusErfByExp2(Term x);
 /// Errs by about |x| units in the last place, as a rounding of x would make it,

@@ -61,7 +61,8 @@ struct AccessLowering : ConvertOpToLLVMPattern<Op> {
     return this->getTypeConverter()->convertType(type);
   }
 
-  /// It is not marked as in bounds: under a false guard it may not be.
+  /// The address is not marked as in bounds, since under a false guard it may
+  /// not be.
   static Value addressOf(Adaptor adaptor, Type element, Location loc,
                          OpBuilder &builder) {
     auto advance = [&](Value pointer, Value count) -> Value {

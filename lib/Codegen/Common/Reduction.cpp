@@ -31,7 +31,8 @@ Term combine(RowReduceOp reduction, Term lhs, Term rhs) {
   CodeBuilder &builder = lhs.builder();
   Value result = arith::getReductionOp(kindOf(reduction), builder,
                                        builder.getLoc(), lhs, rhs);
-  // Ordering the two zeros would double the cost of a maximum on x86.
+  // Ignore the sign of zero: ordering -0 below +0 would double the cost of a
+  // maximum on x86.
   Operation *op = result.getDefiningOp();
   if (isa<arith::MaximumFOp, arith::MinimumFOp>(op))
     op->setAttr(

@@ -33,13 +33,13 @@ public:
   CodeBuilder &builder() const { return *owner; }
   mlir::Type element() const { return mlir::getElementTypeOrSelf(getType()); }
   bool isFloat() const { return element().isFloat(); }
-  /// One for a scalar.
+  /// The number of lanes, which is one for a scalar.
   int64_t width() const;
   /// Broadcasts a scalar, and leaves a vector as it is.
   Term spread(int64_t width) const;
   Term lane(int64_t position) const;
 
-  /// An operand of this term's type.
+  /// A number as a constant of this term's type. A term is returned as it is.
   Term like(Term other) const { return other; }
   Term like(std::integral auto number) const {
     return constant(*owner, getType(), int64_t(number));
@@ -147,7 +147,7 @@ void emitLoop(Term begin, Term end, Term step,
 
 /// An scf.if, or just the body if the condition is null.
 void emitIf(Term condition, llvm::function_ref<void()> body);
-/// The same, giving zero where the condition is false.
+/// An scf.if that gives the body's term, or zero where the condition is false.
 Term emitOrZero(Term condition, llvm::function_ref<Term()> body);
 
 } // namespace ampc::codegen

@@ -30,7 +30,8 @@ void finishFunction(mlir::ImplicitLocOpBuilder &builder,
 void populateMemoryPatterns(const KernelTypeConverter &converter,
                             mlir::RewritePatternSet &patterns);
 
-/// An instruction rounds `nativeBF16Lanes` or more lanes to bf16.
+/// The target has an instruction that rounds to bf16, for vectors of at least
+/// `nativeBF16Lanes` lanes. Narrower ones are rounded by integer arithmetic.
 void populateFloatPatterns(const KernelTypeConverter &converter,
                            mlir::RewritePatternSet &patterns,
                            int64_t nativeBF16Lanes);

@@ -16,7 +16,8 @@ Tensor Adjoints::total(Value value) {
 }
 
 void Adjoints::addEagerly(Value value, Value contribution) {
-  // A mask may be a sum over all earlier layers, which each must not walk.
+  // Limits how far the gradient is pushed back. A mask may be a sum over all
+  // earlier layers, and walking that for each layer would take quadratic time.
   constexpr size_t kMostSteps = 16;
   SmallVector<std::pair<Value, Value>> reached{{value, contribution}};
   for (size_t next = 0; next < reached.size(); ++next) {

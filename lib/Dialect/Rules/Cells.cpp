@@ -7,7 +7,7 @@ namespace ampc {
 static Tensor sigmoidOf(Tensor x) { return x.apply<SigmoidOp>(); }
 static Tensor tanhOf(Tensor x) { return x.apply<math::TanhOp>(); }
 
-// Slopes, from the function's value.
+// The derivatives of sigmoid and tanh, from the function's result `y`.
 static Tensor sigmoidSlope(Tensor y) { return (1 - y) * y; }
 static Tensor tanhSlope(Tensor y) { return 1 - y * y; }
 

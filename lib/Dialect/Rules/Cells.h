@@ -15,7 +15,8 @@ struct GateTerms {
   Gates input, hidden;
 };
 
-/// All that a cell needs of its two products, and so all that is saved of them.
+/// Adds up a cell's input terms and hidden terms. The cell needs only these
+/// sums, so only they are saved for the backward pass.
 Gates sumTerms(Cell cell, const GateTerms &terms);
 
 /// `memory` is the state that a cell reads unit by unit: an LSTM's cell state,
@@ -31,8 +32,8 @@ struct CellGradients {
   Tensor memory;
 };
 
-/// Goes back through `advance` and `sumTerms`. Only an LSTM's `gradient` has a
-/// memory apart from its hidden state.
+/// The backward pass of `advance` and `sumTerms`. Only for an LSTM does
+/// `gradient` have a `memory` apart from its `hidden`.
 CellGradients retreat(Cell cell, const Gates &sums, Tensor memory,
                       CellState gradient);
 

@@ -25,7 +25,8 @@ struct Step {
   }
 };
 
-/// `x` has the whole gradient where it wins, and half of it in a tie.
+/// One operand's gradient in a maximum or minimum: all of `g` where it wins,
+/// half in a tie, and none where it `loses`.
 Tensor shareOfWinner(const Step &s, Tensor loses) {
   return select(loses, 0, select(equal(s.x, s.w), s.g * 0.5, s.g));
 }
@@ -72,7 +73,8 @@ void rule(math::PowFOp, const Step &s) {
 }
 void rule(math::TanhOp, const Step &s) { s.give(s.g * (1 - s.y * s.y)); }
 void rule(math::ErfOp, const Step &s) {
-  // Rounding the square already costs the digits that a rough exp does.
+  // The fast exp will do: rounding the square has already cost as many digits
+  // as it does.
   Tensor bell = s.adjoints.builder.make<math::ExpOp>(Value(-(s.x * s.x)),
                                                      arith::FastMathFlags::afn);
   s.give(s.g * (2 * std::numbers::inv_sqrtpi) * bell);

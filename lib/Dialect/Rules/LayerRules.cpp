@@ -16,8 +16,9 @@ void SigmoidOp::backpropagate(Adjoints &adjoints, Value gradient) {
 }
 
 namespace {
-/// The maximum and the sum stay apart: beside a mask of -1e9, their combined
-/// logarithm would lose the sum.
+/// The parts of a row's softmax. The maximum and the sum are never combined
+/// into one log-sum-exp: next to a maximum of -1e9, from a mask, the sum would
+/// be rounded away.
 struct Exponentials {
   explicit Exponentials(Tensor x, arith::FastMathFlags accuracy = {})
       : largest(x.reduceRows(Combiner::Max)), shifted(x - largest),
@@ -68,10 +69,11 @@ void LayerNormOp::backpropagate(Adjoints &adjoints, Value gradient) {
   adjoints.add(getSource(), projected * inverseDeviation(*this, b));
 }
 
-/// Only terms far below the largest lose digits by it, and they hardly count.
+/// Cross-entropy uses the fast exp. It loses digits only in terms far below the
+/// row's largest, which hardly count in the sum.
 static constexpr auto kRoughExp = arith::FastMathFlags::afn;
 
-/// One number a row, shaped to broadcast against the logits.
+/// Reshapes one number for each row so that it broadcasts against the logits.
 static Tensor perRow(CrossEntropyOp op, Tensor numbers) {
   Shape shape(shapeOf(op.getLogits()));
   shape.back() = 1;

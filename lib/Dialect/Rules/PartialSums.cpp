@@ -24,7 +24,8 @@ Shape Run::resized(int64_t count) const {
 
 static Tensor sumBlocksOf(Tensor source, const Run &run, int64_t blockRows) {
   int64_t blocks = llvm::divideCeilSigned(run.length, blockRows);
-  // Only the last block of all may be short.
+  // Only the very last block of an amp.block_sum may be short. With several
+  // runs, each is therefore padded to whole blocks.
   if (int64_t missing = blocks * blockRows - run.length;
       missing && run.outer > 1)
     source =
@@ -37,7 +38,8 @@ static Tensor sumBlocksOf(Tensor source, const Run &run, int64_t blockRows) {
 }
 
 Tensor ampc::sumBlocks(Tensor source, const Run &run) {
-  // Several runs are already work for several cores.
+  // Several runs already give several cores work, so their blocks can be
+  // larger.
   constexpr int64_t kFewestRowsOfSeveral = 256, kMostExcess = 8;
   int64_t wanted =
       std::max(run.outer > 1 ? kFewestRowsOfSeveral : kFewestBlockRows,

@@ -1,4 +1,4 @@
-// What the rules of windows, sorts and scans build, and check, alike.
+// Helpers that the rules and verifiers of pooling, sorts and scans share.
 
 #ifndef AMPC_LIB_DIALECT_RULES_PICKING_H
 #define AMPC_LIB_DIALECT_RULES_PICKING_H
@@ -15,8 +15,8 @@ mlir::LogicalResult expectAlike(mlir::Operation *op, llvm::StringRef what,
                                 mlir::Value value, mlir::Value like,
                                 int64_t dim);
 
-/// A kernel clamps the positions, so one whose element goes unused may be out
-/// of range.
+/// A kernel clamps a gather's positions, so a position may be out of range if
+/// its element goes unused.
 inline Tensor gather(Tensor source, Tensor positions, int64_t dim) {
   return source.getBuilder().make<GatherOp>(
       typeOf(source).clone(shapeOf(positions)), source, positions, dim);

@@ -51,7 +51,8 @@ static Winners findWinners(Tensor source, ArrayRef<Axis> axes) {
     where = select(wins, term.positions, where);
   }
   if (Tensor largest = around.reduce(best, Combiner::Max); largest != best) {
-    // The least rank is that of the last NaN, or else of the first maximum.
+    // Finds the winner's position with one minimum. NaNs get negative keys, so
+    // the least key is that of the last NaN, or else of the first maximum.
     Tensor ranks = select(isNaN(best), where ^ -1,
                           select(equal(best, largest), where, INT32_MAX));
     Tensor rank = around.reduce(ranks, Combiner::Min);
@@ -87,7 +88,8 @@ Value ArgMaxPoolOp::decompose(TensorBuilder &b) {
   return flat;
 }
 
-/// Each element asks the windows that cover it whether it won there.
+/// A max pool's gradient, as a gather. Each source element sums the gradients
+/// of the windows that cover it and in which it was the maximum.
 static Tensor giveToWinners(Tensor gradient, Tensor winners,
                             ArrayRef<Axis> axes) {
   Axes covering = transposed(axes);

@@ -1,4 +1,4 @@
-// The generator of Runtime/Random.h, as tensor arithmetic that fuses.
+// The generator of ABI/Random.h, as tensor arithmetic that fuses.
 
 #include "ampc/ABI/Random.h"
 #include "ampc/Dialect/IR/Names.h"
@@ -27,8 +27,9 @@ Value RandomKeyOp::decompose(TensorBuilder &b) {
 }
 
 namespace {
-/// Each element's group and its place there, all i32. The code generator sees
-/// that a vector's lanes share a group if that is a shift of an amp.iota.
+/// Each element's group of random numbers and its position in that group, all
+/// i32. If the group is a shift of an amp.iota, the code generator sees that
+/// neighbouring lanes share it, and hashes it once.
 struct Places {
   /// The high half is null where it is known to be zero.
   Tensor groupLow, groupHigh, place;
@@ -78,7 +79,8 @@ Value RandomOp::decompose(TensorBuilder &b) {
 static Tensor drop(Tensor x, Tensor key, double rate, const Places &places) {
   TensorBuilder &b = x.getBuilder();
   uint32_t least = random::leastKept(float(rate));
-  // A product rather than a choice, so that a dropped NaN is still noticed.
+  // Dropout multiplies rather than selects, so that a NaN in a dropped element
+  // is still noticed.
   if (least >> random::kUniformBits)
     return x * 0;
   Tensor words = drawWords(key, places);

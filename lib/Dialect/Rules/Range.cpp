@@ -13,7 +13,7 @@ Range Range::exactly(double number) {
 
 /// The distance between neighbours, if the numbers all lie on one even grid.
 static double spacingOf(ArrayRef<double> numbers) {
-  // The grid itself was computed in f32.
+  // The numbers were computed in f32, so they lie on the grid only roughly.
   constexpr double kTolerance = 0.05;
   double least = Range::kUnbounded;
   for (auto [previous, next] : llvm::zip(numbers, numbers.drop_front()))
@@ -107,7 +107,8 @@ Range ampc::operator+(const Range &lhs, const Range &rhs) {
 }
 
 Range ampc::operator*(const Range &lhs, const Range &rhs) {
-  // Zero times infinity is NaN, which no range speaks of.
+  // Zero times infinity is NaN, and a range covers only the elements that are
+  // not NaN.
   auto times = [](double a, double b) { return a == 0 || b == 0 ? 0 : a * b; };
   auto [low, high] =
       std::minmax({times(lhs.low, rhs.low), times(lhs.low, rhs.high),
@@ -120,7 +121,8 @@ Range ampc::operator*(const Range &lhs, const Range &rhs) {
 
 Range ampc::reciprocal(const Range &operand) {
   Range result{.typical = 1 / operand.typical};
-  // A bound of zero leaves room for a zero of either sign.
+  // A range that touches zero may hold a zero of either sign, so its reciprocal
+  // stays unbounded.
   if (operand.clearance() > 0) {
     result.low = 1 / operand.high;
     result.high = 1 / operand.low;

@@ -28,7 +28,8 @@ Range withoutPositions(Range x) {
   return x;
 }
 
-/// For a function that never falls, and is NaN below `start`.
+/// The range of a function of `x` that never decreases, and is NaN below
+/// `start`.
 Range rising(const Range &x, double (*function)(double), double typical,
              double start = -kUnbounded) {
   return Range{function(std::max(x.low, start)),
@@ -41,21 +42,25 @@ Range sumOf(int64_t count, const Range &term) {
       .rounded(kSumRounding);
 }
 
-/// For a weighted mean, whose error is in proportion to the largest element.
+/// The range of a weighted mean of elements of `x`. Its rounding error is in
+/// proportion to the largest element.
 Range meanOf(const Range &x) {
   double error = x.magnitude() * kSumRounding;
   return {x.low - error, x.high + error, x.typical};
 }
 
-/// Weights are made to keep activations near one, so only a scale that is far
-/// out of the ordinary carries through a product.
+/// The typical size of a matrix product. Weights are initialised to keep
+/// activations near one, so only a scale that is far out of the ordinary is
+/// taken to carry through.
 double typicalOfProduct(Ranges in) {
   constexpr double kLarge = 1 << 8, kSmall = 1.0 / (1 << 14);
   double typical = in[0].typical * in[1].typical;
   return typical > kLarge || typical < kSmall ? typical : 1;
 }
 
-/// A limit on a value says nothing of that value's size.
+/// The range of a maximum, or if not `keepsGreater` of a minimum. A constant
+/// limit says nothing of the other operand's typical size, so that size is
+/// kept.
 Range limited(const Range &x, const Range &y, bool keepsGreater) {
   if (!keepsGreater)
     return -limited(-x, -y, true);
@@ -66,7 +71,8 @@ Range limited(const Range &x, const Range &y, bool keepsGreater) {
   return result;
 }
 
-/// Integers wrap around, and those computed from positions are positions.
+/// Finishes the range of an integer result. It is unbounded if the integer
+/// could wrap around, and counts as positions if any operand does.
 Range whole(Operation *op, Range result, Ranges in) {
   constexpr unsigned kExactBits = std::numeric_limits<double>::digits;
   unsigned bits = elementOf(op->getResult(0)).getIntOrFloatBitWidth();
@@ -233,7 +239,7 @@ Range rule(ScanOp op, Ranges in) {
     return {};
   Range sums =
       either(withoutPositions(in[0]), sumOf(shapeOf(op)[op.getDim()], in[0]));
-  // A running count numbers the positions.
+  // An integer cumsum, as of a mask, gives position ids.
   return isa<FloatType>(elementOf(op)) ? sums
                                        : whole(op, sums, Range{.positions = 1});
 }

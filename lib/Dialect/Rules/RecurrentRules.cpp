@@ -9,8 +9,8 @@ using namespace mlir;
 using namespace ampc;
 using Keep = LoopBuilder::Keep;
 
-/// Widths are padded to this, which aligns every iteration's operands. A padded
-/// unit has no weights, so it stays zero in every cell.
+/// Widths are padded to a multiple of this, which aligns every iteration's
+/// operands. A padded unit has no weights, so it stays zero in every cell.
 static constexpr int64_t kMultiple = LoopOp::kAlignment / 2;
 
 /// Adds zeros to the end of a dimension, or drops its end.
@@ -51,12 +51,14 @@ namespace {
 struct Layer {
   Layer(RnnOp op, TensorBuilder &b);
 
-  /// Whether each example is still going at this iteration, or null if all are.
+  /// Whether this iteration is within each example's length. Null if there are
+  /// no lengths.
   Tensor activeIn(LoopBuilder &loop) const {
     return mask ? loop.over(mask).slice(1, 0, 1) : Tensor();
   }
-  /// The parts of a history: what each iteration found, what it left, and what
-  /// the last of them left.
+  /// A history holds a carried value before the first iteration and after each
+  /// one. `found` gives its value at the start of each iteration, `left` at the
+  /// end of each, and `position` the first or last entry in the loop's order.
   Tensor found(Tensor history) const {
     return history.slice(0, reverse, steps);
   }
@@ -82,14 +84,16 @@ struct Layer {
   Tensor mask, active;
 };
 
-/// Both the decomposition and the gradient build this; CSE leaves one.
+/// The forward pass. Both the decomposition and the gradient build it, and CSE
+/// leaves one copy.
 struct Forward {
   explicit Forward(const Layer &layer);
 
-  /// Histories: of the hidden state as a matrix operand and at its widest, and
-  /// of the cell's memory.
+  /// The histories of the hidden state, both as a matrix operand and in its
+  /// widest type, and of the cell's memory.
   Tensor hidden, widestHidden, memory;
-  /// Sequences: the cell's sums, and what it gave the projection.
+  /// For each position: the cell's gate sums, and its output before the
+  /// projection.
   Gates sums;
   Tensor unprojected;
 };
@@ -99,7 +103,8 @@ struct Backward {
   Backward(const Layer &layer, const Forward &forward, Tensor ofOutput,
            Tensor ofFinalHidden, Tensor ofFinalCell);
 
-  /// Sequences: the gradients of the three products.
+  /// For each position: the gradients of the input, hidden and projection
+  /// products.
   Tensor ofInputTerms, ofHiddenTerms, ofProjected;
   Tensor ofInitialHidden, ofInitialCell;
 };
@@ -131,12 +136,13 @@ Layer::Layer(RnnOp op, TensorBuilder &b)
              b(lengths).reshape({batch, 1}));
     active = mask.slice(2, 0, 1);
   }
-  // Padding may hold NaN, which a gradient of zero would not keep out.
+  // Padding is zeroed, since it may hold NaN, and a gradient of zero times NaN
+  // would still reach the weights.
   input = whileActive(active, b(op.getInput()), 0);
 }
 
-/// Takes a product apart before adding its bias, so that no kernel is tempted
-/// to store the whole sum.
+/// Splits a product into its gates before adding the bias, so that fusion has
+/// no sum of all gates that it might store.
 static Gates splitGates(const Layer &layer, LoopBuilder &loop, Tensor product,
                         Tensor bias) {
   if (bias)
@@ -219,17 +225,18 @@ Forward::Forward(const Layer &layer) {
     unprojected = loop.resultFor(given);
 }
 
-/// An iteration starts with the product of the gradient that the iteration
-/// before it left, so that its one kernel can finish that sum and go through
-/// the cell.
+/// Each iteration starts by multiplying the gate gradients of the iteration
+/// before it by the hidden weight. A single kernel can then add the other
+/// contributions to that product, and go back through the cell.
 Backward::Backward(const Layer &layer, const Forward &forward, Tensor ofOutput,
                    Tensor ofFinalHidden, Tensor ofFinalCell) {
   auto zeros = [&](int64_t columns, Type element) {
     return layer.b.constant(
         RankedTensorType::get({layer.batch, columns}, element), 0);
   };
-  // Whether anything reaches the hidden state by no product. If only the final
-  // state's gradient does, it is that of the last output.
+  // Whether the hidden state reaches the next one other than through the
+  // product: past a sequence's end, or in a GRU. If not, the final state's
+  // gradient is simply added to that of the last output.
   bool hasDirectPath = layer.mask || layer.cell == Cell::GRU;
   if (ofFinalHidden && !hasDirectPath) {
     Tensor time = layer.b.iota({layer.steps, 1, 1}, 0, layer.b.getI64Type());
@@ -287,7 +294,8 @@ Backward::Backward(const Layer &layer, const Forward &forward, Tensor ofOutput,
                                     ofHidden));
   loop.finish();
 
-  // This loop runs the other way, so what it left is where the other's found.
+  // This loop runs the other way, so its values after each iteration lie where
+  // the forward loop has its values before each. Hence `found`.
   ofHiddenTerms = layer.found(loop.resultFor(ofLater));
   ofInputTerms = ofInputSide ? loop.resultFor(ofInputSide) : ofHiddenTerms;
   if (ofProduct)

@@ -1,5 +1,6 @@
-// A scan in linear time: the totals of blocks are scanned in turn, and each
-// element then combines what precedes its block with what precedes it there.
+// A scan in linear time. The totals of blocks of 16 elements are scanned
+// recursively. Each element then combines the scanned total of the earlier
+// blocks with the earlier elements of its own block.
 
 #include "Picking.h"
 #include "ampc/Dialect/Rules/Adjoints.h"
@@ -30,7 +31,8 @@ static Tensor combine(ScanKind kind, ArrayRef<Tensor> terms) {
   return kind == ScanKind::Max ? maximum(lhs, rhs) : minimum(lhs, rhs);
 }
 
-/// What changes no combination that `x` is in.
+/// A value that changes no combination that `x` is part of: the identity, or
+/// for a maximum or minimum `x` itself.
 static Tensor neutralFor(ScanKind kind, Tensor x) {
   if (kind == ScanKind::Max || kind == ScanKind::Min)
     return x;
@@ -47,7 +49,8 @@ static Tensor scan(ScanKind kind, Tensor x, int64_t dim) {
     Tensor shifted = x.slice(dim, 0, length - back).pad(dim, back, 0);
     terms.push_back(select(atLeast(inBlock, double(back)), shifted, neutral));
   }
-  // Nothing follows the last block, so every total is that of a whole one.
+  // The last block's total is never needed, so every total is that of a whole
+  // block.
   if (int64_t blocks = (length - 1) / kBlock) {
     Tensor starts = positionsAlong(x, dim, blocks) * kBlock;
     SmallVector<Tensor> members;
@@ -71,8 +74,9 @@ static Tensor scanFromEnd(ScanKind kind, Tensor x, int64_t dim) {
   return reverse(scan(kind, reverse(x), dim));
 }
 
-/// Before the first zero an element can be divided out. That zero's gradient
-/// needs the products without it, and whatever follows it has none.
+/// A cumulative product's gradient. Before the first zero, an element can be
+/// divided out of the products. The first zero needs the products without it,
+/// and the elements after it have a gradient of zero.
 static Tensor productGradient(Tensor x, Tensor y, Tensor g, int64_t dim) {
   Tensor isZero = equal(x, 0);
   Tensor zeros =

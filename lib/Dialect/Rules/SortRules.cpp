@@ -7,7 +7,7 @@
 using namespace mlir;
 using namespace ampc;
 
-/// An i32 that orders as the number does, with NaN last and one zero.
+/// An i32 that sorts as the number does. NaN comes last, and -0 equals +0.
 static Tensor rankOf(Tensor x) {
   TensorBuilder &b = x.getBuilder();
   if (!elementOf(x).isF32())
@@ -33,8 +33,9 @@ static Tensor lowHalf(Tensor keys) {
   return keys.to(keys.getBuilder().getI32Type());
 }
 
-/// Adds to `first` the most, up to `reach`, for which `holds` is true. It must
-/// be true up to some number, and false from there on.
+/// A binary search: adds to `first` the largest number, up to `reach`, for
+/// which `holds` is true. `holds` must be true up to some number, and false
+/// from there on.
 static Tensor bisect(Tensor first, int64_t reach,
                      function_ref<Tensor(Tensor)> holds) {
   for (uint64_t step = llvm::bit_floor(uint64_t(reach)); step > 0; step /= 2) {
@@ -44,7 +45,8 @@ static Tensor bisect(Tensor first, int64_t reach,
   return first;
 }
 
-/// Merges each two sorted runs of `run` keys, and keeps the first `merged`.
+/// Merges each pair of sorted runs of `run` keys, and keeps the first `merged`
+/// keys of each result.
 static Tensor mergeRuns(Tensor keys, int64_t dim, int64_t run, int64_t merged) {
   int64_t length = shapeOf(keys)[dim], pair = 2 * run;
   Tensor place = positionsAlong(
@@ -55,8 +57,9 @@ static Tensor mergeRuns(Tensor keys, int64_t dim, int64_t run, int64_t merged) {
   Tensor middle = minimum(start + double(run), double(length));
   Tensor end = minimum(start + double(pair), double(length));
 
-  // With `ahead` keys taken, the next ones of the two runs are at positions
-  // that add up to `sum`.
+  // Once `ahead` keys have been merged, the positions of the two runs' next
+  // keys add up to `sum`. So a search for the left one also gives the right
+  // one.
   Tensor sum = start + middle + ahead;
   Tensor furthest = minimum(start + ahead, middle);
   auto precedes = [&](Tensor left, Tensor right) {
@@ -83,7 +86,8 @@ static Tensor sortKeys(Tensor keys, int64_t dim, int64_t kept) {
 static Tensor orderOf(Tensor x, int64_t dim, bool descending, int64_t kept) {
   if (!elementOf(x).isInteger(64))
     return lowHalf(sortKeys(keysOf(x, dim, descending), dim, kept));
-  // By the low halves, taken as unsigned, and then stably by the high ones.
+  // An i64 leaves no room in a key for its position. So sort by the low halves,
+  // taken as unsigned, and then stably by the high halves.
   Tensor byLow =
       orderOf(lowHalf(x) ^ INT32_MIN, dim, descending, shapeOf(x)[dim]);
   Tensor high = lowHalf(shiftRight(gather(x, byLow, dim), 32));

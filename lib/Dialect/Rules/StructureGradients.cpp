@@ -73,7 +73,7 @@ void ReduceOp::backpropagate(Adjoints &adjoints, Value gradient) {
   adjoints.add(getSource(), wins * contribution.reshape(kept));
 }
 
-/// Only the gradient of a norm's gradient gets here.
+/// Reached only by a second derivative, through a norm's gradient.
 void BlockSumOp::backpropagate(Adjoints &adjoints, Value gradient) {
   int64_t blocks = shapeOf(gradient)[0], columns = shapeOf(gradient)[1];
   auto rows = int64_t(getBlockRows());

@@ -6,7 +6,8 @@
 using namespace mlir;
 using namespace ampc;
 
-/// A kernel spells out up to this many reads, and reduces over any more.
+/// A kernel unrolls up to this many reads for each result. More become a
+/// reduction.
 static constexpr int64_t kMostTerms = 16;
 
 void Axis::add(int64_t result, int64_t position, float weight) {
@@ -74,7 +75,8 @@ Shape Neighbourhood::shapeAlong(size_t axis, int64_t taps) const {
 }
 
 Neighbourhood::Term Neighbourhood::termOf(size_t axis, int64_t firstTap) const {
-  // Scaling the table spares the kernel a product.
+  // The table holds positions times this stride, which saves the kernel a
+  // multiplication.
   int64_t stride = 1;
   for (const Axis &later : axes.drop_front(axis + 1))
     stride *= later.sourceSize;
@@ -156,7 +158,8 @@ Tensor ampc::sumTaps(Tensor source, ArrayRef<Axis> axes) {
       Tensor contribution = around.read(source, term);
       if (!matchPattern(term.weights, m_OneFloat()))
         contribution = contribution * term.weights;
-      // Zero times an infinity would spoil a result that does not read it.
+      // A missing tap has a weight of zero. It is masked, since zero times an
+      // infinity would put a NaN into a result that does not read that element.
       if (term.hasGaps)
         contribution = select(equal(term.weights, 0), 0, contribution);
       sum = sum ? sum + contribution : contribution;

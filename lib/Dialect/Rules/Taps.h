@@ -47,9 +47,10 @@ public:
   Neighbourhood(TensorBuilder &builder, llvm::ArrayRef<int64_t> sourceShape,
                 llvm::ArrayRef<Axis> axes);
 
-  /// Some taps of every result. One with too few repeats its last, weightless.
+  /// Some taps of every result. A result that has too few taps repeats its last
+  /// one, with a weight of zero.
   struct Term {
-    /// Row-major over the axes.
+    /// The taps' positions in the source, row-major over the axes.
     Tensor positions;
     Tensor weights;
     /// Whether any result lacks the tap.
@@ -95,7 +96,7 @@ struct Window {
             setting(op.getPadding(), 0), setting(op.getDilation(), 1)};
   }
 
-  /// May fall in the padding.
+  /// The source position of a window's tap. It may fall in the padding.
   int64_t position(int64_t window, int64_t tap) const {
     return window * stride - padding + tap * dilation;
   }

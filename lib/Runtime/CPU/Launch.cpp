@@ -8,12 +8,13 @@
 namespace ampc::runtime::cpu {
 namespace {
 
-/// Fewer points take less time than handing them to another thread.
+/// A smaller tile takes less time to compute than to hand to another thread.
 constexpr int64_t kMinTilePoints = 4096;
 /// Spare tiles let a fast thread relieve a slow one.
 constexpr int64_t kTilesPerWorker = 8;
 constexpr int64_t kColumnUnit = 64;
-/// Narrower tiles defeat the prefetcher, so they serve only to occupy threads.
+/// Narrower tiles defeat the prefetcher, so they are used only if threads would
+/// otherwise be idle.
 constexpr int64_t kStreamColumns = 4096;
 
 class LaunchOperation final : public Operation {

@@ -8,8 +8,9 @@ namespace ampc::runtime::cpu {
 
 using std::filesystem::path;
 
-/// Every group above one limits it too. A container may see only its own, at
-/// the mount, under a name that is the host's.
+/// Lowers `bytes` to the limit in `file` of the control group and of each of
+/// its ancestors. A container may see only its own group, at the mount itself,
+/// while `group` is that group's path on the host.
 static void lower(size_t &bytes, const path &mount, const path &group,
                   const char *file) {
   path folder = mount;

@@ -12,7 +12,7 @@ namespace ampc::runtime::cpu {
 size_t limitByControlGroups(size_t memory, size_t swap,
                             const std::filesystem::path &root);
 
-/// The same for this machine, as it is now.
+/// The bytes of memory and swap that this process may use now, on this machine.
 size_t usableMemory();
 
 } // namespace ampc::runtime::cpu

@@ -49,15 +49,16 @@ public:
   virtual size_t workspaceBytes() const { return 0; }
   /// Whether the work is worth waking other threads for.
   virtual bool isParallel() const { return false; }
-  /// In a loop, this comes before the first iteration, and the operation's part
-  /// of the workspace lasts until after the last.
+  /// Runs before a loop's first iteration. In a loop, the operation's part of
+  /// the workspace lasts until after the last iteration.
   virtual void enterLoop(const Frame &frame) {}
   virtual void run(const Frame &frame) = 0;
 };
 
 std::unique_ptr<Operation> prepareLaunch(const Launch &launch,
                                          const CpuKernel &kernel);
-/// One that `keepsRhs` packs it in `enterLoop`, for all iterations.
+/// With `keepsRhs`, the matmul packs its right operand once, in `enterLoop`,
+/// for all iterations.
 std::unique_ptr<Operation> prepareMatmul(const Matmul &matmul,
                                          PrimitiveCache &cache,
                                          bool keepsRhs = false);
@@ -73,10 +74,12 @@ std::unique_ptr<Operation>
 prepareLoop(const Loop &loop, PrimitiveCache &cache,
             const std::function<std::unique_ptr<Operation>(const LoopCursor &)>
                 &prepareMember);
-/// Null unless it is depthwise, with channels enough to fill a vector.
+/// Null unless the convolution is depthwise, with channels enough to fill a
+/// vector.
 std::unique_ptr<Operation> prepareDepthwise(const Convolution &convolution,
                                             int workers);
-/// Null unless it has three taps along each axis, and gains by the transforms.
+/// Null unless the convolution has three taps along each axis, and gains by the
+/// transforms.
 std::unique_ptr<Operation> prepareWinograd(const Convolution &convolution,
                                            int workers);
 

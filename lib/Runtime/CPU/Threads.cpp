@@ -20,8 +20,8 @@ namespace ampc::runtime::cpu {
 namespace {
 
 constexpr int kMaxWorkers = 512;
-/// Outlasts most waits on an idle machine, where waking from sleep would cost
-/// more than it saves.
+/// How long a waiting thread spins before it sleeps. That outlasts most waits
+/// on an idle machine, where waking up would cost more than sleeping saves.
 constexpr std::chrono::microseconds kSpinTime{300};
 
 /// Rounds to nearest, traps nothing, and treats denormals as zero.
@@ -58,8 +58,9 @@ SerialScope::SerialScope() : threads(omp_get_max_threads()) {
 
 SerialScope::~SerialScope() { omp_set_num_threads(threads); }
 
-/// Each worker starts on its own run of tasks, so that it meets the rows that
-/// it wrote in the previous command. Then it helps those that are behind.
+/// The tasks of one command. Each worker starts on its own run of tasks, and so
+/// mostly reads the rows that it wrote in the previous command. Then it helps
+/// the workers that are behind.
 class Team::Job {
 public:
   Job(int64_t tasks, int workers, Callback<int64_t, int> body)

@@ -15,7 +15,8 @@ Card::Card(int index, const Ranks &ranks, Fallbacks &fallbacks)
   pinnedStatus = own(pinned, driver().cuMemFreeHost);
   published = createEvent();
   switched = createEvent();
-  // While a blocking stream captures, no thread may use the legacy stream.
+  // The capturing stream is non-blocking. While a blocking stream captures, no
+  // thread may use the legacy stream.
   CUstream created = nullptr;
   driver().cuStreamCreate(&created, CU_STREAM_NON_BLOCKING);
   capturing = own(created, driver().cuStreamDestroy);
@@ -39,7 +40,8 @@ void Card::upload(std::byte *to, const void *from, size_t bytes) {
     driver().cuStreamSynchronize(stream);
     return;
   }
-  // A fill carries its value with it, so a new learning rate waits for nothing.
+  // A few words are written by memsets, which carry their value with them. So
+  // setting a new learning rate does not wait for the device.
   std::memcpy(words.data(), from, bytes);
   for (size_t i = 0; i < bytes / sizeof(uint32_t); ++i)
     driver().cuMemsetD32Async(onDevice(to + i * sizeof(uint32_t)), words[i],
@@ -85,7 +87,8 @@ std::shared_ptr<CUmod_st> Card::getModule(const CudaKernel &kernel) {
 void Card::publish(const std::byte *status, CUstream on) {
   driver().cuMemcpyDtoHAsync(pinnedStatus.get(), onDevice(status),
                              sizeof(StepStatus), on);
-  // Only an external event becomes a node, which each launch records again.
+  // In a capture, only an external event becomes a node of the graph, which
+  // each launch then records again.
   driver().cuEventRecordWithFlags(published.get(), on,
                                   on == capturing.get()
                                       ? CU_EVENT_RECORD_EXTERNAL

@@ -51,7 +51,8 @@ public:
   /// made from the card when first needed.
   template <typename Part>
   Part &part() {
-    // Not its typeid, which equates private classes of one name.
+    // An address identifies the type. Its typeid would not do, since that
+    // equates classes of the same name in different anonymous namespaces.
     static char identity;
     std::shared_ptr<void> &made = parts[&identity];
     if (!made)
@@ -68,7 +69,8 @@ public:
   Fallbacks &fallbacks;
   /// Whether steps are launched as graphs. A capture that breaks clears it.
   bool usesGraphs;
-  /// Only ever captures. The host's stream cannot, if it is the legacy one.
+  /// A stream that is used only to capture graphs. The host's stream cannot
+  /// capture if it is the legacy one.
   Owned<CUstream> capturing;
 
 private:

@@ -67,7 +67,7 @@ public:
   std::string name;
   /// 80 for compute capability 8.0.
   int capability = 0;
-  /// The host's, on which all work runs.
+  /// The host's stream, on which all work runs.
   CUstream stream = nullptr;
 
 private:

@@ -1,5 +1,5 @@
-// Queues the commands of an entry one by one. Its tensors lie elsewhere in each
-// run, and a graph would hold their addresses for good.
+// Queues the commands of an entry one by one, with no CUDA graph. The entry's
+// tensors move from run to run, and a graph's addresses are fixed.
 
 #include "Operation.h"
 

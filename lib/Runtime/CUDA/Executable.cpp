@@ -1,8 +1,8 @@
 // Replays the commands of one entry as a CUDA graph, or as one for each stretch
 // between sums over the ranks.
 //
-// A graph holds its addresses for good, and a batch has new ones in each call.
-// So inputs are copied to the front of the workspace before the graph, and the
+// A graph's addresses are fixed, but each call's batch lies elsewhere. So
+// inputs are copied to the front of the workspace before the graph, and the
 // copies to outputs are queued after it.
 
 #include "Graph.h"
@@ -65,7 +65,7 @@ private:
   /// The memory of the latest run, with the copies of its inputs.
   std::vector<std::byte *> staged;
   std::byte *stagedWorkspace = nullptr;
-  /// Whether the tables are those of that memory.
+  /// Whether the launch batches' tables hold the addresses in `staged`.
   bool hasTables = false;
 };
 
@@ -169,7 +169,8 @@ void CudaExecutable::run(std::span<std::byte *const> bases,
   }
 }
 
-/// Timing a graph keeps the host's time to launch each command out of it.
+/// The commands are timed within a graph, so that the times leave out the
+/// host's cost of launching each.
 std::vector<double> CudaExecutable::profile(std::span<std::byte *const> bases,
                                             std::byte *workspace) {
   Context::Scope scope(card);

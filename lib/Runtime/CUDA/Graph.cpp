@@ -6,7 +6,8 @@ Owned<CUgraphExec> captureGraph(Card &card,
                                 const std::function<void()> &queue) {
   if (!card.usesGraphs)
     return {};
-  // A library may allocate in its first call, which the other modes forbid.
+  // A library may allocate in its first call, which only the relaxed capture
+  // mode allows.
   driver().cuStreamBeginCapture(card.capturing.get(),
                                 CU_STREAM_CAPTURE_MODE_RELAXED);
   std::exception_ptr failure;

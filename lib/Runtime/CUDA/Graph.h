@@ -9,7 +9,8 @@ namespace ampc::runtime::cuda {
 
 /// Makes a graph of what `queue` puts on `card.capturing`, and runs none of it.
 /// After a failure that stream can capture again. Gives null if the card uses
-/// no graphs, as it does not once a library has made a call that none can hold.
+/// no graphs, as happens once a library has made a call that cannot be
+/// captured.
 Owned<CUgraphExec> captureGraph(Card &card, const std::function<void()> &queue);
 
 } // namespace ampc::runtime::cuda

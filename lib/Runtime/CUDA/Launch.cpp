@@ -105,7 +105,7 @@ private:
   }
 
   const std::vector<Launch> &launches;
-  /// For each launch, and then for the end.
+  /// The first block of each launch, and then the total number of blocks.
   std::vector<uint32_t> firstBlocks{0};
   size_t recordWords = 0;
 };

@@ -17,7 +17,7 @@ struct Library {
   /// Loads the library if need be. Throws if it or the symbol is missing.
   void *find(const char *name) const;
 
-  /// The best first.
+  /// The names to try, best first.
   std::vector<const char *> sonames;
   /// What to say if none can be loaded.
   const char *missing;

@@ -1,4 +1,5 @@
-// Copies within the card, that of the status to the host, and sums over ranks.
+// Copies within the card, the copy of the status to the host, and sums over the
+// ranks.
 
 #include "Operation.h"
 
@@ -33,7 +34,8 @@ private:
   Address status;
 };
 
-/// The host queues the work on its own stream, so no graph can hold it.
+/// A sum over the ranks. The host queues it on its own stream, so no graph can
+/// hold it.
 class SumOperation final : public Operation {
 public:
   SumOperation(const SumPhase &phase, const Ranks &ranks)

@@ -24,9 +24,10 @@ static bool readsAlongRows(GetOp get) {
       });
 }
 
-/// The launches of a batch share one size of block and the registers of the
-/// greediest, stage no tiles, and look up their pointers. Among large launches,
-/// only flat streams and plain reductions lose little by that.
+/// The launches of a batch share one block size and the register count of the
+/// most demanding kernel. They stage no tiles, and look their pointers up in a
+/// table. Among large launches, only flat elementwise kernels and plain
+/// reductions lose little by that.
 static bool suitsBatch(LaunchOp launch, KernelOp kernel) {
   if (!kernel.getOps<AddToOp>().empty() || launch.getBase())
     return false;
@@ -75,8 +76,8 @@ public:
   }
 
 private:
-  /// What planning could let the launch overwrite, if nothing else still reads
-  /// it.
+  /// The values whose memory the planner could reuse for the launch's results:
+  /// a scatter's base, and the old value of each state that the launch updates.
   SmallVector<Value> overwrittenBy(LaunchOp launch) const {
     SmallVector<Value> values;
     if (launch.getBase())
@@ -129,9 +130,11 @@ private:
   Block &body;
   const SymbolTable &symbols;
   DenseMap<Attribute, SmallVector<Value, 1>> loads;
-  /// The current run. No launch depends on another of its level.
+  /// The current run of consecutive launches, by level. No launch depends on
+  /// another of its level, so each level can become a batch.
   SmallVector<SmallVector<LaunchOp>> levels;
-  /// The first level after the run has made, or has last read, a value.
+  /// For each value, the first level that follows the launch which makes it,
+  /// and the first that follows every launch which reads it.
   DenseMap<Value, size_t> afterMaking, afterReading;
   /// The views of each launch's results, which must move with it.
   DenseMap<Operation *, SmallVector<StridedOp, 1>> views;
@@ -139,7 +142,8 @@ private:
 
 struct BatchLaunchesPass : impl::BatchLaunchesBase<BatchLaunchesPass> {
   void runOnOperation() override {
-    // A batch keeps its addresses on the device, and here they change each run.
+    // A batch's table holds fixed addresses, but the tensors of a lone @forward
+    // move from call to call.
     if (findForward(getOperation()))
       return;
     SymbolTable symbols(getOperation());

@@ -11,7 +11,8 @@ namespace ampc {
 #define GEN_PASS_DEF_FUSE
 #include "ampc/Transforms/Passes.h.inc"
 
-/// A kernel can spell out a splat, but must read any other constant.
+/// Turns constants into states. A kernel can hold a splat as a literal, but
+/// must read any other constant from memory.
 static void loadConstants(Block &body, StateTable &states, unsigned &count) {
   for (auto constant :
        llvm::make_early_inc_range(body.getOps<arith::ConstantOp>())) {
@@ -73,8 +74,8 @@ static void labelSections(Operation *command, const Group &group,
                    DenseI64ArrayAttr::get(command->getContext(), labels));
 }
 
-/// Appends the launches and calls in their new order, and then lets the old
-/// tensor ops die.
+/// Appends the launches and calls in their new order, and then erases the
+/// tensor ops that they replace.
 static void fuse(Block &body, KernelLibrary &library,
                  const FuseOptions &options) {
   eraseDeadOps(body);

@@ -14,8 +14,9 @@ namespace ampc {
 #include "ampc/Transforms/Passes.h.inc"
 
 namespace {
-/// Guesses which numbers another shape would leave as they are. A wrong guess
-/// costs a compilation or a little speed, and never changes a result.
+/// Guesses which of a kernel's constants would be the same for another input
+/// shape. A wrong guess costs a compilation or a little speed, and never
+/// changes a result.
 class FixedNumbers {
 public:
   FixedNumbers(ArrayRef<int64_t> sizes, ArrayRef<float> varying)
@@ -26,7 +27,8 @@ public:
   }
 
   bool hasSize(int64_t size) const {
-    // A long sum over a weight is cut into equal pieces.
+    // A long sum over a weight is cut into equal pieces, so a large divisor of
+    // a fixed size counts as fixed too.
     constexpr int64_t kFew = 4, kShortestPiece = 512;
     size = std::abs(size);
     return size <= kFew || sizes.contains(size) ||
@@ -35,14 +37,15 @@ public:
             }));
   }
 
-  /// The largest ones are the limits of types and the factors of hashes.
+  /// A very large integer is no size, but a type's limit or a hash's factor.
   bool hasInteger(int64_t number) const {
     constexpr int64_t kLargestSize = 1 << 24;
     return number < -kLargestSize || number > kLargestSize || hasSize(number) ||
            hasSize(number + 1);
   }
 
-  /// Beside the formulas' own values, a mean multiplies or divides by a count.
+  /// A float varies if it, or its reciprocal, is the value of a formula of the
+  /// symbolic sizes, or looks like the count by which a mean divides.
   bool hasFloat(float number) const {
     return llvm::none_of(std::array{std::abs(number), 1 / std::abs(number)},
                          [&](float form) { return varies(form); });
@@ -97,9 +100,9 @@ private:
   int64_t alignment;
   ImplicitLocOpBuilder b;
   SmallVector<int64_t> scalars;
-  /// Those of the index that is being rewritten.
+  /// The symbols of the index that is being rewritten.
   SmallVector<Value> symbols;
-  /// The terms without symbols, which all indices share.
+  /// The value of each term that has no symbols. All indices share these.
   DenseMap<AffineExpr, Value> evaluated;
 };
 } // namespace
@@ -154,7 +157,8 @@ Value Generalizer::evaluate(const LinearForm &form) {
   return sum;
 }
 
-/// The alignment stays in the index, where the schedules look for it.
+/// Replaces `form` with a new symbol. If the form is a multiple of the
+/// alignment, that factor stays in the index, where the schedules look for it.
 AffineExpr Generalizer::asSymbol(const LinearForm &form) {
   int64_t multiple = std::gcd(alignment, form.constant);
   for (auto [term, factor] : form.terms)
@@ -170,7 +174,9 @@ AffineExpr Generalizer::asSymbol(const LinearForm &form) {
   return b.getAffineSymbolExpr(symbols.size() - 1) * multiple;
 }
 
-/// It is computed once for a row, so only the plainest is worth keeping.
+/// Rewrites the part of an index that depends only on the row. It is computed
+/// once for each row, so a symbol costs little. The part stays affine only if
+/// it is `row * factor + constant` with fixed sizes.
 AffineExpr Generalizer::rewriteRowPart(const LinearForm &part) {
   AffineExpr row = b.getAffineDimExpr(0);
   int64_t factor = part.factorOf(row);

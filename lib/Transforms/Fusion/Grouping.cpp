@@ -1,3 +1,25 @@
+// Grouping takes the library calls and the roots in program order. Each call is
+// a node of a dependency graph. Each root joins the first candidate kernel that
+// accepts it, or else starts a new one. Take a softmax between two products,
+// over 4096 rows of 1024:
+//
+//   h = matmul(x, w)   A call: node 0.
+//   m = max(h)         A root that requires the grid 4096 x 1024. It cannot
+//                      join a call, so it starts node 1.
+//   e = exp(h - m)     No root: it is computed wherever it is needed.
+//   s = sum(e)         A root that reads h and m. Node 1 makes m, on the same
+//                      grid and for the same row, so s joins node 1.
+//   p = e / s          A root, since a call reads it. It has an element for
+//                      each point of that grid, and joins node 1 too.
+//   y = matmul(p, v)   A call: node 2.
+//
+// So the softmax is one kernel. Only p is read outside it, so m and s are never
+// written to memory.
+//
+// `tryJoin` would refuse a root that read m for another row, as that value is
+// in another thread's registers. It would also refuse one that read y, since
+// node 1 would then have to run both before and after node 2.
+
 #include "Grouping.h"
 
 #include "llvm/ADT/BitVector.h"
@@ -9,9 +31,9 @@ using namespace ampc;
 
 /// Keeps a launch's arguments well inside CUDA's limit of 4 KiB.
 static constexpr size_t kMostBuffers = 128;
-/// How many of a value's latest readers are tried as a home for the next one.
+/// How many of a value's latest readers a new reader tries to join.
 static constexpr size_t kSiblingsTried = 8;
-/// A GPU's block holds no longer row in registers.
+/// The longest row that a GPU's thread block can hold in registers.
 static constexpr int64_t kLongestHeldRow = 8192;
 
 namespace {
@@ -23,8 +45,9 @@ struct Node {
   SetVector<NodeId> predecessors;
   /// Every node that must run before this one.
   llvm::BitVector ancestors;
-  /// The kernel that took the column sums which this one refused. It computes
-  /// the same values again, so they cost least if it also writes them.
+  /// The kernel that took the column sums which this kernel refused; see
+  /// `keepsSumsApart`. That kernel recomputes this one's elementwise values, so
+  /// later roots try it first.
   std::optional<NodeId> sumsApart;
 
   bool follows(NodeId other) const {
@@ -32,7 +55,8 @@ struct Node {
   }
 };
 
-/// A root or a call that is looking for its node.
+/// What a root or a call reads, and the nodes that must run before it. It is
+/// gathered before the root or call is placed in a node.
 struct Arrival {
   SetVector<Value> reads;
   SetVector<NodeId> predecessors;
@@ -58,10 +82,13 @@ private:
   std::vector<Node> nodes;
   DenseMap<Value, NodeId> producers;
   DenseMap<Value, SmallVector<NodeId>> readers;
-  /// The values that must be written.
+  /// The values that must be written to memory, as something other than the
+  /// kernel that computes them reads them.
   DenseSet<Value> escaping;
-  /// The update joins no kernel from before the status, which it would delay.
-  /// Nor does any join cross a sum over the ranks, so those keep their order.
+  /// Roots may join only the nodes from this one on. Each call with side
+  /// effects closes the nodes before it. So the update cannot delay the step's
+  /// status by joining an earlier kernel, and sums over the ranks keep their
+  /// order.
   NodeId firstOpen = 0;
 };
 } // namespace
@@ -85,8 +112,9 @@ Grouper::Grouper(Block &body, const StoredValues &stored, bool isGPU)
   for (Value result : body.getTerminator()->getOperands())
     escaping.insert(storageOf(result));
 
-  // A state's next value follows all that read the old one, so that it can be
-  // written in place. Scalars go last, as the other stores read them.
+  // A state's new value is placed after every reader of its old value, so that
+  // it can be written in place. Scalar states go last, since the updates of the
+  // other states read them.
   DenseMap<Attribute, SmallVector<Value, 1>> loads;
   for (LoadOp load : body.getOps<LoadOp>())
     loads[load.getStateAttr()].push_back(load);
@@ -147,11 +175,12 @@ void Grouper::placeRoot(Value root, ArrayRef<NodeId> after) {
   connect(nodes.size() - 1, arrival, root);
 }
 
-/// The nodes that make what the root reads, and then those that read the same
-/// large tensors.
+/// The nodes that the root might join, best first: those that make what it
+/// reads, and then its siblings, which read the same large tensors.
 SetVector<NodeId> Grouper::candidatesFor(Value root, const Arrival &arrival,
                                          int64_t points) const {
-  // Joining the deepest producer holds back the fewest other results.
+  // Try the producer with the most ancestors first. It runs latest anyway, so
+  // joining it delays the fewest other results.
   SmallVector<std::pair<size_t, NodeId>> feeding;
   for (NodeId id : arrival.predecessors)
     feeding.emplace_back(nodes[id].ancestors.count(), id);
@@ -163,8 +192,9 @@ SetVector<NodeId> Grouper::candidatesFor(Value root, const Arrival &arrival,
     candidates.insert(id);
   }
 
-  // A sibling must not make the root, and so its readers, wait for more than
-  // they would have.
+  // A sibling qualifies only if the root already waits for all of that
+  // sibling's predecessors. Otherwise joining would delay the root and its
+  // readers.
   auto isAwaited = [&](NodeId awaited) {
     return llvm::any_of(arrival.predecessors, [&](NodeId id) {
       return id == awaited || nodes[id].follows(awaited);
@@ -181,15 +211,17 @@ SetVector<NodeId> Grouper::candidatesFor(Value root, const Arrival &arrival,
           llvm::reverse(ArrayRef(found->second).take_back(kSiblingsTried)),
           consider);
   }
-  // Two results of one kernel are often finished alike, as partial sums are,
-  // and scalars always cost less together.
+  // Also try the latest node, if the root is a scalar or the same kernel feeds
+  // both. Scalars always cost less together, and two results of one kernel,
+  // such as partial sums, often need the same finishing work.
   auto feedsLatest = [&](NodeId id) {
     return !nodes[id].group.call && nodes.back().predecessors.contains(id);
   };
   if (!nodes.empty() &&
       (points == 1 || llvm::any_of(arrival.predecessors, feedsLatest)))
     consider(nodes.size() - 1);
-  // In a loop, one more launch costs more than any wait.
+  // In a loop's body, another launch costs more than any delay, so the latest
+  // node is always tried.
   if (!nodes.empty() && isa<LoopOp>(root.getParentBlock()->getParentOp()))
     candidates.insert(nodes.size() - 1);
   return candidates;
@@ -214,8 +246,9 @@ static std::optional<Grid> sharedGrid(const Group &group, Value root) {
   return std::nullopt;
 }
 
-/// A block that sweeps a long row has no registers for column sums, and would
-/// read and write each of them once for every row.
+/// Whether `root` would put column sums and the reduction of a long row into
+/// one GPU kernel. A block that sweeps a long row has no registers for column
+/// sums, and would read and write each of them once for every row.
 bool Grouper::keepsSumsApart(const Group &group, Value root) const {
   auto reduces = [](Value value) { return value.getDefiningOp<ReduceOp>(); };
   return isGPU && group.grid.columns > kLongestHeldRow &&
@@ -234,7 +267,9 @@ bool Grouper::tryJoin(NodeId id, Value root, const Arrival &arrival) {
   if (llvm::any_of(arrival.predecessors,
                    [&](NodeId other) { return nodes[other].follows(id); }))
     return false;
-  // What the kernel computes is at hand only at the point that computes it.
+  // A value of this kernel is in a register only at the grid point that
+  // computes it, so the root must read it at that very point. A column sum is
+  // never complete within its kernel.
   Footprint footprint(stored, root, *grid);
   for (auto [value, index] : footprint.reads)
     if (producers.lookup_or(value, ~0U) == id &&
@@ -281,8 +316,9 @@ void Grouper::connect(NodeId id, const Arrival &arrival, ValueRange results) {
         later.ancestors |= gained;
 }
 
-/// A long row costs less than any other, so this takes the most columns with
-/// which the fewest indices have to divide the column.
+/// Chooses a grid for a group whose roots require none. Dividing the column to
+/// get an index is costly, and long rows are cheap. So this takes the grid on
+/// which the fewest indices divide the column, and of those the widest.
 static Grid chooseGrid(const StoredValues &stored, const Group &group) {
   constexpr int64_t kFewestColumns = 4;
   auto dividedIndices = [](const Footprint &footprint) {
@@ -318,8 +354,8 @@ static Grid chooseGrid(const StoredValues &stored, const Group &group) {
   return best;
 }
 
-/// Keeps the program's order as far as the joins allow, since that order keeps
-/// few tensors alive.
+/// Orders the nodes. It keeps the program's order as far as the joins allow,
+/// since that order keeps few tensors alive.
 std::vector<Group> Grouper::schedule() {
   std::vector<SmallVector<NodeId>> successors(nodes.size());
   std::vector<size_t> waiting;

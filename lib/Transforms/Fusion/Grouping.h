@@ -9,15 +9,17 @@
 
 namespace ampc {
 
-/// A call, or the roots of one kernel.
+/// One library call, or the roots that one kernel computes. A root is a value
+/// that a kernel may write to memory; see StoredValues.h.
 struct Group {
   mlir::Operation *call = nullptr;
-  /// Each comes after those that it reads.
+  /// Each root comes after the roots that it reads.
   llvm::SmallVector<mlir::Value> roots;
   /// The roots that something outside the group reads.
   llvm::SmallVector<mlir::Value> outputs;
   Grid grid;
-  /// Whether a root requires the grid. If none does, any of equal size serves.
+  /// Whether some root requires this very grid. If none does, any grid with as
+  /// many points serves.
   bool isFixed = false;
   std::optional<int64_t> blockRows;
 };

@@ -23,7 +23,8 @@ Value ampc::unpadded(Value root, Grid grid) {
       int64_t(concat.getDim()) != typeOf(root).getRank() - 1)
     return {};
   Value rows = concat.getPieces()[0], padding = concat.getPieces()[1];
-  // A row of one column would have no write that depends on the column.
+  // A grid of one column is left out: codegen recognises padding by another
+  // write to the same buffer that depends on the column.
   bool fits = sizeOf(rows) == grid.points() && grid.columns > 1 &&
               shapeOf(rows).back() == grid.columns &&
               shapeOf(padding).back() <= kMostPadding &&
@@ -117,7 +118,8 @@ void Footprint::expand(Operation *op, AffineExpr index) {
   } else if (auto iota = dyn_cast<IotaOp>(op)) {
     positions.push_back(space.split(index, shape, iota.getDim()).along);
   } else {
-    // A scatter's base is its launch's business.
+    // A scatter's base is an operand of the launch, and the kernel does not
+    // read it.
     for (Value operand : op->getOperands().drop_front(isa<ScatterAddOp>(op)))
       visit(operand, index);
   }

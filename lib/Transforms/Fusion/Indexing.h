@@ -19,8 +19,8 @@ struct Grid {
 /// every grid with a point, or a row, for each of its elements.
 std::optional<Grid> requiredGrid(mlir::Value root);
 
-/// If the root is the grid's rows with a few constant columns after each, as a
-/// library wants them aligned, the value that it pads. Otherwise null.
+/// If `root` only appends a few constant columns to each of the grid's rows, to
+/// align them for a library, returns the value that it pads. Otherwise null.
 mlir::Value unpadded(mlir::Value root, Grid grid);
 
 class GridSpace : public IndexSpace {
@@ -28,7 +28,7 @@ public:
   GridSpace(mlir::MLIRContext *context, Grid grid)
       : IndexSpace(context, {grid.rows, grid.columns}), grid(grid) {}
 
-  /// The element of `root` that this point gives.
+  /// The row-major position in `root` that the current grid point computes.
   mlir::AffineExpr positionOf(mlir::Value root) const;
 
   /// A scatter's rows run along its dimension, and its columns over the rest.
@@ -42,7 +42,8 @@ public:
   struct Piece {
     mlir::Value value;
     mlir::AffineExpr index;
-    /// The bounds on the position along the dimension that need a test.
+    /// The bounds of the piece along the concatenated dimension, where the
+    /// kernel has to test them.
     std::optional<int64_t> from, below;
   };
   llvm::SmallVector<Piece> piecesAt(ConcatOp concat,
@@ -51,7 +52,8 @@ public:
   const Grid grid;
 };
 
-/// All the indexing that computing some roots on a grid takes.
+/// What a kernel would read, and at which indices, to compute some roots on a
+/// grid. Grouping uses it to judge a kernel before building one.
 class Footprint {
 public:
   Footprint(const StoredValues &stored, llvm::ArrayRef<mlir::Value> roots,
@@ -59,9 +61,10 @@ public:
 
   GridSpace space;
   llvm::SmallVector<std::pair<mlir::Value, mlir::AffineExpr>> reads;
-  /// Indices that are used as numbers.
+  /// Indices that the kernel needs as numbers: for an iota, or to choose a
+  /// piece of a concatenation.
   llvm::SmallVector<mlir::AffineExpr> positions;
-  /// The results of the ops that divide an index.
+  /// The results of the ops that take an index apart into dimensions.
   llvm::SmallVector<mlir::Value> reindexed;
 
 private:

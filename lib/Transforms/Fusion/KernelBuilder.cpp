@@ -8,8 +8,9 @@ using namespace mlir;
 using namespace ampc;
 
 namespace {
-/// Every float that it hands out is f32. That of a 16-bit tensor has been
-/// rounded, so it equals what a later kernel would read back.
+/// Builds a kernel's scalar body. Every float in the body is f32. An element of
+/// a 16-bit tensor is rounded and widened again, so it equals what a later
+/// kernel would read from memory.
 class BodyBuilder {
 public:
   BodyBuilder(const Group &group, const StoredValues &stored, Block &body)
@@ -18,7 +19,7 @@ public:
                                            &body)),
         space(b.getContext(), group.grid) {}
 
-  /// Returns the inputs.
+  /// Returns the tensors that the kernel reads.
   SmallVector<Value> build();
 
 private:
@@ -53,11 +54,13 @@ private:
   GridSpace space;
   SmallVector<Value> symbols;
   llvm::MapVector<Value, Value> inputBuffers;
-  /// For each root, what this point gives it, and where a scatter adds that.
+  /// Each root's scalar at the current point, and for a scatter, the index at
+  /// which that scalar is added.
   DenseMap<Value, Value> results;
   DenseMap<Value, AffineExpr> destinations;
   DenseMap<std::tuple<Value, AffineExpr, Value>, Value> known;
-  /// Where each guard may hold. An index is simplified for just those points.
+  /// For each guard, the grid points at which it may hold. An index under the
+  /// guard is simplified for just those points.
   DenseMap<Value, IndexSpace::Box> guardBoxes;
 };
 } // namespace
@@ -124,7 +127,8 @@ AffineExpr BodyBuilder::clampedSymbol(Value number, int64_t length) {
 }
 
 Value BodyBuilder::read(Value tensor, AffineExpr index, Value guard) {
-  // Grouping has shown that a root of this kernel is read where it is made.
+  // `Grouper::tryJoin` has made sure that a root of this kernel is read only at
+  // the point that computes it.
   if (Value local = results.lookup(tensor))
     return local;
   Value &buffer = inputBuffers[tensor];
@@ -249,7 +253,9 @@ Value BodyBuilder::computeRoot(Value root) {
       .Default([&](Operation *op) { return compute(op, index, {}); });
 }
 
-/// One, but a join has one for each piece, and padding follows a padded row's.
+/// The scalars that each point writes to `output`. There is usually one, but a
+/// join has one for each piece, and a padded row has its element and then the
+/// padding.
 SmallVector<Value, 1> BodyBuilder::numbersToWrite(Value output) {
   Type type = inMemory(elementOf(output));
   if (unpadded(output, group.grid)) {

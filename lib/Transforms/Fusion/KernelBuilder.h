@@ -8,9 +8,10 @@
 namespace ampc {
 
 struct BuiltKernel {
-  /// Named for its kind alone, and in no module yet.
+  /// Its name is only its kind, such as "rows", and it is in no module yet.
   mlir::OwningOpRef<KernelOp> kernel;
-  /// The tensors of its first buffers. The group's outputs are the rest.
+  /// The tensors that the kernel's first buffers stand for. Its other buffers
+  /// are the group's outputs.
   llvm::SmallVector<mlir::Value> inputs;
 };
 

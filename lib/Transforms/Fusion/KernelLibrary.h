@@ -14,7 +14,8 @@ public:
   explicit KernelLibrary(mlir::Operation *firstFunction)
       : builder(firstFunction) {}
 
-  /// Takes a kernel that is named for its kind alone, and returns its name.
+  /// Takes a kernel whose name is only its kind, such as "rows", and returns
+  /// its name in the module.
   llvm::StringRef add(mlir::OwningOpRef<KernelOp> kernel) {
     std::string text;
     llvm::raw_string_ostream stream(text);

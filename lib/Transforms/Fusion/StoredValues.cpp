@@ -9,10 +9,12 @@ using namespace ampc;
 
 // Work is counted in cheap instructions for one element.
 static constexpr int kCostlyOp = 10;
-/// The most that is repeated for each user, and for each repeat of a broadcast.
+/// The most work that is worth recomputing, rather than storing: for each of a
+/// value's users, and for each element of a broadcast of it.
 static constexpr int kMostSharedWork = 64, kMostBroadcastWork = 8;
-/// A scalar is nearly free to store. That also keeps what tells two layers
-/// apart, such as their dropout streams, out of the kernels that they share.
+/// The same limit for a scalar, which is nearly free to store. Storing it also
+/// keeps what differs between layers, such as their dropout streams, out of
+/// their kernels, so that equal layers can share one.
 static constexpr int kMostSharedScalarWork = 4;
 /// Bounds on one expression, which keep kernels and recursion small.
 static constexpr int kMostWork = 256;
@@ -50,7 +52,8 @@ StoredValues::StoredValues(Block &body, bool isUnfused, bool packsOperands)
     callsBefore[&op] = calls;
     calls += isa<Command>(op);
   }
-  // The most reindexings between a value and the stored ones that it reads.
+  // For each recomputed value, the most reindexing ops on any path from it to a
+  // stored value.
   DenseMap<Value, int> depths;
   for (Operation &op : body) {
     if (op.getNumResults() != 1 || contains(op.getResult(0)) ||
@@ -69,8 +72,9 @@ StoredValues::StoredValues(Block &body, bool isUnfused, bool packsOperands)
   }
 }
 
-// What each kind of user can read. The stride of a dimension of size one
-// arrives as zero, and is set to whatever suits.
+// Each of these says whether one kind of library call can read an operand with
+// these strides. The stride of a dimension of size one arrives as zero, and is
+// set to whatever suits the call.
 
 static bool acceptDense(ArrayRef<int64_t> shape,
                         MutableArrayRef<int64_t> strides) {
@@ -86,7 +90,8 @@ static bool acceptDense(ArrayRef<int64_t> shape,
 
 static bool acceptDenseRows(ArrayRef<int64_t> shape,
                             MutableArrayRef<int64_t> strides) {
-  // Positions may not overlap, as each head is handed on as a matrix.
+  // The rows of two sequence positions may not overlap, as attention passes
+  // each head on as a matrix.
   if (shape[1] == 1)
     strides[1] = shape.back();
   return acceptDense(shape.take_back(), strides.take_back()) &&
@@ -147,7 +152,8 @@ void StoredValues::pinOperands(Operation *op) {
   } else if (isa<StoreOp>(op)) {
     pinCopy(op->getOpOperand(0));
   } else if (isa<func::ReturnOp>(op)) {
-    // A state may be overwritten before the results are handed over.
+    // A returned state is copied, since the step may overwrite the state before
+    // the host gets its results.
     for (OpOperand &operand : op->getOpOperands()) {
       if (stripViews(operand.get()).getDefiningOp<LoadOp>())
         pinCopy(operand);
@@ -174,8 +180,10 @@ static Value narrowedState(Value value) {
   return load && elementOf(load).isF32() ? load.getResult() : Value();
 }
 
-/// Stores the earliest tensor in the operand's chain of views that strides can
-/// reach it from. A matrix and its transpose so share one copy at worst.
+/// Makes the operand a stored tensor, or a strided view of one. It follows the
+/// operand's chain of views back to the earliest tensor that the user can read
+/// through strides, and stores that. So a matrix and its transpose need at most
+/// one copy.
 void StoredValues::pinView(OpOperand &operand, OperandLayout layout) {
   Value viewed = operand.get(), source = viewed;
   ArrayRef<int64_t> shape = shapeOf(viewed);
@@ -222,7 +230,8 @@ void StoredValues::pinView(OpOperand &operand, OperandLayout layout) {
 }
 
 namespace {
-/// What it takes to compute a value from stored ones.
+/// The cost of recomputing a value from stored ones: its work for each element,
+/// and the tensors and bytes that it reads.
 struct Recipe {
   Recipe(const StoredValues &stored, Value value)
       : stored(stored), size(sizeOf(value)) {
@@ -254,7 +263,8 @@ struct Recipe {
     }
   }
 
-  /// Whether an op after `op` uses one of its large parts.
+  /// Whether an op after `op` uses a full-size tensor that this recipe reads or
+  /// computes.
   bool isNeededAfter(Operation *op) const {
     auto usedLater = [&](Value part) {
       return sizeOf(part) == size &&
@@ -281,7 +291,8 @@ struct Demand {
   void count(const StoredValues &stored, Value value) {
     for (Operation *user :
          SmallPtrSet<Operation *, 4>(llvm::from_range, value.getUsers())) {
-      // What is the same along a row is computed once for that row anyway.
+      // A broadcast along rows repeats no work: a value that is the same for a
+      // whole row is computed once for that row.
       if (isa<BroadcastOp>(user) && sizeOf(value) > 1 &&
           shapeOf(value).back() > 1)
         repeated = true;
@@ -299,7 +310,8 @@ struct Demand {
 };
 } // namespace
 
-/// Null unless a call comes between the value and its last user.
+/// The value's last user, if a library call comes between the two. Otherwise
+/// null.
 Operation *StoredValues::distantLastUser(Value value) const {
   Operation *last =
       *llvm::max_element(value.getUsers(), [](Operation *lhs, Operation *rhs) {
@@ -325,16 +337,18 @@ bool StoredValues::isWorthStoring(Value value) const {
   if (recipe.work >
       (sizeOf(value) == 1 ? kMostSharedScalarWork : kMostSharedWork))
     return true;
-  // The slack lets a recipe read a bias or a row's statistics for free.
+  // Recompute if that reads no more bytes than the stored value has. The slack
+  // of an eighth allows for a bias or a row's statistics.
   if (recipe.bytes <= bytesOf(value) + bytesOf(value) / 8)
     return false;
-  // A mask for the backward pass is kept in place of the tensor that it comes
-  // from, and not beside it.
+  // A mask for the backward pass, such as a ReLU's, is stored only if its
+  // source can then be freed.
   auto isLarge = [&](Value read) { return sizeOf(read) >= sizeOf(value); };
   if (elementOf(value).isInteger(1) &&
       llvm::count_if(recipe.reads, isLarge) == 1)
     if (Operation *last = distantLastUser(value))
       return !recipe.isNeededAfter(last);
-  // A function of one tensor would be stored beside it, and save nothing.
+  // A function of a single tensor is recomputed. Storing it would keep both in
+  // memory, and save nothing.
   return recipe.reads.size() > 1;
 }

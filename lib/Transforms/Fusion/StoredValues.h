@@ -14,7 +14,8 @@ inline mlir::Value storageOf(mlir::Value operand) {
   return view ? view.getSource() : operand;
 }
 
-/// Where an op may go that `reader` needs, and whose views come just before.
+/// The op before which to insert something that `reader` needs. The reader's
+/// strided views must stay directly before it.
 inline mlir::Operation *beforeViewsOf(mlir::Operation *reader) {
   while (llvm::isa_and_present<StridedOp>(reader->getPrevNode()))
     reader = reader->getPrevNode();
@@ -33,7 +34,8 @@ public:
   explicit StoredValues(mlir::Block &body, bool isUnfused = false,
                         bool packsOperands = false);
 
-  /// Whether each op but a view is stored, and has a kernel to itself.
+  /// Whether fusion is off: every op but a view is then stored, and has a
+  /// kernel to itself.
   const bool isUnfused;
 
   /// Whether a kernel computes the value and may write it.

@@ -7,9 +7,10 @@ namespace ampc {
 #define GEN_PASS_DEF_ASSIGNLAYOUT
 #include "ampc/Transforms/Passes.h.inc"
 
-/// Sixteen bytes of 16-bit elements.
+/// Sizes are padded to a multiple of this, which is 16 bytes of 16-bit
+/// elements.
 static constexpr int64_t kMultiple = 8;
-/// A shorter dimension gains less than the copy costs.
+/// Padding a shorter dimension gains less than the copy costs.
 static constexpr int64_t kShortestPadded = 64;
 
 namespace {
@@ -104,7 +105,8 @@ static void padChannels(ConvolutionOp op) {
   TensorBuilder b(op);
   Value result = op.getResult();
   Shape shape(shapeOf(result));
-  // The result grows as an operand of its shape would, and is null to `solve`.
+  // Pads an operand. For the result it only grows `shape` and gives null, which
+  // tells `solve` which tensor to compute.
   auto grow = [&](Value tensor, int64_t first, int64_t final) -> Value {
     if (tensor != result)
       return b(tensor).pad(0, 0, first).pad(last, 0, final);

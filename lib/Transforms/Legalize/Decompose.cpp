@@ -48,7 +48,8 @@ static Tensor stage(ReduceOp op, TensorBuilder &b) {
     Run run(shapeOf(source), op.getDims());
     bool sumsColumns = run.length > 1 && run.inner == kept && kept > 1 &&
                        run.length * kept == sizeOf(source);
-    // If the last dimension is summed too, rows read it in order anyway.
+    // If the last dimension is summed too, a row reduction already reads memory
+    // in order, and column sums would gain nothing.
     if (sumsColumns ||
         (run.isAcrossRows() &&
          !llvm::is_contained(op.getDims(), typeOf(source).getRank() - 1)))
@@ -58,7 +59,8 @@ static Tensor stage(ReduceOp op, TensorBuilder &b) {
   if (reduced == 1)
     return source;
 
-  // Dimensions of size one may stand on either side.
+  // Move the reduced dimensions last. Those of size one may stand anywhere, so
+  // they never force a transpose.
   Shape order, keptDims, reducedDims;
   for (auto [dim, size] : llvm::enumerate(shapeOf(source)))
     (size == 1                                        ? order
@@ -112,7 +114,7 @@ struct DecomposePass : impl::DecomposeBase<DecomposePass> {
       }
       return op.decompose(b);
     };
-    // Dropout is made of random numbers, and those of a key.
+    // Decompositions nest: dropout gives random numbers, and those give a key.
     while (replaceEach<Composite>(module, decompose)) {
     }
     replaceEach<DetachOp>(

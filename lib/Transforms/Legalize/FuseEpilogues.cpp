@@ -28,7 +28,8 @@ static Polynomial product(const Polynomial &lhs, const Polynomial &rhs) {
   return result;
 }
 
-/// Constants that people type differ in their last f32 digits.
+/// Compares with a tolerance, since models spell GELU's constants with
+/// different last digits.
 static bool matches(const Polynomial &found, const Polynomial &expected) {
   constexpr double kTolerance = 1e-7;
   return llvm::all_of(
@@ -96,7 +97,7 @@ static Op soleUser(Value value) {
   return {};
 }
 
-/// The vector that an addition gives to every row of that many columns.
+/// The vector that `addition` adds to every row of `columns` elements, or null.
 static Value findBias(arith::AddFOp addition, int64_t columns) {
   for (Value operand : addition->getOperands()) {
     auto broadcast = operand.getDefiningOp<BroadcastOp>();
@@ -108,7 +109,8 @@ static Value findBias(arith::AddFOp addition, int64_t columns) {
 }
 
 static void fuseEpilogue(MatmulOp op) {
-  // cuBLASLt asks this of the leading dimension of GELU's second result.
+  // cuBLASLt needs the row length of GELU's second result to be a multiple of
+  // this.
   constexpr int64_t kMultiple = 8;
   ArrayRef<int64_t> shape = shapeOf(op);
   auto widening = soleUser<arith::ExtFOp>(op);

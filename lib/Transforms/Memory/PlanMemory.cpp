@@ -13,7 +13,7 @@ namespace ampc {
 static constexpr int64_t kAlignment = 256;
 
 namespace {
-/// A stretch of the arena, in use from one op to another.
+/// A range of the arena, in use from the op at time `first` to that at `last`.
 struct Allocation {
   int64_t bytes;
   unsigned first, last;
@@ -25,7 +25,8 @@ public:
   Planner(Block &body, const SymbolTable &symbols);
   /// Returns the bytes of arena that the body needs.
   int64_t plan();
-  /// Writes the places, with the body's part of the arena starting at `start`.
+  /// Writes the buffer assignment to the ops. This body's part of the arena
+  /// starts at `start`.
   void writePlaces(int64_t start);
 
 private:
@@ -44,7 +45,8 @@ private:
   DenseMap<Attribute, SmallVector<Value, 1>> loads;
   DenseMap<Value, Attribute> fixedPlaces;
   DenseMap<Value, size_t> allocationOf;
-  /// For what shares an allocation with the other pieces of a bucket.
+  /// The offset of each tensor within its gradient bucket, which is one
+  /// allocation.
   DenseMap<Value, int64_t> offsetsInBucket;
   std::vector<Allocation> allocations;
   /// The planner of each loop's body, and the allocation that it works in.
@@ -106,8 +108,9 @@ bool Planner::canOverwrite(Value next, ArrayRef<Value> olds) const {
   return true;
 }
 
-/// Has each value computed where the loop keeps it, unless that would overwrite
-/// one that this iteration still reads.
+/// Lets each value that the loop's body yields be computed directly in the
+/// loop's buffer for it, unless that would overwrite something that this
+/// iteration still reads.
 void Planner::placeYielded(LoopOp loop) {
   Builder builder(loop);
   for (OpOperand &yielded : body.getTerminator()->getOpOperands()) {
@@ -133,13 +136,15 @@ static bool hasOneReader(Value value) {
   return value.hasOneUse() && storageOf(value).hasOneUse();
 }
 
-/// What a scatter starts this result as, or null.
+/// The base tensor that a scatter adds to, if `result` is a scatter's.
+/// Otherwise null.
 static Value baseOf(OpResult result) {
   auto launch = dyn_cast<LaunchOp>(result.getOwner());
   return launch && result.getResultNumber() == 0 ? launch.getBase() : Value();
 }
 
-/// Has a tensor computed where the host wants it, if it is returned whole.
+/// Lets a returned tensor be computed directly in the host's output buffer, if
+/// it is returned whole.
 void Planner::placeInResult(Value returned, int64_t number) {
   OpResult tensor = wholeResult(returned);
   if (!tensor || fixedPlaces.contains(tensor))
@@ -151,8 +156,8 @@ void Planner::placeInResult(Value returned, int64_t number) {
     placeInResult(base, number);
 }
 
-/// Has a piece computed in the latest bucket, unless more than the sum reads
-/// it.
+/// Lets a gradient be computed directly in the latest bucket, unless something
+/// other than the sum over the ranks reads it.
 void Planner::placeInBucket(Value piece, int64_t offset) {
   OpResult tensor = wholeResult(piece);
   if (!tensor || !hasOneReader(piece) || allocationOf.contains(tensor))
@@ -205,7 +210,9 @@ void Planner::allocate(OpResult result) {
       {int64_t(llvm::alignTo(bytesOf(result), kAlignment)), time, last});
 }
 
-/// Largest first, each in the lowest gap that is free for all of its life.
+/// Gives the allocations their offsets, and returns the bytes that they span.
+/// The largest goes first, each into the lowest gap that is free for all of its
+/// life.
 int64_t Planner::pack() {
   SmallVector<Allocation *> bySize(llvm::make_pointer_range(allocations));
   llvm::sort(bySize, [](Allocation *lhs, Allocation *rhs) {

@@ -39,7 +39,8 @@ static DenseSet<Operation *> findForwardOps(Block &body, unsigned outputs) {
   return forward;
 }
 
-/// What the forward pass would have in memory if both passes were one step.
+/// The values of the forward pass that fusion would store if both passes were
+/// one step. These are the candidates for saving.
 static DenseSet<Value> findKeptValues(func::FuncOp joint, unsigned outputs) {
   IRMapping copies;
   OwningOpRef<func::FuncOp> copy = joint.clone(copies);
@@ -54,7 +55,8 @@ static DenseSet<Value> findKeptValues(func::FuncOp joint, unsigned outputs) {
   return kept;
 }
 
-/// Whether a value had better be made again from `sources`, which are kept.
+/// Whether the backward pass should recompute `value` from `sources`, rather
+/// than have it saved. `needed` is what is saved so far.
 static bool isWorthRecomputing(Value value, ArrayRef<Value> sources,
                                const DenseSet<Value> &needed) {
   int64_t read = 0, added = 0;
@@ -69,7 +71,8 @@ static bool isWorthRecomputing(Value value, ArrayRef<Value> sources,
   return added <= (isOutput ? own - 1 : slack) && read <= 2 * own + slack;
 }
 
-/// Those that a backward pass finds as the forward pass did.
+/// The inputs and states that nothing changes between the two passes. The
+/// backward pass reads them again, so they need no saving.
 static DenseSet<Value> findLastingValues(func::FuncOp joint) {
   DenseSet<Value> lasting;
   for (BlockArgument input : joint.getArguments())

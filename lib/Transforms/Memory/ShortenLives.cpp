@@ -10,7 +10,8 @@ namespace ampc {
 #define GEN_PASS_DEF_SHORTENLIVES
 #include "ampc/Transforms/Passes.h.inc"
 
-/// A launch with smaller results stays, as it may share a batch where it is.
+/// A launch with smaller results is not moved, as it may join a launch batch
+/// where it is.
 static constexpr int64_t kFewestBytes = 1 << 20;
 
 static bool isInArena(Value value) {
@@ -43,7 +44,8 @@ static SmallVector<OpOperand *> readsOf(ValueRange values) {
   return reads;
 }
 
-/// Whether it would be computed in a state's or the host's memory.
+/// Whether a value with these reads is stored to a state or returned. It then
+/// lies in that memory, and not in the arena.
 static bool isHandedOver(ArrayRef<OpOperand *> reads) {
   return llvm::any_of(reads, [](OpOperand *read) {
     return isa<StoreOp, func::ReturnOp>(read->getOwner());
@@ -73,8 +75,9 @@ static bool hasCallBetween(Operation *first, Operation *last) {
                      [](Operation &op) { return isa<Command>(op); });
 }
 
-/// A weight in a library's layout is made again for the backward pass, if such
-/// copies are a fair part of the arena.
+/// A copy of a weight in a library's layout would live from the forward pass to
+/// the backward pass. If such copies fill an eighth of the arena or more, the
+/// backward pass makes its own instead.
 static void repeatWeightCopies(Block &body,
                                function_ref<bool(Operation *)> staysPut) {
   constexpr int64_t kLeastShare = 8;
@@ -110,14 +113,15 @@ static void repeatWeightCopies(Block &body,
   }
 }
 
-/// The latest place for an op, or null. A call stays out of a run of launches,
-/// which may become a batch.
+/// The op before which `op` could run at the latest, or null if it should not
+/// move. A library call is not put between launches, which may become a batch.
 static Operation *latestPlaceFor(Operation *op, Operation *status) {
   SmallVector<OpOperand *> reads = readsOf(op->getResults());
   if (reads.empty() || isHandedOver(reads))
     return nullptr;
   Operation *place = reads.front()->getOwner();
-  // What follows the status may overwrite the states that the op reads.
+  // An op never moves past the step's status, since the update that follows may
+  // overwrite the states that the op reads.
   if (status && status->isBeforeInBlock(place))
     return nullptr;
   if (!hasCallBetween(op, place))
@@ -127,8 +131,9 @@ static Operation *latestPlaceFor(Operation *op, Operation *status) {
   return beforeViewsOf(place);
 }
 
-/// An op waits until it is needed, if its results far outweigh what must then
-/// be kept for it. So the large gradients of a small batch come last.
+/// Moves an op down to its first reader, if its results are at least twice as
+/// large as the operands that must then stay alive. So with a small batch, the
+/// large weight gradients are computed last.
 static void postpone(Operation *op, Operation *status) {
   auto command = dyn_cast<Command>(op);
   bool isMovable = command

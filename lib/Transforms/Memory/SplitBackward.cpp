@@ -11,7 +11,7 @@ namespace ampc {
 #define GEN_PASS_DEF_SPLITBACKWARD
 #include "ampc/Transforms/Passes.h.inc"
 
-/// As in the arena.
+/// Saved values are aligned as the arena's tensors are.
 static constexpr int64_t kAlignment = 256;
 
 namespace {
@@ -41,8 +41,9 @@ private:
   func::FuncOp joint, backward;
   TensorBuilder b;
   IRMapping copies;
-  /// The values that depend on the outputs' gradients, and whether on that of a
-  /// used output. They are linear in those, so the others are zero.
+  /// Each value that depends on the gradients of outputs, and whether one of
+  /// those outputs is used. Such values are linear in the gradients, so one
+  /// that depends only on unused outputs is zero.
   DenseMap<Value, bool> gradients;
 };
 } // namespace

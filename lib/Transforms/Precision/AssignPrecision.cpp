@@ -22,7 +22,7 @@ static bool castsAtSource(Operation *view) {
 }
 
 namespace {
-/// Makes one 16-bit twin of each value, beside the value's definition.
+/// Makes one 16-bit copy of each value, right after the value's definition.
 class Narrower {
 public:
   explicit Narrower(FloatType type) : type(type) {}

@@ -12,7 +12,8 @@ namespace ampc {
 #include "ampc/Transforms/Passes.h.inc"
 
 namespace {
-/// What is sure to be noticed, in whichever element of a value it stands.
+/// Which bad element of a value is sure to reach an overflow check further on:
+/// none, only a NaN, or both a NaN and an infinity.
 enum class Noticed { Nothing, NaN, AnyNonFinite };
 } // namespace
 
@@ -31,7 +32,7 @@ static bool readsEveryElement(ConvolutionOp op) {
       });
 }
 
-/// Whether the choice falls on this operand wherever it is NaN, as in a ReLU.
+/// Whether the select picks this operand wherever it is NaN, as a ReLU's does.
 static bool choosesNaN(arith::SelectOp op, OpOperand &operand) {
   using enum arith::CmpFPredicate;
   auto test = op.getCondition().getDefiningOp<arith::CmpFOp>();
@@ -40,7 +41,8 @@ static bool choosesNaN(arith::SelectOp op, OpOperand &operand) {
          llvm::is_contained({OLT, OLE, OGT, OGE, OEQ}, test.getPredicate());
 }
 
-/// What is noticed in an operand, given what is in its op's first result.
+/// What is noticed in `operand`, given what is noticed in its op's first
+/// result.
 static Noticed throughOp(OpOperand &operand, Noticed result) {
   Operation *op = operand.getOwner();
   bool isFirst = operand.getOperandNumber() == 0;
@@ -51,7 +53,7 @@ static Noticed throughOp(OpOperand &operand, Noticed result) {
     return choosesNaN(choice, operand) ? onlyNaN : Noticed::Nothing;
   if (auto reduce = dyn_cast<ReduceOp>(op))
     return reduce.getCombiner() == Combiner::Sum ? result : onlyNaN;
-  // An infinity less the mean is NaN.
+  // A norm subtracts the mean, which turns an infinity into a NaN.
   if (isa<LayerNormOp, NormalizeOp>(op) && isFirst)
     return result == Noticed::Nothing ? result : Noticed::AnyNonFinite;
   if (isa<ReshapeOp, TransposeOp, BroadcastOp, ConcatOp, ReverseOp, DetachOp,
@@ -68,7 +70,7 @@ static Noticed throughOp(OpOperand &operand, Noticed result) {
   return Noticed::Nothing;
 }
 
-/// The f16 tensors that are stored for, and by, the matrix ops.
+/// The f16 tensors that matrix ops read or write, and that may so overflow.
 static DenseSet<Value> findNarrowStores(Block &body) {
   DenseSet<Value> stores;
   for (MatrixOp op : body.getOps<MatrixOp>()) {
@@ -91,14 +93,16 @@ class Checker {
 public:
   explicit Checker(func::FuncOp function) : function(function) {}
 
-  /// Goes backwards, so that each check serves for all that flows into it.
+  /// Adds the checks. It walks backwards, so that one check covers every value
+  /// whose overflow would reach it.
   void run() {
     Block &body = function.front();
     DenseSet<Value> stores = findNarrowStores(body);
     if (stores.empty())
       return;
     Ranges ranges(function);
-    // Half, for the rounding of all that the range was derived from.
+    // A value whose range stays below this needs no check. It is half of f16's
+    // limit, to allow for the rounding of the values that the range came from.
     double safe = overflowLimitOf(Float16Type::get(function.getContext())) / 2;
     for (Operation &op : llvm::reverse(body)) {
       if (op.getNumResults() == 0)

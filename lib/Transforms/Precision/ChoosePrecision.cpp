@@ -85,16 +85,16 @@ public:
         learned.insert_range(op.getResults());
   }
 
-  /// What the user's code or the level settles, if anything.
+  /// The width that the user's code or the level dictates, if any.
   std::optional<Choice> settled(MatrixOp op, bool isInRule) const;
-  /// What the repairs or the analyses ask for, if anything.
+  /// The width that the repairs or the analyses require, if any.
   std::optional<Choice> required(MatrixOp op, StringRef name) const;
   Choice usual(MatrixOp op) const;
 
 private:
   std::optional<Choice> forOperands(MatrixOp op) const;
   std::optional<Choice> forUsers(MatrixOp op) const;
-  /// Why the type cannot hold values of that size, or nothing.
+  /// Why the 16-bit type cannot hold values of that range. Empty if it can.
   std::string misfit(const Range &range) const;
 
   const ChoosePrecisionOptions &options;
@@ -150,7 +150,8 @@ std::optional<Choice> Chooser::forOperands(MatrixOp op) const {
 }
 
 std::optional<Choice> Chooser::forUsers(MatrixOp op) const {
-  // Rounded operands move a phase of this many radians by a hundredth.
+  // Above this many radians, rounding the operands would move a phase by a
+  // hundredth or more.
   constexpr double kLargePhase = 4;
   Value result = op->getResult(0);
   Sensitivity need = sensitivities.of(result);
@@ -158,7 +159,8 @@ std::optional<Choice> Chooser::forUsers(MatrixOp op) const {
     return Choice{Width::Wide, "its result reaches " + describe(need.singular) +
                                    ", which magnifies errors near zero"};
   if (need.periodic) {
-    // Raw coordinates may be of any size.
+    // An operand that is no weight and has been through no matrix op is taken
+    // for raw coordinates, which may be of any size.
     auto isRaw = [&](OpOperand &operand) {
       return !learned.contains(operand.get());
     };
@@ -205,8 +207,9 @@ Choice Chooser::usual(MatrixOp op) const {
   return {Width::Narrow, "matrix operands and results are 16-bit"};
 }
 
-/// The default scale is dynamic only where there is f16, and a run must keep
-/// its scale when the last such op is widened.
+/// Writes out the default loss scale before an f16 op is widened. The default
+/// is dynamic only in a step that has f16, and a run must keep its dynamic
+/// scale when its last f16 op is widened.
 static void keepDynamicScale(ModuleOp module) {
   if (!findForward(module) && !findOp<LossScaleOp>(*module.getBody()))
     addDefaultLossScale(module);
@@ -234,8 +237,9 @@ static double factorOf(Value loss, int depth = 0) {
          std::abs(isa<arith::DivFOp>(op) ? 1 / *number : *number);
 }
 
-/// A dynamic scale would take thousands of steps to grow out of a tiny factor,
-/// and f16 gradients would underflow all that while.
+/// Makes up for a tiny constant factor of the loss with a fixed power of two on
+/// the gradient's seed. A dynamic scale would take thousands of steps to grow
+/// that far, and f16 gradients would underflow meanwhile.
 static void boostTinyLoss(ModuleOp module) {
   constexpr double kSmallestFactor = 1.0 / 256, kLargestBoost = 0x1p64;
   auto train = module.lookupSymbol<func::FuncOp>(names::kTrain);

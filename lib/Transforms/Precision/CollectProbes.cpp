@@ -12,7 +12,8 @@ namespace ampc {
 #define GEN_PASS_DEF_COLLECTPROBES
 #include "ampc/Transforms/Passes.h.inc"
 
-/// A tensor with the same set of elements, in the order in which they lie.
+/// The elements of `value` as an f32 vector, in memory order. Views that change
+/// no minimum or maximum are skipped.
 static Tensor elementsOf(Tensor value) {
   while (isa_and_present<ReshapeOp, TransposeOp, BroadcastOp, TapOp>(
       value.getDefiningOp()))
@@ -20,7 +21,8 @@ static Tensor elementsOf(Tensor value) {
   return value.widened().reshape({sizeOf(value)});
 }
 
-/// Evenly spread, by a stride that favours no row or column.
+/// An evenly spaced sample of the elements. The stride is coprime with their
+/// number, so it favours no row or column.
 static Tensor sampleOf(Tensor elements) {
   constexpr int64_t kSampleSize = 16384;
   int64_t size = sizeOf(elements), stride = size / kSampleSize;
@@ -35,8 +37,9 @@ static Tensor sampleOf(Tensor elements) {
                           places, 0);
 }
 
-/// A replay sets the scale, and the gradients of outputs are inputs like
-/// others.
+/// Prepares the backward pass for a replay: the loss scale becomes a state that
+/// the replay sets, the update goes, and the gradients of outputs become
+/// ordinary inputs.
 static void takeOverGradients(func::FuncOp function) {
   Block &body = function.front();
   if (auto seed = findOp<SeedOp>(body)) {

@@ -15,7 +15,7 @@ namespace ampc {
 
 static bool isFloat(Value value) { return isa<FloatType>(elementOf(value)); }
 
-/// Whether its result has all the elements of its operand, and no others.
+/// Whether the op's result has all the elements of its operand, and no others.
 static bool onlyRearranges(Operation *op) {
   return isa<ReshapeOp, TransposeOp, BroadcastOp, DetachOp>(op);
 }
@@ -66,7 +66,8 @@ public:
   }
 
 private:
-  /// The value that the analyses know in place of this one.
+  /// The value without the taps that this pass has put on it. The analyses ran
+  /// before those were added.
   static Value untapped(Value value) {
     while (auto tap = value.getDefiningOp<TapOp>())
       value = tap.getSource();
@@ -114,7 +115,8 @@ private:
   void probeMatrixOp(MatrixOp op) {
     StringRef kind = plainNameOf(op);
     StringRef name = op->getAttrOfType<StringAttr>(names::kOpName);
-    // A repair cannot widen what the input itself has in 16 bits.
+    // An op that is 16-bit in the input IR counts as wide here, since no repair
+    // could widen it.
     Width width = elementOf(op->getOperand(0)).isF32()
                       ? widthOf(op).value_or(Width::Wide)
                       : Width::Wide;
@@ -142,7 +144,8 @@ private:
       return;
     Label label{isConstant ? ProbeRole::Constant : ProbeRole::Computed,
                 plainNameOf(op)};
-    // These hand their gradient on as it is.
+    // These ops pass their gradient on without changing its size, so their
+    // operands need no taps.
     if (!isa<arith::AddFOp, arith::SubFOp, arith::NegFOp, SliceOp>(op)) {
       b.setInsertionPoint(op);
       for (OpOperand &operand : op->getOpOperands())
@@ -163,7 +166,8 @@ private:
         output.set(DetachOp::create(b, output.get()));
   }
 
-  /// In a healthy step, a buffer may keep the infinities and NaNs that it had.
+  /// Probes only the elements of a buffer that this step makes non-finite. A
+  /// healthy step may keep the infinities and NaNs that a buffer already had.
   void probeNonFiniteElements(StoreOp store) {
     TensorBuilder atEnd(function.front().getTerminator());
     atEnd.setLoc(store.getLoc());

@@ -1,6 +1,8 @@
-// A batch of products with rows that were looked up in one short table, as
-// relative positions are. The table itself can be the operand: the lookup then
-// moves a number for each row, and the rows are never stored.
+// Rewrites a batch of products with rows that were looked up in one small
+// table, such as a relative-position embedding. The product is taken with the
+// table itself. The lookup then moves one number for each row, and the rows are
+// never stored. For example, `q @ table[ids].T` becomes `(q @ table.T)[:,
+// ids]`.
 
 #include "Patterns.h"
 #include "ampc/Analysis/IndexSpace.h"
@@ -47,7 +49,7 @@ LogicalResult multiplyTable(MatmulOp product, PatternRewriter &rewriter) {
   int64_t batch = shapeOf(product)[0], height = shapeOf(product)[1];
   int64_t count = shapeOf(rows)[asColumns ? 2 : 1];
   int64_t entries = shapeOf(lookup.getSource())[0], width = shapeOf(lookup)[1];
-  // Otherwise the product, or what is looked up, would grow.
+  // The rewrite must enlarge neither the product nor the lookup.
   if (entries > count || height >= width)
     return failure();
 
@@ -62,7 +64,8 @@ LogicalResult multiplyTable(MatmulOp product, PatternRewriter &rewriter) {
     flat.getDefiningOp()->setAttrs(product->getAttrs());
     return flat.reshape({batch, height, shapeOf(right)[1]});
   };
-  // An index out of range is still the lookup's fault.
+  // The new gather or scatter gets the lookup's location, so that an index out
+  // of range is still reported at the lookup's line.
   if (asColumns) {
     Tensor all = multiply(lhs, table.transposeMatrices());
     b.setLoc(lookup.getLoc());

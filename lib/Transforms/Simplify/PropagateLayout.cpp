@@ -28,7 +28,8 @@ struct Layout {
            llvm::product_of(shape.drop_front(end)) > 1;
   }
 
-  /// Null if the reshape mixes the channels with other dimensions.
+  /// The layout of the reshape's other side. Empty if the reshape mixes the
+  /// channels with other dimensions.
   std::optional<Layout> afterReshape(Value from, Value to) const {
     auto before = [](Value tensor, int64_t dim) {
       return llvm::product_of(shapeOf(tensor).take_front(dim));
@@ -69,7 +70,8 @@ static bool takesAnyLayout(Operation *op) {
              ArgMaxPoolOp, AvgPoolOp, ResizeOp, ReflectPadOp, ReverseOp>(op);
 }
 
-/// How the op works on `value`, an operand or its result, in that layout.
+/// The layouts of the op's operands and result if `value`, which is one of
+/// them, has `layout`. Empty if the op cannot work in that layout.
 static std::optional<Move> moveOf(Operation *op, Value value, Layout layout) {
   if (takesAnyLayout(op))
     return Move{layout, layout};
@@ -133,7 +135,8 @@ static Tensor inLayout(Tensor tensor, Layout layout) {
   return tensor.transpose(layout.order(typeOf(tensor).getRank()));
 }
 
-/// The op's result as it is stored, from operands as they are stored.
+/// Rebuilds the op so that it takes its operands, and gives its result, in the
+/// layouts of `move`.
 static Tensor buildMoved(Operation *op, Move move, TensorBuilder &b) {
   RankedTensorType logical = typeOf(op->getResult(0));
   Shape shape = applyPermutation(logical.getShape(),
@@ -172,7 +175,8 @@ static Tensor buildMoved(Operation *op, Move move, TensorBuilder &b) {
   return b(moved->getResult(0));
 }
 
-/// Puts each moved op between transposes. Those of two neighbours cancel.
+/// Puts each moved op between transposes. The transposes between two
+/// neighbouring moved ops cancel.
 static void propagate(Block &body) {
   DenseMap<Operation *, Move> moves = chooseMoves(body);
   if (moves.empty())
@@ -187,7 +191,7 @@ static void propagate(Block &body) {
     op.getResult(0).replaceAllUsesWith(
         stored.transpose(invertPermutationVector(order)));
   }
-  // So do those on the way into a convolution.
+  // The transposes on the way into a convolution cancel too.
   for (TransposeOp op : llvm::to_vector(body.getOps<TransposeOp>())) {
     TensorBuilder b(op);
     if (op.getSource().getDefiningOp<TransposeOp>())

@@ -1,4 +1,5 @@
-// Finds keys and values that were repeated for each head of a group.
+// Finds attention whose keys and values were repeated for each head of a group,
+// as in grouped-query attention, and removes the repetition.
 
 #include "Patterns.h"
 #include "ampc/Analysis/IndexSpace.h"

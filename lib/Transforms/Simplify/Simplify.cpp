@@ -68,7 +68,8 @@ static LogicalResult sliceRepeats(SliceOp op, PatternRewriter &rewriter) {
   return success();
 }
 
-/// A library reads a transposed operand for free, but writes a dense result.
+/// Rewrites (A B)^T as B^T A^T. A library reads a transposed operand for free,
+/// but writes only a dense result.
 static LogicalResult transposeOperands(TransposeOp op,
                                        PatternRewriter &rewriter) {
   auto product = dyn_cast_if_present<MatmulOp>(soleProducer(op.getSource()));
@@ -86,7 +87,8 @@ static LogicalResult transposeOperands(TransposeOp op,
   return success();
 }
 
-/// A tied embedding's rows are added straight to its other gradient.
+/// Rewrites `dense + scatter_add(zeros, ...)` as `scatter_add(dense, ...)`. So
+/// a tied embedding's rows are added straight to its other gradient.
 static LogicalResult scatterOntoAddend(arith::AddFOp op,
                                        PatternRewriter &rewriter) {
   for (auto [sparse, dense] :

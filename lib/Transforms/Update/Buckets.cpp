@@ -5,14 +5,15 @@
 using namespace mlir;
 using namespace ampc;
 
-/// Whether fusion would compute it within its user, wherever it stands.
+/// Whether fusion would compute the op within its user's kernel, wherever the
+/// op stands.
 static bool isMovable(Operation *op) {
   return op->hasTrait<OpTrait::Elementwise>() || isView(op) ||
          isa<arith::ConstantOp, LoadOp>(op);
 }
 
-/// Moves the start up to the last real work that it needs, but not past the
-/// start before it.
+/// Moves `start` up to just after the last op that it needs and that cannot
+/// move with it. It stays after the previous bucket's start.
 static void hoist(StartSumOp start, StartSumOp previous) {
   DenseSet<Operation *> needed{start};
   SmallVector<Operation *> moved;

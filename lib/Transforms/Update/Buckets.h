@@ -7,9 +7,9 @@
 
 namespace ampc {
 
-/// Returns the sums of `tensors`, which are ready where `b` stands. Buckets
-/// follow from the tensors' order and sizes alone, so ranks whose batches have
-/// other shapes make the same ones.
+/// Returns the sums of `tensors` over the ranks, ready at the insertion point
+/// of `b`. Buckets follow from the tensors' order and sizes alone, so ranks
+/// whose batches have other shapes make the same ones.
 llvm::SmallVector<Tensor> sumInBuckets(TensorBuilder &b,
                                        llvm::ArrayRef<Tensor> tensors,
                                        int64_t bucketBytes);

@@ -28,7 +28,8 @@ static LossScaleOp findSettings(ModuleOp module, Block &body) {
   return settings;
 }
 
-/// Loads the scale where `b` stands, and stores the next one after the update.
+/// Loads the scale at the insertion point of `b`, and stores the next scale
+/// after the update.
 static Tensor dynamicScale(TensorBuilder &b, LossScaleOp settings,
                            UpdateOp update) {
   double floor = settings.getMin().convertToDouble();
@@ -57,7 +58,9 @@ static Tensor dynamicScale(TensorBuilder &b, LossScaleOp settings,
   return scale;
 }
 
-/// A boost may follow from the batch's size, so ranks need not share it.
+/// Takes the seed's boost out of the backward pass's sums over the ranks, and
+/// puts it back afterwards. The boost may depend on the batch's size, so it may
+/// differ between ranks.
 static void sumWithoutBoost(SeedOp seed, double boost) {
   for (SumRanksOp sum :
        llvm::to_vector(seed->getBlock()->getOps<SumRanksOp>())) {

@@ -38,8 +38,10 @@ struct ReportFaultsPass : impl::ReportFaultsBase<ReportFaultsPass> {
                             AMPC_FORWARD_NOT_FINITE);
     PublishOp publish =
         publishFields(b, faults, {{runtime::StatusField::Symptom, symptom}});
-    // The host waits for it, and should not wait for the rest. Checks come last
-    // anyway, and must leave the kernels before them open to their users.
+    // The host waits for the status, so it is published before the rest of the
+    // pass runs. With overflow checks it stays last: they finish late anyway,
+    // and publishing would stop later ops from fusing into the kernels before
+    // it.
     if (!isChecked)
       hoist(publish);
 

@@ -31,7 +31,8 @@ Faults ampc::takeAssertions(TensorBuilder &b) {
   return {first, messages};
 }
 
-/// The terms have f16's range, so only a bad one makes an f32 sum bad.
+/// Sums the checked value. Its elements have f16's range, so the f32 sums are
+/// finite exactly if all elements are.
 static Tensor partialSumsFor(CheckOp check, TensorBuilder &b) {
   // A long row is likely a softmax's or a norm's, whose kernel can then sum it.
   constexpr int64_t kLongRow = 32;
@@ -102,8 +103,9 @@ ampc::publishFields(TensorBuilder &b, const Faults &faults,
                            b.getArrayAttr(faults.messages));
 }
 
-/// The same elements but for zeros, in the order in which they lie. A
-/// convolution's gradient is a transpose, which is slow to read.
+/// The gradient's elements in memory order, without a sparse gradient's zeros.
+/// That changes no norm, and is faster to read: a convolution's gradient, for
+/// one, is a transpose.
 static Tensor asStored(Tensor gradient) {
   Operation *op = gradient.getDefiningOp();
   TensorBuilder &b = gradient.getBuilder();
@@ -120,7 +122,8 @@ static Tensor asStored(Tensor gradient) {
   return gradient;
 }
 
-/// One NaN or infinity in any gradient makes the norm one.
+/// The norm of all the gradients. One NaN or infinity in any of them makes the
+/// norm non-finite too.
 static Tensor normOf(TensorBuilder &b, ArrayRef<Tensor> gradients) {
   Location loc = b.getLoc();
   Tensor squares = b.scalar(b.getF32Type(), -0.0);

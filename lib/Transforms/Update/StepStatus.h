@@ -14,18 +14,20 @@ struct Faults {
   llvm::SmallVector<mlir::Attribute> messages;
 };
 
-/// Erases the assertions of the block that `b` stands in.
+/// Erases the assertions in the current block of `b`, and returns which fails
+/// first.
 Faults takeAssertions(TensorBuilder &b);
 
-/// Erases the checks of the block that `b` stands in. Returns whether they all
-/// hold.
+/// Erases the overflow checks in the current block of `b`. Returns whether they
+/// all hold.
 Tensor takeChecks(TensorBuilder &b);
 
-/// Where a finite `old` would become infinite, or any number NaN. An infinity
-/// that a buffer holds already, such as a running minimum's start, may stay.
+/// True where a finite element of `old` becomes infinite in `next`, or any
+/// number becomes NaN. An infinity that a buffer holds already, such as a
+/// running minimum's start, may stay.
 Tensor becomesNonFinite(Tensor old, Tensor next);
 
-/// Adds checks that the step spoils no element of a buffer.
+/// Adds checks that the step makes no element of a buffer non-finite.
 void checkBuffers(UpdateOp update);
 
 /// Publishes these fields of a status, and zeros for the others.
@@ -36,7 +38,7 @@ PublishOp publishFields(
 class StepStatus {
 public:
   /// Takes over the function's assertions and checks, and checks the gradients
-  /// of its arguments. `b` stands at the update.
+  /// of its arguments. The insertion point of `b` is at the update.
   StepStatus(TensorBuilder &b, UpdateOp update);
 
   /// Notes whether these gradients are finite, and returns their norm. The
@@ -44,26 +46,30 @@ public:
   /// only if a gradient is not finite either.
   Tensor inspect(llvm::ArrayRef<Tensor> gradients);
 
-  /// What this rank has found wrong so far, as numbers to sum over all ranks.
+  /// One flag for each kind of failure on this rank so far, as numbers to sum
+  /// over all ranks.
   Tensor failureCounts();
-  /// Takes that sum, so that any rank's trouble is everyone's.
+  /// Takes the sum of all ranks' `failureCounts`, so that any rank's failure
+  /// becomes every rank's.
   void agree(Tensor summed);
 
   /// Decides on an update with these gradients. Without this call, the step
   /// only accumulates.
   void judge(llvm::ArrayRef<Tensor> gradients);
 
-  /// Whether this call has given no cause to skip, whatever earlier ones did.
+  /// Whether this micro-batch gives no cause to skip, whatever the earlier ones
+  /// of its accumulation window did.
   Tensor isHealthy() const;
 
   /// Publishes the status, and gives it to the users of the update's results.
   void publish();
 
-  /// The forward pass is not to blame and no assertion failed, so a gradient
-  /// that is not finite may be the scale's fault.
+  /// True if the forward pass is finite and no assertion failed. Only then may
+  /// a gradient that is not finite be the loss scale's fault.
   Tensor sound;
   Tensor areGradientsFinite;
-  /// Whether a gradient is not finite, and no earlier call has shown that.
+  /// Whether a gradient is not finite, and no earlier micro-batch of the
+  /// accumulation window has reported that.
   Tensor hasBadGradient;
   Tensor applied, norm;
 

@@ -146,7 +146,8 @@ Tensor ampc::applyUpdateRule(StateTable &states, StateOp parameter,
 
 Tensor ampc::roundStochastically(Tensor wide, FloatType type, int64_t stream) {
   constexpr double kExponentMask = 0x7f800000;
-  // Below this, the spacing itself would be a subnormal f32.
+  // Exponents are clamped to this. Below it, the spacing between neighbouring
+  // numbers would itself be a subnormal f32.
   constexpr int kLeastExponent = -100;
   TensorBuilder &b = wide.getBuilder();
   const llvm::fltSemantics &format = type.getFloatSemantics();

@@ -64,8 +64,8 @@ struct Reader {
     return Words(Stored == Type ? elements : roundTo<Type>(elements));
   }
 
-  /// Fetches the same words one tile below, which no hardware foresees when
-  /// lines are short and far apart.
+  /// Prefetches the same words one tile below. The hardware's prefetcher misses
+  /// those when lines are short and far apart.
   AMPC_INLINE void prefetch() const {
     for (int64_t row = 0; row < Height; ++row)
       for (int64_t at = 0; at < kTileColumns * kElementBytes;
@@ -135,8 +135,9 @@ AMPC_INLINE inline void transposeCorner(Source source, Writer to) {
       to.from(word, 0).write(tile[word]);
 }
 
-/// Sixteen lines would not fit AVX2's registers, and its shuffles are cheap
-/// only within each half of one. So this takes a whole tile in quarters.
+/// Transposes a whole tile as four 8 by 8 quarters, for AVX2. Sixteen lines
+/// would not fit its registers, and its shuffles are cheap only within each
+/// half of a register.
 template <typename Source>
 AMPC_INLINE inline void transposeQuarters(Source source, Writer to) {
   constexpr int64_t kSide = kLanes / 2;
@@ -249,7 +250,8 @@ void narrow(Matrix from, Matrix to, int64_t rows, int64_t columns) {
 } // namespace
 
 void copyMatrix(Matrix from, Matrix to, int64_t rows, int64_t columns) {
-  // Short rows would waste most of each vector.
+  // Two dense matrices are copied as one long row, since short rows would waste
+  // most of each vector.
   if (from.isRowMajor() && from.rowStride == columns && to.rowStride == columns)
     columns *= std::exchange(rows, 1);
   int64_t size = byteWidth(to.type);
@@ -308,7 +310,7 @@ void PackedMatrix::packSlab(Matrix from, std::byte *to, int64_t slab) const {
     int64_t count = std::min(width, right - column);
     std::byte *piece = to + column / width * panelBytes() +
                        (top * width + column % width) * size;
-    // A product may multiply the padding in.
+    // The padding is zeroed, since a product may read it.
     if (count < width || bottom > rows)
       std::memset(piece, 0, (bottom - top) * width * size);
     Writer writer{piece, width * kWordBytes, count * kWordBytes};

@@ -51,7 +51,8 @@ public:
 
   int64_t bytes() const { return ceilDiv(columns, width) * panelBytes(); }
 
-  /// Packing is shared out in slabs of the source's contiguous lines.
+  /// The number of slabs, the units in which threads split the packing. A slab
+  /// is a group of the source's contiguous lines.
   int64_t slabs(bool rowMajorSource) const;
   void packSlab(Matrix from, std::byte *to, int64_t slab) const;
   void pack(Matrix from, std::byte *to) const;

@@ -28,7 +28,8 @@ Owned<dnnl_primitive_attr> createAttributes(bool accumulates) {
       make(dnnl_primitive_attr_create, dnnl_primitive_attr_destroy);
   check(dnnl_primitive_attr_set_scratchpad_mode(attributes.get(),
                                                 dnnl_scratchpad_mode_user));
-  // The host may have allowed oneDNN to round f32 operands.
+  // Insist on exact f32, as the host may have allowed oneDNN to round f32
+  // operands.
   check(dnnl_primitive_attr_set_fpmath_mode(attributes.get(),
                                             dnnl_fpmath_mode_strict));
   if (accumulates) {

@@ -40,8 +40,8 @@ Owned<dnnl_primitive_attr> createAttributes(bool accumulates);
 /// Such as "brgconv:avx2" or "ref:any".
 std::string_view implementationOf(dnnl_primitive_desc_t description);
 
-/// Who runs a primitive: an index below the number of workers that it was made
-/// for, and memory of its `scratchBytes`.
+/// The thread that runs a primitive. `index` is below the number of workers
+/// that the primitive was made for, and `scratch` has its `scratchBytes`.
 struct Worker {
   int index;
   std::byte *scratch;

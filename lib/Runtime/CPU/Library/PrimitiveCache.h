@@ -22,7 +22,7 @@ public:
     scratchSize = std::max(scratchSize, product.scratchBytes());
     return product;
   }
-  /// The largest need of any product so far.
+  /// The most scratch memory that any product so far needs.
   int64_t scratchBytes() const { return scratchSize; }
 
   const ConvolutionCall &get(const ConvolutionShape &shape) {

@@ -10,8 +10,9 @@
 #include <cstring>
 #include <oneapi/dnnl/dnnl.h>
 
-/// Marks every function and lambda below `vectorized`. Inlining gives it the
-/// caller's instruction set, and keeps vectors out of the calling convention.
+/// Put this on every function and lambda that `vectorized` calls. Inlining
+/// gives it the caller's instruction set, and keeps vectors out of the calling
+/// convention.
 #define AMPC_INLINE __attribute__((always_inline))
 
 namespace ampc::runtime::cpu {

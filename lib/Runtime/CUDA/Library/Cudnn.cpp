@@ -15,7 +15,7 @@ constexpr const char *kSoname = "libcudnn.so.9";
 /// temporary on the host, which a graph cannot replay.
 constexpr size_t kOldestForAttention = 91501;
 
-/// What is called here. The front end finds the rest by itself.
+/// The functions that ampc calls itself. cuDNN's front end loads the others.
 struct Cudnn {
   Library library{{kSoname}, "it cannot be loaded"};
   AMPC_IMPORT(cudnnGetVersion);

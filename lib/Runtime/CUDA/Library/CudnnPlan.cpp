@@ -21,7 +21,8 @@ static int64_t uidOf(size_t tensor) { return int64_t(tensor) + 1; }
 static void check(frontend::error_t status) {
   if (status.is_good())
     return;
-  // After the first cause come those of every other engine.
+  // Keep only the first reason. The message goes on with those of every other
+  // engine.
   std::string message = status.get_message();
   throw Error(message.substr(0, message.find('\n', message.find("Reason"))));
 }
@@ -54,7 +55,8 @@ private:
   Settings configure();
   Node modifyScores(const std::shared_ptr<Graph> &inner, Node scores);
 
-  /// cuDNN's own masks cannot be had beside a modifier of the scores.
+  /// Whether the graph needs a score modifier. cuDNN's own masks cannot be used
+  /// together with one.
   bool modifiesScores() const {
     return problem.softCap != 0 || problem.hasFlatRows;
   }
@@ -112,7 +114,8 @@ Node AttentionGraph::modifyScores(const std::shared_ptr<Graph> &inner,
   if (bias)
     scores = apply(*inner, ADD, scores, bias);
   if (problem.hasFlatRows) {
-    // The sum has rounded the score away. cuDNN cannot compare the bias itself.
+    // Adding a bias of `kFlat` has rounded the score away, so the sum equals
+    // `kFlat`. The sum is tested, since cuDNN cannot compare the bias itself.
     Node counts = apply(*inner, CMP_NEQ, scores, number(Attention::kFlat));
     counts->set_data_type(DataType_t::BOOLEAN);
     scores = apply(*inner, BINARY_SELECT, scores, number(0), counts);
@@ -152,8 +155,8 @@ Settings AttentionGraph::configure() {
 void AttentionGraph::describeForward() {
   auto settings = configure<frontend::graph::SDPA_attributes>();
   settings.set_generate_stats(true);
-  // The other form, which newer versions prefer, takes no lengths in a
-  // modifier.
+  // The other implementation, which newer versions of cuDNN prefer, accepts no
+  // sequence lengths in a score modifier.
   if (modifiesScores())
     settings.set_implementation(frontend::AttentionImplementation_t::COMPOSITE);
   if (dropoutMask)
@@ -197,7 +200,8 @@ CudnnPlan::CudnnPlan(cudnnHandle_t library, int capability,
     : library(library), graph(std::make_shared<Graph>()) {
   // The front end both returns errors and throws them.
   try {
-    // Otherwise it would load CUDA's runtime library to ask.
+    // Without this, the front end would load CUDA's runtime library to ask for
+    // the version.
     graph->set_sm_version(capability);
     // The front end calls its modifiers while it builds.
     AttentionGraph attention(*graph, problem);
@@ -216,7 +220,8 @@ CudnnPlan::CudnnPlan(cudnnHandle_t library, int capability,
   }
 }
 
-/// cuDNN takes no negative padding, and has most kernels for equal padding.
+/// The padding at the end of an axis. cuDNN takes no negative padding, and has
+/// the most kernels for equal padding at both ends.
 static int64_t endPaddingOf(const ConvolutionAxis &axis) {
   int64_t least = std::max<int64_t>(paddingAfter(axis), 0);
   int64_t most = paddingAfter(axis) + axis.stride - 1;
@@ -247,7 +252,8 @@ static void describe(Graph &graph, const ConvolutionShape &shape) {
   graph.set_io_data_type(typeOf(shape.type))
       .set_intermediate_data_type(DataType_t::FLOAT)
       .set_compute_data_type(DataType_t::FLOAT);
-  // cuDNN has two or three axes.
+  // cuDNN takes only two or three spatial axes, so a 1-D convolution gets
+  // another of size one.
   std::vector<ConvolutionAxis> axes = shape.axes;
   if (axes.size() == 1)
     axes.emplace(axes.begin());

@@ -1,5 +1,6 @@
-// Attention's dropout, as a mask for cuDNN to multiply by. Its own generator
-// may round the rate to sixteenths, and gives numbers that nothing can repeat.
+// Attention's dropout, as a mask for cuDNN to multiply by. cuDNN's own dropout
+// may round the rate to sixteenths, and draws numbers that ampc could not
+// reproduce.
 
 #ifndef AMPC_LIB_RUNTIME_CUDA_LIBRARY_DROPOUTMASK_H
 #define AMPC_LIB_RUNTIME_CUDA_LIBRARY_DROPOUTMASK_H

@@ -8,7 +8,8 @@ using namespace ampc::random;
 using Piece = uint32_t __attribute__((ext_vector_type(4)));
 static_assert(kGroupSize * sizeof(uint16_t) == sizeof(Piece));
 
-/// A piece is one group of random numbers. `one` is the bits of that number.
+/// A piece is one group of random numbers. `one` is the bit pattern of 1.0 in
+/// the mask's type.
 extern "C" __attribute__((nvptx_kernel)) void
 dropoutMask(Piece *mask, const uint64_t *randomKey, uint64_t firstGroup,
             uint32_t pieces, uint32_t least, uint32_t one) {

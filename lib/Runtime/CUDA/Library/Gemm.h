@@ -26,15 +26,15 @@ struct ColumnMajor {
 struct Gemm {
   int64_t batch = 1;
   ColumnMajor a, b, d;
-  /// Of the epilogue's operands, or zero for one that is absent.
+  /// The alignments of the epilogue's operands. Zero for one that is absent.
   uint32_t biasAlignment = 0, beforeGeluAlignment = 0;
 
   bool hasEpilogue() const { return biasAlignment || beforeGeluAlignment; }
   auto operator<=>(const Gemm &) const = default;
 };
 
-/// The arena's address is a multiple of the first, and every other base's is
-/// one of the second.
+/// The arena's address is a multiple of `kArenaAlignment`, and every other
+/// base's is a multiple of `kOperandAlignment`.
 inline constexpr uint32_t kArenaAlignment = 256, kOperandAlignment = 16;
 
 /// A row-major matrix is the column-major storage of its transpose, so this

@@ -157,8 +157,9 @@ MatmulPlan::MatmulPlan(const Context &context, cublasLtHandle_t library,
                        const Gemm &gemm)
     : context(context), library(library), gemm(gemm),
       operation(createOperation(gemm)) {
-  // Heuristics take these operands' alignment from their addresses, which are
-  // not known yet. So they get addresses that are no better aligned.
+  // cuBLASLt's heuristics take the alignment of the epilogue's operands from
+  // their addresses, which are not known yet. So each gets its alignment as a
+  // stand-in address.
   setEpilogueOperands(gemm.biasAlignment, gemm.beforeGeluAlignment);
   // A batch that is refused whole may still run a matrix at a time.
   if (choose(gemm.batch) || (gemm.batch > 1 && choose(1)))

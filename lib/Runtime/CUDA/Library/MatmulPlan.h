@@ -21,7 +21,7 @@ public:
 
   size_t workspaceBytes() const { return choice ? choice->workspaceSize : 0; }
   void queue(const Operands &operands, std::byte *workspace, CUstream stream);
-  /// Why it takes a slower path, if it does.
+  /// Why the plan takes a slower path, if it does.
   std::optional<std::string> describeFallback() const;
 
 private:
@@ -38,8 +38,9 @@ private:
   Gemm gemm;
   Owned<cublasLtMatmulDesc_t> operation;
   Owned<cublasLtMatrixLayout_t> layoutA, layoutB, layoutD;
-  /// If the heuristics offer nothing, cuBLASLt picks at the call. It then gets
-  /// no workspace, which every way of splitting the sum needs.
+  /// Empty if the heuristics offer no algorithm. cuBLASLt then picks one at the
+  /// call, and gets no workspace, which rules out every way of splitting the
+  /// sum.
   std::optional<cublasLtMatmulHeuristicResult_t> choice;
   int64_t batchPerCall = 1;
 };

@@ -40,7 +40,8 @@ struct Activation {
     return type == wanted;
   }
 
-  /// The channels of the box, from its position at these offsets on.
+  /// The box's channels as a matrix, with a row for each position from these
+  /// offsets on.
   Matrix at(const Frame &frame, const Box &box,
             std::array<int64_t, 4> offsets = {}) const {
     int64_t position = 0;
@@ -100,7 +101,8 @@ protected:
     libraryOffset = scratch.add(libraryBytes);
   }
 
-  /// Of the tensor that `writer` computes.
+  /// The type of the tensor that the direction `writer` computes: the result's
+  /// type in that direction, and the operands' type in the others.
   ampc_type typeOf(ConvolutionShape::Direction writer) const {
     return convolution.direction == writer ? convolution.resultType
                                            : convolution.type;
@@ -113,7 +115,7 @@ protected:
     return {worker, scratchOf(frame, worker) + libraryOffset};
   }
 
-  /// The size of the largest slice, in f32.
+  /// The bytes of the largest slice of the weight, in f32.
   int64_t sliceBytes() const {
     return cut.pieces.empty()
                ? 0
@@ -232,7 +234,8 @@ private:
   }
 
   int64_t sliceOffset;
-  /// Where a task packs a slice that no other reads. Otherwise all are packed
+  /// Where each task packs its own slice of the weight, if no two tasks read
+  /// the same one. Otherwise this is empty, and all slices are packed
   /// beforehand.
   std::optional<int64_t> ownOffset;
   std::vector<Pack> packs;
@@ -240,8 +243,9 @@ private:
   std::vector<int64_t> packedOffsets;
 };
 
-/// A task adds up a fixed run of one slice's pieces, in order. Then the sums of
-/// the runs are added, in order too.
+/// Computes the weight's gradient. A task adds up a fixed run of one slice's
+/// pieces, in order. Then the sums of the runs are added, in order too, so the
+/// result repeats bit for bit.
 class WeightGradientOperation final : public ConvolutionOperation {
 public:
   WeightGradientOperation(const Convolution &convolution, PrimitiveCache &cache)

@@ -9,8 +9,8 @@ using enum ConvolutionShape::Direction;
 
 /// The f32 input and output of a piece should stay in the L2 cache.
 constexpr int64_t kPieceBytes = 512 << 10;
-/// A piece reads or writes all of its weights, which takes this many output
-/// positions to repay.
+/// A piece reads or writes all of its weights, so it needs at least this many
+/// output positions to repay that.
 constexpr int64_t kMinPositions = 256, kMinGradientPositions = 1024;
 /// Bands need more primitives than whole images do, so an image is kept whole
 /// up to this many times the size of a piece.
@@ -24,7 +24,8 @@ struct Band {
   int64_t padding;
 };
 
-/// oneDNN lets an axis end in fewer unread inputs than its stride.
+/// The whole axis as one band. oneDNN accepts unread inputs at the end only if
+/// they are fewer than the stride, so any more are cut off.
 Band wholeAxis(const ConvolutionAxis &axis) {
   int64_t after = paddingAfter(axis);
   return {{0, after + axis.stride > 0 ? axis.input : axis.input + after},
@@ -32,8 +33,9 @@ Band wholeAxis(const ConvolutionAxis &axis) {
           axis.padding};
 }
 
-/// What computing the outputs from `begin` to `end` takes, or for an input's
-/// gradient, the inputs at which their windows start.
+/// The band that computes the outputs from `begin` to `end`. For an input's
+/// gradient, the band computes the inputs from the start of window `begin` to
+/// the start of window `end`.
 Band bandOf(const ConvolutionAxis &axis, ConvolutionShape::Direction direction,
             int64_t begin, int64_t end) {
   auto start = [&](int64_t output) {
@@ -64,7 +66,8 @@ std::vector<Band> cutAxis(const ConvolutionAxis &axis,
   return bands;
 }
 
-/// Equal runs of images share a primitive, so a divisor is worth a smaller run.
+/// Cuts the batch into runs of up to `most` images. Equal runs share a
+/// primitive, so a smaller run that divides the batch is preferred.
 Axis cutBatch(int64_t batch, int64_t most) {
   most = std::clamp<int64_t>(most, 1, batch);
   for (int64_t images = most; 2 * images > most; --images)
@@ -157,14 +160,16 @@ ConvolutionPieces cutConvolution(const ConvolutionShape &shape, int workers) {
   cut.workers = int(std::clamp<double>(
       multiplyAddsOf(shape) / kMinWorkerMultiplyAdds, 1, workers));
 
-  // Threads share out positions while each gets enough, and then channels.
+  // Threads split the positions as long as each gets enough, and split the
+  // channels beyond that.
   int64_t perImage = volumeOf(shape, &ConvolutionAxis::output);
   int64_t positions = shape.batch * perImage;
   int64_t fewest =
       shape.direction == WeightGradient ? kMinGradientPositions : kMinPositions;
   int64_t sliceCount =
       ceilDiv(cut.workers, std::max<int64_t>(positions / fewest, 1));
-  // Where the weights outweigh the images, they are what the cache must hold.
+  // With few positions the weight is larger than the images, so it is cut into
+  // slices that fit the cache.
   if (positions <= fewest)
     sliceCount = std::max(
         sliceCount,

@@ -26,10 +26,10 @@ struct ConvolutionPiece {
 };
 
 struct ConvolutionPieces {
-  /// Slices share no result. Each has the same number of pieces.
+  /// No two slices write the same result. Each has the same number of pieces.
   std::vector<WeightSlice> slices;
-  /// Those of the first slice, then those of the second, and so on. There are
-  /// none if the convolution reads only padding.
+  /// The pieces of the first slice, then those of the second, and so on. There
+  /// are none if the convolution reads only padding.
   std::vector<ConvolutionPiece> pieces;
   /// The whole input and output.
   Box input, output;

@@ -20,14 +20,16 @@ constexpr int64_t kTasksPerWorker = 4;
 /// Sums of this many vectors hide the latency of an addition.
 constexpr int kUnroll = 4;
 
-/// A kernel element, and the position that it meets. Both count elements from
-/// the start of the transposed weight, and of an image.
+/// A kernel element and the image position that it meets, as offsets in
+/// elements: from the start of the transposed weight, and of an image.
 struct Tap {
   int64_t weight, source;
 };
 
-/// For each index along an axis of the tensor that is walked, its taps in the
-/// other one. Strides are those of the axis in the weight and in that other.
+/// The convolution walks over the output, or for an input's gradient over the
+/// input. This lists, for each index along one axis of that tensor, the taps
+/// that it reads in the other. `strides` are the axis's strides in the weight
+/// and in that other tensor.
 std::vector<std::vector<Tap>> listTaps(const ConvolutionAxis &axis,
                                        bool walksInput, Tap strides) {
   std::vector<std::vector<Tap>> taps(walksInput ? axis.input : axis.output);
@@ -126,7 +128,9 @@ public:
       positions *= int64_t(taps[i].size());
     }
     imageElements = strides.source;
-    // One transposed weight, or a gradient for each task and one to transpose.
+    // The workspace holds one transposed weight. For a weight's gradient it
+    // holds a partial sum for each task instead, and room to transpose their
+    // total.
     weightElements = roundUp(strides.weight, kLanes);
     listsOffset = (forWeight ? tasks + 1 : 1) * weightElements * sizeof(float);
     listBytes = roundUp(tapCount * sizeof(Tap), 64);

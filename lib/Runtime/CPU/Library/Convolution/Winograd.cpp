@@ -1,9 +1,10 @@
 // Convolutions of 3 or 3 by 3 taps with a half or a quarter of the products.
 //
-// It serves 16-bit operands that have to be widened anyway: their rounding is
-// hundreds of times the error that the transforms add. Tiles go in rounds. All
-// threads transform a round's tiles into shared planes, and then each task
-// takes a vector of the result's channels through the products at every point.
+// Only 16-bit operands take this path. They have to be widened anyway, and
+// their rounding is hundreds of times the error that the transforms add. Tiles
+// are processed in rounds. All threads transform a round's tiles into shared
+// planes, one matrix for each point of a tile. Then each task multiplies at
+// every point, for one vector of the result's channels.
 
 #include "Library/Matmul/Blocking.h"
 #include "Library/Matmul/RegisterProduct.h"
@@ -20,7 +21,8 @@ using enum ConvolutionShape::Direction;
 constexpr int64_t kRoundBytes = 4 << 20, kTaskBytes = 224 << 10;
 constexpr int64_t kFewestRoundTiles = 96, kMostRoundTiles = 256;
 
-/// With dilation, a tile's positions lie that far apart.
+/// The number of tiles along an axis. With dilation, the outputs of one tile
+/// lie `dilation` apart, so that many tiles interleave.
 int64_t tilesAlong(const ConvolutionAxis &axis) {
   return axis.dilation * ceilDiv(ceilDiv(axis.output, axis.dilation), kOutputs);
 }
@@ -142,8 +144,9 @@ protected:
   ScratchLayout shared, scratch;
 };
 
-/// A task transforms the weights that it needs as it goes. Kept whole, those of
-/// a wide layer would leave the cache, and take longer to read than to make.
+/// Computes the output or the input's gradient. A task transforms the weights
+/// that it needs as it goes. A wide layer's transformed weights would not fit
+/// the cache, and would take longer to read back than to make again.
 class ActivationOperation final : public WinogradOperation {
 public:
   ActivationOperation(const Convolution &convolution, int workers)
@@ -282,7 +285,8 @@ private:
   PlaneBuffer sumBuffer{scratch, points, rows.block, kLanes};
 };
 
-/// The transforms cost as much as the products of a few channels or tiles.
+/// Whether the products saved repay the transforms, which they do not with few
+/// channels or few tiles.
 bool isWorthwhile(const ConvolutionShape &shape) {
   constexpr int64_t kFewestChannels = 32, kFewestTiles = 8;
   int64_t tiles = countTiles(shape);

@@ -4,8 +4,9 @@
 namespace ampc::runtime::cpu::winograd {
 namespace {
 
-// The polynomials are evaluated at 0, 1, -1, 2, -2 and infinity. The two maps
-// of the gradient are the transposes of those of the outputs and the weights.
+// The transforms evaluate polynomials at 0, 1, -1, 2, -2 and infinity. The two
+// transforms for the weight's gradient are the transposes of those for the
+// outputs and for the weights.
 
 struct OfInputs {
   static constexpr int64_t kFrom = kPoints, kTo = kPoints;
@@ -70,8 +71,10 @@ struct ToWeightGradients {
   }
 };
 
-/// `get` and `put` take an outer and an inner position. With one axis, the
-/// outer is zero. Vectors go by reference, to stay out of the ABI.
+/// Applies `Map` along each axis of a tile. `get` and `put` take an outer and
+/// an inner position; with one axis, the outer is zero. Vectors are passed by
+/// reference, so that the calling convention does not depend on the instruction
+/// set.
 template <typename Map>
 AMPC_INLINE inline void transform(int axes, auto get, auto put) {
   Floats half[Map::kTo][Map::kFrom];

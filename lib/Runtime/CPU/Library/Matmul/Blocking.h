@@ -37,7 +37,8 @@ struct Blocking {
   bool writesInPlace;
 };
 
-/// One, if the matmul is too small to share.
+/// The number of workers to use, which is one if the matmul is too small to
+/// split.
 int usefulWorkers(const Matmul &matmul, int workers);
 
 Blocking chooseBlocking(const Matmul &matmul, int workers, bool keepsRhs);

@@ -66,8 +66,8 @@ public:
   }
 
 private:
-  /// Blocks differ only in which of their sides are the last, and in whether
-  /// they add to earlier ones.
+  /// The product for a block. Blocks differ only in which of their sides are
+  /// the last, and so may be shorter, and in whether they add to earlier ones.
   const Product *&productOf(Block block) {
     auto isLast = [](Axis axis, int64_t i) { return i + 1 == axis.blocks(); };
     return products[isLast(rows, block.row)][isLast(columns, block.column)]

@@ -1,8 +1,9 @@
 // A matmul made of register products.
 //
-// A task keeps a block of the left operand in L2, and takes the right one past
-// it in narrow strips. Each is packed just before its product, which meanwhile
-// fetches the next. So the copies seldom wait for memory, and need little.
+// A task keeps a block of the left operand in L2, and multiplies it by narrow
+// strips of the right operand. Each strip is packed just before its product,
+// and that product prefetches the next strip. So the copies seldom wait for
+// memory, and need little scratch space.
 
 #include "Blocking.h"
 #include "MatmulOperand.h"
@@ -18,7 +19,8 @@ constexpr int64_t kMostDepth = 256, kMostRows = 264;
 constexpr int64_t kMostColumns = 1024, kStripColumns = 64;
 constexpr int64_t kFloatBytes = sizeof(float);
 
-/// The products read each operand so seldom that only the copies count.
+/// Chooses the blocks that finish soonest. The cost counts multiply-adds and
+/// copies, since the products themselves seldom read an operand from memory.
 Blocking chooseBlocks(const Matmul &matmul, int workers, bool keepsRhs) {
   // Counted in multiply-adds.
   constexpr double kCopyCost = 12, kTaskCost = 1e4;

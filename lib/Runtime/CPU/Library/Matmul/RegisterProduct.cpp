@@ -18,12 +18,12 @@ AMPC_INLINE static inline void multiplyTile(Matrix lhs, Panels rhs, Matrix out,
   for (int64_t row = 0; row < Rows; ++row) {
     factors[row] =
         reinterpret_cast<const float *>(lhs.data) + row * lhs.rowStride;
-    // Or the compiler derives each from the last, in a chain as slow as the
-    // sums.
+    // Hides the pointer from the compiler. Otherwise it derives each row's
+    // address from the previous one, in a dependency chain as slow as the sums.
     asm("" : "+r"(factors[row]));
   }
   const float *terms = rhs.data;
-  // Unrolled, it runs out of registers.
+  // Unrolled, this loop runs out of registers.
 #pragma nounroll
   for (int64_t step = 0; step < depth; ++step) {
     auto term = load<Floats>(terms);
@@ -41,8 +41,8 @@ AMPC_INLINE static inline void multiplyTile(Matrix lhs, Panels rhs, Matrix out,
   }
 }
 
-/// Fewer than four rows leave the multipliers waiting, so the last two tiles
-/// share what is left.
+/// The rows of the next tile. Fewer than four leave the multipliers idle, so
+/// the last two tiles split the remaining rows evenly.
 static int64_t nextTileRows(int64_t left) {
   if (left <= kRegisterRows)
     return left;
@@ -58,7 +58,7 @@ Lookahead::Lookahead(Matrix source, int64_t rows, int64_t columns)
   stride = size * (isRowMajor ? source.rowStride : source.columnStride);
 }
 
-/// Fetches the first runs, and drops them.
+/// Prefetches up to `runs` runs, and removes them from `ahead`.
 AMPC_INLINE static inline void fetch(Lookahead &ahead, int64_t runs) {
   constexpr int64_t kLineBytes = 64;
   for (; runs > 0 && ahead.runs > 0; --runs, --ahead.runs) {

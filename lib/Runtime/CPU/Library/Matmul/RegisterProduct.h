@@ -16,7 +16,8 @@ inline bool usesRegisterProducts() {
 /// The rows of the result that stay in registers, beside `kLanes` columns.
 constexpr int64_t kRegisterRows = 6;
 
-/// A right operand in panels of `kLanes` columns, the last of them whole too.
+/// A right operand in panels of `kLanes` columns. The last panel is padded to
+/// that width.
 struct Panels {
   const float *data;
   int64_t rowStride, panelStride;
@@ -26,7 +27,8 @@ struct ProductSizes {
   int64_t m, n, k;
 };
 
-/// What a later copy will touch, which a product fetches bit by bit meanwhile.
+/// Memory that a later copy will touch. A product prefetches it bit by bit
+/// while it computes.
 struct Lookahead {
   Lookahead() = default;
   Lookahead(Matrix source, int64_t rows, int64_t columns);
