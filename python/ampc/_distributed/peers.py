@@ -22,7 +22,7 @@ LeafGradients = list[tuple[Tensor, Tensor]]
 
 
 class Peers:
-    """Without a replica, every method has nothing to do."""
+    """One rank's side of that exchange. Without a replica, as in a single process, every method does nothing."""
 
     def __init__(self, replica: Replica | None, model: Follower, progress: Callable[[], object]) -> None:
         self._replica, self._model, self._progress = replica, model, progress
@@ -34,13 +34,16 @@ class Peers:
         return replica.compare(path, self._progress(), self._model.inventory, self._model.is_touched())
 
     def around(self, program: Program, is_mixed: bool = False) -> contextlib.AbstractContextManager[None]:
-        """Surrounds a run of the program, and raises `PathsDifferError` unless every rank runs the same."""
+        """Wrap a run of the program in this. It raises `PathsDifferError` unless every rank runs the same program."""
         if self._replica is None or self._sums is None:
             return contextlib.nullcontext()
         return self._sums.serving(self._compare(self._replica, (program.sum_signature, is_mixed)))
 
     def meet(self, channels: int | None = None) -> None:
-        """Before a call in pieces talks to the others: for a norm of so many channels, or for its backward pass."""
+        """Checks that the ranks are in step, before a call that runs in pieces communicates.
+
+        `channels` is that of the SyncBatchNorm about to run, or None before the backward pass.
+        """
         if self._replica is None:
             return
         if not self.has_compared:
@@ -67,7 +70,10 @@ class Peers:
         return self._replica is not None and bool(self._model.inventory.others)
 
     def average_others(self, gradients: LeafGradients) -> LeafGradients:
-        """Gives the ranks' mean to the model's parameters among those leaves, as DistributedDataParallel would."""
+        """Averages over the ranks the gradients of the model's parameters that are not in the optimizer.
+
+        DistributedDataParallel would do the same. The gradients of other leaves are returned unchanged.
+        """
         others = self._model.inventory.others
         if self._replica is None or not others:
             return gradients
@@ -79,7 +85,7 @@ class Peers:
         return [(leaf, gradient) for leaf, gradient in gradients if id(leaf) not in names] + means
 
     def share_buffers(self, written: list[Tensor] | None = None) -> None:
-        """Takes the first rank's values of those buffers, or else of all."""
+        """Copies rank 0's values to the `written` buffers, or by default to all buffers."""
         if self._replica is not None and self._replica.shares_buffers:
             states = self._model.inventory.states.values()
             every = [state.tensor for state in states if not state.is_parameter]

@@ -15,12 +15,12 @@ from ampc._native.runtime import dense_copy
 from ampc._settings import require
 
 _T = TypeVar("_T")
-# Each key says what it means if its value differs between ranks.
+# Values that must be equal on all ranks. Each key completes the error "ranks 0 and 1 ..." for its value.
 Facts = Mapping[str, object]
 
 
 def _without_repeats(tensor: Tensor) -> Tensor:
-    """An expanded tensor cannot be written."""
+    """A view with one element along each expanded dimension, since an expanded tensor cannot be written."""
     return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
 
 
@@ -41,7 +41,10 @@ class Ranks:
             raise error_at_user_line(f"cannot reach the other ranks, one of which may have died: {cause}") from cause
 
     def _hang_up(self) -> None:
-        """Only a dead rank's neighbours notice it, and the others wait for them. A timeout closes Gloo's links."""
+        """Closes this rank's Gloo connections, by letting a receive from each other rank time out.
+
+        Only a dead rank's neighbours notice that it died. Without this, the other ranks would go on waiting for them.
+        """
         if dist.get_backend(self.group) != "gloo":
             return
         for other in set(range(self.size)) - {self.rank}:
@@ -56,7 +59,7 @@ class Ranks:
         return found
 
     def maximum(self, own: Tensor) -> Tensor:
-        """Overwrites `own`."""
+        """The elementwise maximum over all ranks. It overwrites `own`."""
         with self._reaching_others():
             dist.all_reduce(own, dist.ReduceOp.MAX, self.group)
         return own
@@ -71,12 +74,12 @@ class Ranks:
             work.wait()
 
     def add_up(self, own: Tensor) -> Tensor:
-        """Overwrites `own`, which is contiguous."""
+        """The sum over all ranks. It overwrites `own`, which must be contiguous."""
         self.finish(self.start_sum(own))
         return own
 
     def copy_from_first(self, tensors: Sequence[Tensor]) -> None:
-        """In one message. It leaves the tensors' versions alone."""
+        """Broadcasts rank 0's values of the tensors, in one message. Their version counters do not change."""
         if not tensors:
             return
         # Wide elements go first, so that each tensor's bytes are aligned.
@@ -98,9 +101,10 @@ class Ranks:
 
 
 class Comparison:
-    """As `require_same`, but cheap enough for every step. The device goes on with its work until `finish`.
+    """Does what `Ranks.require_same` does, but compares hashes, and so is cheap enough for every step.
 
-    `costly_facts` are compared too if any rank has `doubts`. Ranks may differ in their `path`.
+    The device goes on with its work until `finish`. `costly_facts` are compared too if any rank has `doubts`. A
+    difference in `path` is no error: `finish` reports it.
     """
 
     def __init__(
@@ -113,10 +117,14 @@ class Comparison:
         path: object = None,
     ) -> None:
         self._ranks, self._device, self._facts, self._costly_facts = ranks, device, facts, costly_facts
-        mark, way = (int.from_bytes(hashlib.blake2b(repr(x).encode(), digest_size=7).digest()) for x in (facts, path))
-        marks = dense_copy(torch.tensor([mark, -mark, doubts, way, -way], device="cpu"), torch.int64, device)
-        self._extremes = ranks.maximum(marks).to("cpu", non_blocking=True)
-        self._copied = torch.cuda.current_stream(device).record_event() if marks.is_cuda else None
+        facts_hash, path_hash = (
+            int.from_bytes(hashlib.blake2b(repr(x).encode(), digest_size=7).digest()) for x in (facts, path)
+        )
+        hashes = dense_copy(
+            torch.tensor([facts_hash, -facts_hash, doubts, path_hash, -path_hash], device="cpu"), torch.int64, device
+        )
+        self._extremes = ranks.maximum(hashes).to("cpu", non_blocking=True)
+        self._copied = torch.cuda.current_stream(device).record_event() if hashes.is_cuda else None
 
     def finish(self) -> bool:
         """Returns whether all ranks take the same path."""

@@ -19,7 +19,7 @@ class PathsDifferError(Exception):
 
 
 class Sums:
-    """Must live for as long as its trainer takes steps."""
+    """The callbacks through which a trainer sums over the ranks. Keep this alive while the trainer takes steps."""
 
     def __init__(self, ranks: Ranks, trainer: Trainer) -> None:
         self._ranks, self._trainer = ranks, trainer
@@ -30,7 +30,7 @@ class Sums:
         trainer.set_ranks(self._callbacks)
 
     def _callback(self, phase: Callable[["Sums", int, int], None]) -> Any:
-        # A cycle would keep the trainer's memory until the next garbage collection.
+        # A reference cycle would keep the trainer's memory until the next garbage collection.
         sums = weakref.proxy(self)
 
         def run(_context: None, request: Any) -> None:
@@ -43,7 +43,7 @@ class Sums:
         return SUM_PHASE(run)
 
     def _start(self, address: int, count: int) -> None:
-        # Sums that do not line up would mix unrelated numbers, or hang.
+        # The first sum waits for the comparison. Between different programs, sums would mix unrelated numbers or hang.
         comparison, self._comparison = self._comparison, None
         if comparison is not None and not comparison.finish():
             raise PathsDifferError
@@ -54,7 +54,7 @@ class Sums:
 
     @contextlib.contextmanager
     def serving(self, comparison: Comparison) -> Iterator[None]:
-        """Surrounds one step."""
+        """Wrap one step in this. It re-raises what a callback raised, and waits for the sums that are still pending."""
         self._comparison = comparison
         try:
             yield
@@ -64,7 +64,7 @@ class Sums:
                 raise
             raise failure from failure.__cause__
         finally:
-            # A sum that went on would write to the arena during the next step.
+            # A sum that was left running would write to the arena during the next step.
             while self._pending:
                 with contextlib.suppress(Error):
                     self._ranks.finish(self._pending.popitem()[1])

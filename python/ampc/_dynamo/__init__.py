@@ -25,7 +25,7 @@ class _Nesting:
     """
 
     def __init__(self) -> None:
-        # Each time that a call differed from the one before: the number of its first node, and whether it was nested.
+        # An entry for each call whose answer differed from the call before: its first autograd node, and the answer.
         self._changes: deque[tuple[int, bool]] = deque(maxlen=_REMEMBERED_CHANGES)
 
     def holds(self) -> bool:
@@ -33,18 +33,22 @@ class _Nesting:
             return next((was for first, was in reversed(self._changes) if first <= asking), self._changes[0][1])
         is_nested = _torch_private.autograd.is_within_autocast()
         if not self._changes or self._changes[-1][1] != is_nested:
-            # A reentrant checkpoint has made its node already.
+            # Within a reentrant checkpoint, the node that will ask for the recomputation exists already.
             first = _torch_private.autograd.next_node_number() - _torch_private.autograd.is_within_custom_function()
             self._changes.append((first, is_nested))
         return is_nested
 
 
-# By function, since a reentrant checkpoint runs one graph without gradients and recomputes with another.
+# Keyed by function, not by graph: a reentrant checkpoint runs one graph without gradients and recomputes with another.
 _nestings: defaultdict[object, _Nesting] = defaultdict(_Nesting)
 
 
 class _Variants:
-    """Options that name a type do not apply within `autocast(enabled=False)`, which Dynamo takes for no autocast."""
+    """A graph's programs for calls within an autocast block and outside any.
+
+    Options that name a type must not apply within `autocast(enabled=False)`. Dynamo treats that as no autocast, and
+    reuses one graph for both, so the choice is made in each call.
+    """
 
     def __init__(self, module: GraphModule, options: Options, nesting: _Nesting) -> None:
         self._module, self._options, self._nesting = module, options, nesting
@@ -83,7 +87,7 @@ class _Backend:
         """`mode` chooses among Inductor's settings, and `name` labels PyTorch's logs. Neither has a use here."""
         parsed = Options.parse(options)
         if frame := _torch_private.dynamo.traced_frame():
-            loops.stop_if_restless(frame)
+            loops.skip_if_shapes_vary(frame)
         return _Variants(module, parsed, _nestings[frame and frame.code]).run
 
     def reset(self) -> None:

@@ -16,15 +16,15 @@ from ampc._dynamo.probe import Findings, Prober
 from ampc._torch_private.dynamo import ASSIGN_TO_DATA, CUSTOM_FUNCTION_CALL
 from ampc._torch_private.tensors import tree_leaves, version_of
 
-# These watch the gradient of their first operand, so autograd must see every use of it.
+# These calls watch the gradient of their first operand, so autograd must see every use of that operand.
 _OBSERVERS = {"register_hook", "retain_grad"}
 
 
 class Kind(enum.Enum):
     COMPILED = enum.auto()
     EAGER = enum.auto()
-    # A view or a size. Whoever needs it works it out again, so only whole tensors pass between pieces, and whatever
-    # shares memory in PyTorch shares it here.
+    # A view or a size. Each stage that needs it computes it again. So only whole tensors pass between pieces, and
+    # tensors that share memory in PyTorch share it here too.
     DERIVED = enum.auto()
     # An eager node whose effect is unknown. Nothing moves across it.
     FENCE = enum.auto()
@@ -37,10 +37,10 @@ class Role:
     multiplies_matrices: bool = False
     # The type of the operands of any matrix op of a compiled node.
     dtype: torch.dtype = torch.float32
-    # Whether it is a cast to 16 bits whose rounding shows.
+    # Whether the node is a cast to 16 bits that must really round, since not only matrix ops of that type read it.
     rounds: bool = False
     is_observed: bool = False
-    # Whether the caller gets it, and so may ask for its gradient.
+    # Whether the graph returns the node's value, so that the caller may ask for its gradient.
     is_returned: bool = False
 
 
@@ -71,7 +71,8 @@ class _Classifier:
         for node in filter(_changes_metadata, self._graph.nodes):
             self._reshaped |= nodes.storages(node.all_input_nodes[0])
             report.fallback(_subject(node), "it changes what a tensor is, in place", nodes.places(node))
-        # A write through `x.data` leaves the version of `x` alone, which a piece's write to its input would not.
+        # Memory that is reached through `x.data`. A write to it must leave the version of `x` alone, and a piece's
+        # write to its input would not.
         self._unversioned = set().union(*(nodes.storages(node) for node in self._graph.nodes if node.target is data))
         self._input_storages = set().union(*map(nodes.storages, self._graph.find_nodes(op="placeholder")))
         tracked = filter(nodes.requires_grad, self._graph.find_nodes(op="placeholder"))
@@ -81,12 +82,12 @@ class _Classifier:
     def _eager(self, node: Node, reason: str | None = None) -> Role:
         if reason is not None:
             report.fallback(_subject(node), reason, nodes.places(node))
-        # It has not been tried, so it may write to any operand. Those that nothing wrote to are known to be safe.
+        # The node has not been probed, so it may write to any operand, except one that nothing in the graph wrote to.
         changed = (x for x in node.all_input_nodes if any(map(_was_written, nodes.tensors(x))))
         return Role(Kind.EAGER, set().union(*map(nodes.storages, changed)))
 
     def _unfit(self, node: Node) -> Role | None:
-        """The role of a node whose tensors are not for ampc, whatever its op."""
+        """The eager role, if the node has tensors that ampc cannot take whatever the op. Otherwise None."""
         results = nodes.tensors(node)
         tensors = results + nodes.operand_tensors(node)
         if not all(map(nodes.is_plain, tensors)):
@@ -100,10 +101,10 @@ class _Classifier:
             return self._eager(node, "the size of its result depends on the data" if starts_here else None)
         is_elsewhere = any(x.device != self._device and (x.dim() or not x.is_cpu) for x in tensors)
         is_elsewhere = is_elsewhere or any(x.device != self._device for x in results)
-        # An empty operand is no input of a piece, so it would miss its gradient of zero.
+        # An empty operand does not become an input of a piece, so it would not get its gradient of zero.
         needed = [*results, *(x for x in tensors if x.requires_grad)]
         is_empty = any(nodes.hint(size) == 0 for x in needed for size in x.shape)
-        # Arithmetic rounds a scalar, such as one of NumPy's, to the type of the other operand.
+        # A float64 scalar, such as one of NumPy's, is fine: arithmetic rounds it to the type of the other operand.
         scales = [x for x in tensors if not x.dim() and not x.requires_grad and any(y.dim() for y in results)]
         is_double = any(x.dtype == torch.float64 and not any(x is scale for scale in scales) for x in tensors)
         if is_elsewhere or is_empty or is_double or node.meta.get("stays_eager"):
@@ -112,7 +113,7 @@ class _Classifier:
         return self._eager(node) if touched & self._reshaped else None
 
     def _probe(self, node: Node) -> Findings:
-        """An op that cannot take a scalar as a tensor, as for a size, gets it as a number."""
+        """Probes the node. If that is refused, tries again with its scalar tensors as Python numbers, as sizes need."""
         findings, given = self._prober(node), (node.args, node.kwargs)
         candidates = [x for x in node.all_input_nodes if scalars.is_host_scalar(x) and node.args[:1] != (x,)]
         if findings.refusal is None or not candidates:
@@ -129,23 +130,29 @@ class _Classifier:
         return findings
 
     def _dtype(self, node: Node, findings: Findings) -> torch.dtype:
-        """Outside autocast, a matrix op of a 16-bit model keeps its type."""
+        """The type of the node's matrix operands. Outside autocast, a 16-bit model keeps its own type."""
         narrow = [x.dtype for x in nodes.tensors(node) if x.dtype in SIXTEEN_BITS]
         is_own = mode(node).dtype == torch.float32 and findings.multiplies_matrices and self._options.opt_level != "O0"
         return narrow[0] if narrow and is_own else mode(node).dtype
 
     def _shields_an_input(self, node: Node) -> bool:
-        """A model clones what it will write before the backward pass. A piece might keep the original instead."""
+        """Whether the node clones an input, as a model does before it overwrites that input.
+
+        The clone must stay eager. A piece might save the original for its backward pass instead.
+        """
         if nodes.name(node).partition(".")[0] != "clone" or not mode(node).grad or nodes.requires_grad(node):
             return False
         return bool(nodes.storages(node.all_input_nodes[0]) & self._input_storages)
 
     def _keep_overwritten_reads_eager(self) -> None:
-        """PyTorch's backward pass sees a later write through `.data` to what an op has saved."""
+        """Leaves an op to PyTorch if a tensor that it saves is later written through `.data`.
+
+        PyTorch's backward pass sees such a write, and a piece's would not.
+        """
         later: set[object] = set()
         for node, role in reversed(self.roles.items()):
             if later and role.kind == Kind.COMPILED and nodes.requires_grad(node):
-                # No product saves its result.
+                # A matrix product never saves its result for the backward pass.
                 saved = (*node.all_input_nodes, *(() if role.multiplies_matrices else (node,)))
                 role.kind = Kind.EAGER if any(nodes.storages(each) & later for each in saved) else role.kind
             later |= role.writes & self._unversioned
@@ -177,7 +184,8 @@ class _Classifier:
         if findings.refusal is not None:
             report.fallback(_subject(node), findings.refusal, nodes.places(node))
             return Role(Kind.EAGER if results or writes else Kind.FENCE, writes)
-        # A piece would write such an input only at its end, where autograd sees none of the uses that follow.
+        # A piece writes to an input only at its end. That is wrong for an input that is written through `.data`, or
+        # that requires a gradient: autograd would not see the uses after the write.
         if writes & (self._unversioned | self._tracked_inputs):
             return Role(Kind.EAGER, writes)
         if results and not writes and nodes.storages(node) <= set().union(*map(nodes.storages, operands)):
@@ -185,7 +193,7 @@ class _Classifier:
         return Role(Kind.COMPILED, writes, findings.multiplies_matrices, self._dtype(node, findings), findings.narrows)
 
     def _forward_same_tensor(self, node: Node) -> None:
-        """Later nodes refer to the operand itself, if the node returns it, as `relu_` or an idle `to` does."""
+        """If the node returns its own operand, as `relu_` or a no-op `to` does, makes later nodes use the operand."""
         result = nodes.example(node)
         same = next(
             (x for x in node.all_input_nodes if isinstance(result, Tensor) and nodes.example(x) is result), None
@@ -196,7 +204,10 @@ class _Classifier:
                 self._observed.add(same)
 
     def _is_rounded_anyway(self, node: Node, dtype: torch.dtype) -> bool:
-        """Whether only matrix ops of that type read it. Rounding first would hide attention from the compiler."""
+        """Whether only matrix ops of that type read the cast, and so round it themselves.
+
+        The cast is then left out, since it would keep the compiler from recognising attention.
+        """
 
         def rounds(user: Node) -> bool:
             role = self.roles.get(user)
@@ -224,7 +235,7 @@ class _Classifier:
 
 
 def _keep_shared_writes_eager(roles: dict[Node, Role]) -> None:
-    """A piece takes its inputs for separate tensors, so it must not write to memory that two of them may share."""
+    """Leaves to PyTorch any write to memory that two tensors share. A piece assumes that its inputs are separate."""
     seen: set[object] = set()
     shared: set[object] = set()
     for node, role in roles.items():

@@ -1,4 +1,4 @@
-"""Runs nodes, be it in PyTorch or under ampc's tracer."""
+"""Runs a graph's nodes, either in PyTorch or under ampc's tracer."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -30,7 +30,8 @@ class Evaluator:
             own, operands = nodes.storages(node), node.all_input_nodes
             read = set().union(*map(nodes.storages, operands))
             if isinstance(nodes.example(node), Tensor) and not own & read and (own | read) & self.written:
-                # Dynamo saw a copy here, which other types or strides may turn into a view.
+                # When Dynamo traced it, this node made a copy. With other types or strides it might return a view,
+                # which a write would then show.
                 self._unshared.add(node)
 
     def value(self, node: Node, values: Values, traced: bool = False) -> Any:
@@ -39,7 +40,7 @@ class Evaluator:
         return values[node]
 
     def _trace(self, node: Node, args: Any, kwargs: Any) -> Any:
-        """The result has the type that it has in PyTorch, which does not bind how the compiler stores it."""
+        """Traces one node. Its result gets PyTorch's type for it, though the compiler may store it in another."""
         role, dtype = self.roles[node], self._dtypes.get(node)
         set_grad_enabled(mode(node).grad)
         torch.set_autocast_enabled(self.device.type, role.dtype != torch.float32)
@@ -62,6 +63,6 @@ class Evaluator:
         return result
 
     def run(self, sequence: Iterable[Node], values: Values, traced: bool = False) -> None:
-        """Leaves the switches for gradients and autocast as the last node has them."""
+        """Runs the nodes. Grad mode and autocast are left as the last node set them."""
         for node in sequence:
             self.value(node, values, traced)

@@ -20,10 +20,11 @@ from ampc._dynamo import nodes, report
 from ampc._errors import is_users
 from ampc._switches import CountedSwitch
 
-# A loop over the batch has a second length in the last batch of an epoch, and is still worth unrolling.
+# A loop is unrolled for up to this many lengths. One over the batch has a second length at the end of an epoch.
 _MOST_LENGTHS = 2
-# A graph beyond so many inputs and shapes pads a batch from its examples' own tensors. Dynamo would give each size a
-# symbol when the next batch comes, and take minutes over them. With no matrix op and no gradient there is less to lose.
+# A graph with more inputs and more distinct shapes than this is taken to pad a batch from its examples' tensors. Dynamo
+# would give each size a symbol when the next batch comes, and take minutes over them. The limits are lower for a graph
+# with no matrix op and no gradient, where compiling gains little.
 _MOST_INPUTS_AND_SHAPES, _MOST_WITHOUT_WORK = (64, 16), (7, 2)
 _MATRIX_CALL = re.compile(r"mm$|matmul|linear|conv|einsum|tensordot|attention|recurrent|_cell")
 
@@ -33,10 +34,11 @@ class _Site(NamedTuple):
     stack: tuple[nodes.Place, ...]
 
 
-# For a function and its number of weights, how often each site has stood in one of its graphs. With other weights it
-# may be a loop over the layers of another module.
+# The numbers of times that each call site has appeared in one of a function's graphs. The key includes the number of
+# weights, since with other weights the same function may be looping over another module's layers.
 _repeats: dict[tuple[CodeType, int], dict[_Site, set[int]]] = defaultdict(functools.partial(defaultdict, set))
-# The same for the graphs that were given up, as a function that they call would see their sites.
+# The sites and counts of the graphs that were left to Python. Each is also listed without its outer frames, which is
+# how the graph of a function that they call would show it.
 _given_up: set[tuple[_Site, int]] = set()
 _skipped: list[CodeType] = []
 
@@ -49,7 +51,10 @@ def forget() -> None:
 
 @contextlib.contextmanager
 def _skipping() -> Iterator[None]:
-    """Outside our calls the functions are as before, for other back ends. Some are PyTorch's, and serve every model."""
+    """Makes Dynamo skip the functions in `_skipped`, but only during ampc's calls.
+
+    Other back ends must still compile them. Some are PyTorch's own functions, which serve every model.
+    """
     for code in _skipped:
         _torch_private.dynamo.set_skipped(code, True)
     try:
@@ -66,11 +71,11 @@ def _site(node: Node) -> _Site:
     return _Site(nodes.name(node), tuple(place for place in nodes.stack(node) if is_users(place[0])))
 
 
-def _restless_sites(code: CodeType, graph: Graph) -> dict[_Site, int]:
+def _variable_length_sites(code: CodeType, graph: Graph) -> dict[_Site, int]:
     inputs = graph.find_nodes(op="placeholder")
     history = _repeats[code, sum(isinstance(nodes.example(node), nn.Parameter) for node in inputs)]
     counts = Counter(_site(node) for node in graph.nodes if node.op != "placeholder" and nodes.tensors(node))
-    # Where no line of the user's tells ops apart, they may be those of many models that PyTorch's one wrapper calls.
+    # Ignore ops that have no line of the user's. They may belong to many models that one wrapper of PyTorch's calls.
     counts = Counter({site: count for site, count in counts.items() if site.stack})
     for site, count in counts.items():
         history[site].add(count)
@@ -90,15 +95,18 @@ def _collates(graph: Graph) -> bool:
     return len(shapes) > most_inputs and len(set(shapes)) > most_shapes
 
 
-def stop_if_restless(frame: _torch_private.dynamo.TracedFrame) -> None:
-    """Call this from the back end. It does not return if Dynamo is to skip the function that it has just traced."""
+def skip_if_shapes_vary(frame: _torch_private.dynamo.TracedFrame) -> None:
+    """Leaves the function that Dynamo has just traced to Python, if its loop keeps changing or it pads a batch.
+
+    Call this from the back end. It raises if the function is to be skipped.
+    """
     if frame.is_fullgraph:
         return
-    if restless := _restless_sites(frame.code, frame.graph):
-        for site, count in restless.items():
+    if varying := _variable_length_sites(frame.code, frame.graph):
+        for site, count in varying.items():
             _given_up.update((_Site(site.op, site.stack[depth:]), count) for depth in range(len(site.stack)))
         subject, reason = "the loop around this line", "its length keeps changing"
-        places = nodes.users_places(list(next(iter(restless)).stack))
+        places = nodes.users_places(list(next(iter(varying)).stack))
     elif _collates(frame.graph):
         subject, reason = "this function", "it reads many tensors of different shapes"
         places = nodes.users_places([(frame.code.co_filename, frame.code.co_firstlineno)])

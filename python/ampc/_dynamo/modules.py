@@ -34,7 +34,10 @@ def _call_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 @functools.cache
 def _caller(*_: Hashable) -> _Call:
-    """A function for Dynamo to compile. It allows a code object a few graphs, and tracks sizes by the code's name."""
+    """A new function for Dynamo to compile, for each key.
+
+    Dynamo allows only a few graphs for each code object, and tracks dynamic sizes by the code's name.
+    """
     code = _call_forward.__code__.replace(co_name=f"call_forward_{next(_numbers)}")
     return types.FunctionType(code, globals())
 
@@ -46,7 +49,10 @@ def _structure(module: nn.Module) -> Hashable:
 
 
 def _kind(module: nn.Module) -> Hashable:
-    """What modules that can share graphs have in common. None if Dynamo needs no help, or there is no matrix op."""
+    """A key that is equal for modules that can share graphs.
+
+    It is None if Dynamo compiles the module without help, or if the module has no matrix op.
+    """
     if module not in _kinds:
         is_pytorchs = getattr(type(module).forward, "__module__", "").startswith("torch.nn.modules.")
         is_served = isinstance(module, nn.RNNBase | nn.Embedding | nn.EmbeddingBag)
@@ -69,7 +75,10 @@ def _forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _call_with_hooks(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    """The hooks stay out of the graph, since those that break it, such as FSDP's, would take `forward` along."""
+    """Calls the module with only its `forward` compiled.
+
+    A hook that breaks the graph, such as FSDP's, would otherwise leave `forward` to Python too.
+    """
     vars(module)["forward"] = forward = types.MethodType(_forward, module)
     try:
         return _torch_private.modules.call_module(module, *args, **kwargs)
@@ -93,7 +102,10 @@ def _call_of(module: nn.Module) -> _Call | None:
 
 
 class _Interceptor:
-    """Stands where `Module.compile` puts its function. With no `__set__`, it yields to a module's own."""
+    """A descriptor for the attribute in which `Module.compile` stores its function.
+
+    It has no `__set__`, so a module that was itself compiled keeps its own function.
+    """
 
     def __get__(self, module: nn.Module | None, _: type | None = None) -> _Call | None:
         if torch.compiler.is_dynamo_compiling() or module is None or not _torch_private.dynamo.is_dynamo_watching():

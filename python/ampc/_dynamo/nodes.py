@@ -58,12 +58,12 @@ def storages(node: Node) -> set[object]:
 
 
 def hint(number: Any) -> Any:
-    """Its value in the call that Dynamo traced, or None if it depends on data. This adds no guard."""
+    """The number's value in the call that Dynamo traced, or None if it depends on data. This adds no guard."""
     return number.node.hint if isinstance(number, SYMBOLIC) else number
 
 
 def symbol_of(number: Any) -> Any:
-    """The symbol that the number is, if it is just that."""
+    """The symbol behind a SymInt that is a single symbol. None for any other number."""
     return number.node.expr if isinstance(number, torch.SymInt) and number.node.expr.is_Symbol else None
 
 
@@ -81,7 +81,10 @@ def name(node: Node) -> str:
 
 
 def module_of(node: Node) -> str:
-    """Dynamo spells the path from a local or global variable, as in `L['self'].blocks[0]._modules['mlp']`."""
+    """The path of the node's module, such as `blocks.0.mlp`.
+
+    Dynamo spells it from a local or global variable, as in `L['self'].blocks[0]._modules['mlp']`.
+    """
     path, _ = next(reversed((node.meta.get("nn_module_stack") or {"": ("", None)}).values()))
     steps = _PATH_STEP.findall(_PATH_ROOT.sub("", path))
     return ".".join(step for step in steps if step not in (SUBMODULE_TABLE, "getattr"))
@@ -100,7 +103,7 @@ def _stack_in(trace: str) -> list[Place]:
 
 
 def stack(node: Node) -> list[Place]:
-    """From the function that Dynamo traced to the node's own line."""
+    """The node's call stack, from the function that Dynamo traced down to the node's own line."""
     return _stack_in(node.meta.get("stack_trace") or "")
 
 
@@ -121,7 +124,10 @@ def _caller_at(file: str, line: int) -> Callable[..., Any]:
 
 
 def function_of(node: Node) -> Callable[..., Any]:
-    """Its frames have the user's lines, so that tracebacks, ampc's errors and the IR name those."""
+    """A function that runs the node, within frames that have the user's lines.
+
+    So tracebacks, ampc's errors and the IR all name those lines.
+    """
     target: Any = node.target
     function: Callable[..., Any]
     if node.op == "call_method":
@@ -137,7 +143,7 @@ def function_of(node: Node) -> Callable[..., Any]:
 
 
 def _thawed(value: Any) -> Any:
-    """FX holds lists and dicts in immutable subclasses."""
+    """Makes plain lists and dicts of FX's immutable subclasses."""
     if isinstance(value, list):
         return [_thawed(item) for item in value]
     if isinstance(value, dict):

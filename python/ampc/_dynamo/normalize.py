@@ -67,7 +67,7 @@ class Switches:
 
 @dataclass(frozen=True)
 class Mode:
-    """What surrounds a node."""
+    """The grad mode and the autocast state in which a node runs."""
 
     switches: Switches
     # The type that autocast or the options give a matrix op's operands.
@@ -87,7 +87,7 @@ def mode(node: Node) -> Mode:
 class Normalized:
     graph: Graph
     device: torch.device
-    # How the graph leaves the switches, if not as it found them.
+    # The switches after the graph has run, or None if it leaves them unchanged.
     final_switches: Switches | None
 
 
@@ -111,7 +111,7 @@ def _main_device(graph: Graph) -> torch.device:
 
 
 def _record_modes(graph: Graph, options: Options, device_type: str) -> None:
-    """Throws the graph's switches, in order, and removes them."""
+    """Notes each node's mode, by running the nodes that set grad mode or autocast. Then removes those nodes."""
     contexts: dict[Node, Any] = {}
     for node in graph.nodes:
         if node.op == "call_function" and node.target in _SWITCHES:
@@ -151,7 +151,10 @@ def _remove_unused(graph: Graph) -> None:
 
 
 def _pass_numbers_as_tensors(graph: Graph) -> None:
-    """A factor that changes from call to call, such as an annealed weight, must not be compiled into a piece."""
+    """Turns numbers that change from call to call, such as an annealed weight, into scalar tensors.
+
+    Otherwise each value would be compiled into a piece as a constant.
+    """
     sizes = {symbol_of(size) for node in graph.nodes for tensor in nodes.tensors(node) for size in tensor.shape}
     for node in graph.nodes:
         result = nodes.example(node)
@@ -160,7 +163,7 @@ def _pass_numbers_as_tensors(graph: Graph) -> None:
         for position, operand in enumerate(node.args[:2]):
             number = nodes.example(operand) if isinstance(operand, Node) else None
             varies = isinstance(number, nodes.SYMBOLIC) and not number.node.expr.free_symbols <= sizes
-            # Beside another scalar, it would take part in choosing the result's type.
+            # A 16-bit scalar result is left out: next to another scalar, the f32 tensor would promote its type.
             if varies and (result.dtype == torch.float32 or (result.dtype in SIXTEEN_BITS and result.dim())):
                 options: dict[str, Any] = {"dtype": torch.float32, "device": result.device}
                 with graph.inserting_before(node):
@@ -171,7 +174,7 @@ def _pass_numbers_as_tensors(graph: Graph) -> None:
 
 
 def normalize(module: GraphModule, options: Options, inputs: Sequence[Any]) -> Normalized:
-    """The switches and the inputs must be those of a call of the graph."""
+    """Call this with the grad mode, autocast state and inputs of a real call of the graph."""
     graph = _copy(module)
     device = _main_device(graph)
     initial = Switches.current()

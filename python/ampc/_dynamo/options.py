@@ -59,5 +59,5 @@ class Options:
         return SharedRegion(Region(function, in_pytorch, self.opt_level or "O2", dtype, repair=self.repair, key=key))
 
 
-# Those of the compiled call that is running.
+# The options of the compiled call that is running.
 current_options = ContextVar[Options | None]("options", default=None)

@@ -1,7 +1,7 @@
-"""Orders a graph's nodes into stages, which PyTorch and ampc take in turn.
+"""Orders a graph's nodes into stages, which alternate between PyTorch and ampc.
 
-Each node goes to the earliest stage of its kind that its operands, and the writes to their memory, allow. So the
-number of pieces follows from the longest chain of unknown ops, and not from how many there are.
+Each node goes to the earliest stage of its kind that its operands, and the writes to their memory, allow. So the number
+of pieces follows from the longest chain of unknown ops, and not from how many there are.
 """
 
 import operator
@@ -29,7 +29,7 @@ class Stage:
 
 
 def sources(operands: Iterable[Node], roles: Mapping[Node, Role]) -> list[Node]:
-    """The nodes that these are, or are derived from."""
+    """The operands, with each view or size replaced by the nodes that it is derived from."""
     found: dict[Node, None] = {}
     seen, pending = set(), list(operands)[::-1]
     while pending:

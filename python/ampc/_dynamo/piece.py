@@ -21,7 +21,7 @@ from ampc._torch_private.autograd import set_grad_enabled
 
 # A piece with no matrix op gains too little to be compiled for more shapes than this, as in a loss over ragged boxes.
 _SHAPES_WITHOUT_MATRICES = 4
-# How checkpoints' keys spell these ops.
+# The names under which these ops enter `digest`. They must not change, as checkpoints store the digests.
 _STORED_NAMES = {"half": "float", "bfloat16": "float"}
 Order = tuple[int, ...] | None
 
@@ -40,7 +40,7 @@ def _from_memory_order(value: Any, order: Order) -> Any:
 
 
 def digest(stage: Stage) -> str:
-    """The same in every run of one model, whatever the sizes of its batches."""
+    """A key for the stage that is the same in every run of one model, whatever the sizes of its batches."""
     ops = [
         (nodes.module_of(node), _STORED_NAMES.get(nodes.name(node), nodes.name(node)))
         for node in stage.nodes
@@ -50,7 +50,11 @@ def digest(stage: Stage) -> str:
 
 
 class Piece:
-    """A region takes and gives contiguous tensors. Each passes in its memory order, and so keeps PyTorch's strides."""
+    """Runs a stage as a compiled region.
+
+    A region takes and gives contiguous tensors. So each tensor is permuted into its memory order on the way in, and
+    back on the way out, which keeps the strides that PyTorch would give.
+    """
 
     def __init__(
         self,
@@ -79,7 +83,7 @@ class Piece:
         self._inputs = [(node, _order(node)) for node in inputs if node not in self._sizes]
         self._outputs = [(node, _order(node)) for node in stage.nodes if node in needed]
         writes = set().union(*(roles[node].writes for node in stage.nodes))
-        # The backward pass may read any input again, and must find it unchanged.
+        # The inputs that a later stage overwrites. They are copied, since the backward pass may read any input again.
         self._copied = {node for node in inputs if nodes.storages(node) & (written_later - writes)}
         self._tracks_gradients = any(mode(node).grad for node in stage.nodes)
         self._switches = dataclasses.replace(Switches.current().without_autocast(), grad=self._tracks_gradients)

@@ -33,7 +33,7 @@ class Findings:
     multiplies_matrices: bool = False
     # Whether it casts to 16 bits.
     narrows: bool = False
-    # Why the importer cannot take it.
+    # Why ampc cannot compile the node, if it cannot.
     refusal: str | None = None
 
 
@@ -65,7 +65,10 @@ class _Watcher(TorchDispatchMode):
 
 @contextlib.contextmanager
 def trial(switches: Switches) -> Iterator[None]:
-    """The hooks hide the trial's saved tensors from the user's, such as activation checkpointing's, which counts."""
+    """The context for a trial run of a node.
+
+    Its saved-tensor hooks hide the trial from the user's hooks. Activation checkpointing's would count the tensors.
+    """
     with (
         switches.applied(),
         torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach),
@@ -97,7 +100,7 @@ class Prober:
             return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
     def _tracked_blank(self, value: Any) -> Any:
-        """It requires a gradient if the value does, and is no leaf, which could not be written."""
+        """A fake tensor that requires a gradient if `value` does. It is no leaf, so that the op may write to it."""
         blank = self._blank(value)
         if not isinstance(value, Tensor) or not value.requires_grad:
             return blank
@@ -141,7 +144,7 @@ class Prober:
         }
         with torch.enable_grad():
             refusal = region.refusal(call_in_piece, *blanks)
-        # Dynamo does not look into a function that is allowed in its graph.
+        # Dynamo does not look into an `allow_in_graph` function, so only this trial sees its custom gradient.
         if refusal is None and is_tracked and watcher.calls_custom_function:
             refusal = "it calls a custom autograd function"
         # The casts of a matrix op are autocast's, and the compiler makes its own.

@@ -56,7 +56,7 @@ def _prepare_bodies(normalized: Normalized, options: Options) -> None:
 
 @contextlib.contextmanager
 def _without_autocast_cache() -> Iterator[None]:
-    """The graph's own autocast blocks are gone, and their ends would have emptied it."""
+    """Turns off autocast's cache of casts. Leaving an autocast block would empty it, but those blocks are removed."""
     before = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
     try:
@@ -76,7 +76,7 @@ def _describe(stage: Stage) -> str:
 
 class Program:
     def __init__(self, module: GraphModule, options: Options, inputs: Sequence[Any]) -> None:
-        """It will compute in the types that the switches now ask for, whatever they are when it is called."""
+        """The program computes in the types that autocast asks for now, whatever its state in later calls."""
         self._module, self._switches = module, Switches.current()
         self._steps: list[Callable[[Values], None]] | None = None
         self.written_inputs: list[int] = []
@@ -87,7 +87,8 @@ class Program:
         _prepare_bodies(normalized, options)
         self._output = normalized.graph.output_node()
         roles = classify(normalized, options)
-        # Repairs keep their keys whichever values the graph returns.
+        # The keys of repairs come from the partition without exposed results, so they do not depend on what is
+        # returned.
         keys = {node: key for stage in partition(roles) for key in [digest(stage)] for node in stage.nodes}
         roles = with_results_exposed(roles, self._output)
         stages = partition(roles)
@@ -114,7 +115,7 @@ class Program:
             print("ampc: a graph runs as\n", *map(_describe, stages), sep="", end="")
 
     def _writes_to_shared_memory(self, inputs: Sequence[Any]) -> bool:
-        """Dynamo does not check that inputs which were apart when it traced them still are."""
+        """Whether a piece would write to an input that overlaps another. Dynamo has no guard against new aliasing."""
         if not self._written_by_pieces:
             return False
         tensors = {index: x for index, x in enumerate(inputs) if type(x) in (Tensor, torch.nn.Parameter)}

@@ -50,7 +50,11 @@ def _run_layers_in_pytorch(
 def _autocast_result_types(
     name: str, device: torch.device, dtypes: tuple[torch.dtype, ...], is_packed: bool, projects: bool
 ) -> list[torch.dtype]:
-    """PyTorch's choice of kernel decides them, so a tiny layer is tried. `dtypes` begins with autocast's."""
+    """The types of a recurrent layer's results under autocast.
+
+    They depend on which kernel PyTorch picks, so a tiny layer is run. `dtypes` are those of autocast, the input, the
+    state and the weights.
+    """
     autocast, given, state, weight = dtypes
     gates = {"lstm": 4, "gru": 3}.get(name, 1) * 2
     with (
@@ -87,7 +91,7 @@ def _cast(results: Sequence[Tensor], dtypes: Sequence[torch.dtype]) -> tuple[Ten
 
 @functools.cache
 def _region(options: Options, dtype: torch.dtype, *layer: object) -> SharedRegion:
-    """Each kind of layer has its own, and so its own plans."""
+    """A region for each kind and size of layer, so that each has its own cache of programs."""
     return options.region(run_layers, _run_layers_in_pytorch, dtype, repr(layer))
 
 

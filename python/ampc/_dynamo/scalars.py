@@ -19,7 +19,7 @@ def _is_host_scalar(value: Any) -> bool:
 
 
 def find_host_scalars(graph: Graph, inputs: Sequence[Any]) -> None:
-    """Notes this call's value on each such input, and on what NumPy computes from those and from sizes."""
+    """Notes this call's value on each scalar input, and on what NumPy computes from those and from sizes."""
     for node, value in zip(graph.find_nodes(op="placeholder"), inputs, strict=True):
         if _is_host_scalar(value):
             node.meta["scalar"] = value.clone()
@@ -45,7 +45,10 @@ def read_before(scalar: Node, user: Node) -> Node:
 
 
 def size_symbols(graph: Graph) -> dict[Any, Node]:
-    """Reads each input whose value Dynamo has given a symbol, which may then stand in the sizes of other tensors."""
+    """Adds a node that reads each scalar input for which Dynamo has a symbol, and returns those nodes by symbol.
+
+    Such a symbol may appear in the sizes of other tensors.
+    """
     start = next(node for node in graph.nodes if node.op != "placeholder")
     symbols = {
         nodes.symbol_of(getattr(nodes.example(node), "item_memo", None)): node

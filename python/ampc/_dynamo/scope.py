@@ -1,4 +1,4 @@
-"""What holds while a model that was compiled with this back end runs, and for no other back end's model."""
+"""The patches to PyTorch that are active only while a model that this back end compiled is running."""
 
 import contextlib
 from collections.abc import Iterator, Mapping

@@ -50,7 +50,7 @@ class _Recorder(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.graph, self.fake_mode = Graph(), _torch_private.tensors.FakeTensorMode()
-        # By the identity of their examples, which they keep alive.
+        # Each node, by the id of its example value. The node keeps that value alive, so the id stays unique.
         self._nodes: dict[int, Node] = {}
         self._trace = '  File "{}", line {}, in forward'.format(*user_line())
 

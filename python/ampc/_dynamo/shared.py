@@ -26,7 +26,7 @@ class SharedRegion:
         with self._lock:
             with contextlib.nullcontext() if key in self._traced else tracing_lock():
                 result = self._region(*arguments)
-            # Beyond that, the region may have dropped a trace.
+            # A region keeps only MAX_TRACES traces, so past that a known key may have to be traced again.
             if len(self._traced) >= MAX_TRACES and key not in self._traced:
                 self._traced.clear()
             self._traced.add(key)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from html import escape
 
-from ampc._explain.facts import Spread
+from ampc._explain.facts import Histogram
 from ampc._overflows.history import Mark
 
 _WIDTH = 1080
@@ -63,9 +63,9 @@ def scale_chart(marks: Sequence[Mark], calls: int) -> str:
 class _Panel:
     """One axis of exponents, with the limits of the 16-bit types behind its rows."""
 
-    def __init__(self, left: float, right: float, spreads: Sequence[Spread]) -> None:
+    def __init__(self, left: float, right: float, histograms: Sequence[Histogram]) -> None:
         self.left, self.right = left, right
-        tops = [spread.top for spread in spreads if spread.top is not None]
+        tops = [histogram.top for histogram in histograms if histogram.top is not None]
         self.low = max(math.floor(min([_F16_SMALLEST, *tops])) - 12, -150)
         self.high = math.ceil(max([_F16_LIMIT, *tops])) + 8
 
@@ -86,29 +86,29 @@ class _Panel:
         ticks = range(-(-self.low // stride) * stride, self.high, stride)
         return parts + [_power(x(tick), y, tick) for tick in ticks for y in (top - 6, top + height + 16)]
 
-    def row(self, spread: Spread, top: float) -> list[str]:
+    def row(self, histogram: Histogram, top: float) -> list[str]:
         counts: dict[int, int] = {}
-        for exponent, count in spread.counts.items():
+        for exponent, count in histogram.counts.items():
             shown = max(exponent, self.low)
             counts[shown] = counts.get(shown, 0) + count
         most = max(counts.values(), default=1)
-        kind = "narrow" if spread.is_narrow else "wide"
+        kind = "narrow" if histogram.is_narrow else "wide"
         parts = [
             _box(kind, self.x(exponent), self.x(exponent + 1), top + 2, 10, f' opacity="{(count / most) ** 0.5:.2f}"')
             for exponent, count in counts.items()
         ]
-        if spread.top is not None:
-            tip = f"<title>largest: {2**spread.top:.3g}</title>"
-            parts.append(f'<path class="top" d="M{self.x(spread.top):.1f} {top + 1}v12">{tip}</path>')
+        if histogram.top is not None:
+            tip = f"<title>largest: {2**histogram.top:.3g}</title>"
+            parts.append(f'<path class="top" d="M{self.x(histogram.top):.1f} {top + 1}v12">{tip}</path>')
         return parts
 
 
-def exponent_chart(spreads: Sequence[Spread]) -> str:
+def exponent_chart(histograms: Sequence[Histogram]) -> str:
     """A row for each matrix op. Each gradient follows its activation, in the order of a backward pass."""
     labels, gap, top, row_height = 330, 24, 40, 15
     middle = (labels + _WIDTH) / 2
-    activations = [spread for spread in spreads if not spread.is_gradient]
-    gradients = [spread for spread in spreads if spread.is_gradient]
+    activations = [histogram for histogram in histograms if not histogram.is_gradient]
+    gradients = [histogram for histogram in histograms if histogram.is_gradient]
     height = len(activations) * row_height
     forward, backward = _Panel(labels, middle - gap / 2, activations), _Panel(middle + gap / 2, _WIDTH - 8, gradients)
     parts = forward.frame("activations", top, height) + backward.frame("gradients, as scaled", top, height)

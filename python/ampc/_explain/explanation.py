@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from ampc._errors import Error
 from ampc._explain import page
-from ampc._explain.facts import Facts, Spread
+from ampc._explain.facts import Facts, Histogram
 from ampc._explain.text import brief_text, full_text
 
 _Report = TypeVar("_Report")
@@ -24,13 +24,13 @@ class Explanation:
         compiled_share: The share of the matrix FLOPs that ran in ampc. The other attributes describe those alone.
     """
 
-    def __init__(self, facts: Facts, measure: Callable[[], list[Spread]], full: bool = False) -> None:
+    def __init__(self, facts: Facts, measure: Callable[[], list[Histogram]], full: bool = False) -> None:
         self.matrix_ops, self.commands, self.memory = facts.matrix_ops, facts.commands, facts.memory
         self.narrow_share, self.compiled_share = facts.narrow_share, facts.compiled_share
         self._facts, self._measure, self._is_full = facts, measure, full
 
     @functools.cached_property
-    def _spreads(self) -> list[Spread] | str:
+    def _histograms(self) -> list[Histogram] | str:
         try:
             return self._measure()
         except Error as error:
@@ -38,17 +38,17 @@ class Explanation:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one self-contained HTML page, which adds the loss scale's history and each layer's exponents."""
-        Path(path).write_text(page.document(self._facts, self._spreads), encoding="utf-8")
+        Path(path).write_text(page.document(self._facts, self._histograms), encoding="utf-8")
 
     def _repr_html_(self) -> str:
-        return page.fragment(self._facts, self._spreads)
+        return page.fragment(self._facts, self._histograms)
 
     def __repr__(self) -> str:
         return full_text(self._facts) if self._is_full else brief_text(self._facts)
 
 
 def shown(report: _Report, quiet: bool) -> _Report:
-    """Prints it, unless a prompt or a notebook is about to show it as the call's value."""
+    """Prints the report, unless an interactive prompt or a notebook is about to show it as the call's value."""
     if not quiet and not hasattr(sys, "ps1"):
         print(report)
     return report

@@ -1,4 +1,4 @@
-"""The compiler's account of a program, and a replay's of its values."""
+"""The data behind an explanation: what the compiler reports of a program, and what a replay measures."""
 
 import functools
 import math
@@ -15,7 +15,7 @@ _Row = TypeVar("_Row")
 
 
 def grouped(rows: Iterable[_Row], key: Callable[[_Row], Hashable]) -> list[list[_Row]]:
-    """In the order of their first rows."""
+    """Groups the rows by key. The groups are in the order of their first rows."""
     groups: dict[Hashable, list[_Row]] = defaultdict(list)
     for row in rows:
         groups[key(row)].append(row)
@@ -56,23 +56,23 @@ class Memory:
 
 
 @dataclass(frozen=True)
-class Spread:
-    """The exponents of one matrix op's result, or of its gradient."""
+class Histogram:
+    """A histogram of the exponents in one matrix op's result, or in its gradient."""
 
     name: str
     module: str
     op: str
     is_gradient: bool
     is_narrow: bool
-    # Of the largest element. None if that is zero or not finite.
+    # The base-2 logarithm of the largest magnitude. None if that is zero or not finite.
     top: float | None
-    # In a sample of the elements that are finite and not zero.
+    # How many elements have each exponent, in a sample of those that are finite and not zero.
     counts: Mapping[int, int]
 
 
-def read_spreads(values: Iterable[Mapping[str, Any]], scale: float = 1) -> list[Spread]:
-    """Gradients are given as they are stored, at that loss scale."""
-    spreads = []
+def read_histograms(values: Iterable[Mapping[str, Any]], scale: float = 1) -> list[Histogram]:
+    """Reads a replay's measurements. Gradients are multiplied by the loss `scale`, as they are in the step."""
+    histograms = []
     for value in values:
         if "exponents" not in value:
             continue
@@ -81,8 +81,8 @@ def read_spreads(values: Iterable[Mapping[str, Any]], scale: float = 1) -> list[
         top = math.log2(largest) + shift if 0 < largest < math.inf else None
         counts = {exponent + round(shift): count for exponent, count in value["exponents"]}
         labels = value["name"], value["module"], value["op"], value["is_gradient"], value["is_narrow"]
-        spreads.append(Spread(*labels, top, counts))
-    return spreads
+        histograms.append(Histogram(*labels, top, counts))
+    return histograms
 
 
 @dataclass
@@ -95,7 +95,7 @@ class Facts:
     # The scale's history, and how many calls it covers. Empty if the scale is not the compiler's.
     marks: list[Mark] = field(default_factory=list)
     calls: int = 0
-    # Of the forward pass's matrix FLOPs, how many ran in ampc and not in PyTorch.
+    # The fraction of the forward pass's matrix FLOPs that ran in ampc, and not in PyTorch.
     compiled_share: float = 1.0
     # Why a step is not one program, and the matrix FLOPs that PyTorch ran by source line, as far as those are known.
     cause: str = ""
@@ -106,7 +106,7 @@ class Facts:
     is_at_o0: bool = True
 
     def add_programs(self, modules: Iterable[tuple[str, str]]) -> None:
-        """Given the text and the options of each. A loop may run one many times."""
+        """Adds the facts of programs, given the text and the options of each. A loop may list one many times."""
         explained = functools.cache(explain)
         for source, options in modules:
             self.program_count += 1
@@ -116,7 +116,7 @@ class Facts:
     def _add(self, found: Mapping[str, Any]) -> None:
         self.matrix_ops += [MatrixOp(**fields) for fields in found["matrix_ops"]]
         for fields in found["commands"]:
-            # The update and the status come from no line of the user's.
+            # The commands of the update and the status have no line of the user's.
             self.commands.append(Command(**fields | {"source": users_line(fields["source"])}))
         before = {memory.part: memory for memory in self.memory}
         self.memory = []

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from html import escape
 
 from ampc._explain.charts import exponent_chart, scale_chart
-from ampc._explain.facts import Facts, Spread
+from ampc._explain.facts import Facts, Histogram
 from ampc._explain.summary import actions_of, figures_of
 from ampc._explain.tables import Table, tables_of
 
@@ -79,27 +79,25 @@ def _history(facts: Facts) -> str:
     return f'<h2>Loss scale</h2>{key}<div class="chart">{scale_chart(facts.marks, facts.calls)}</div>'
 
 
-def _exponents(spreads: Sequence[Spread] | str) -> str:
-    if isinstance(spreads, str):
-        return f"<h2>Exponents</h2><p>{escape(spreads)}</p>"
-    if not spreads:
+def _exponents(histograms: Sequence[Histogram] | str) -> str:
+    if isinstance(histograms, str):
+        return f"<h2>Exponents</h2><p>{escape(histograms)}</p>"
+    if not histograms:
         return ""
     keys = "".join(f'<span class="key"><i class="{kind}"></i>{words}</span> ' for kind, words in _LEGEND.items())
     note = "Each matrix op's result and its gradient, for one batch in fp32. A black tick is the largest element."
-    return f'<h2>Exponents</h2><p>{note}</p><p>{keys}</p><div class="chart">{exponent_chart(spreads)}</div>'
+    return f'<h2>Exponents</h2><p>{note}</p><p>{keys}</p><div class="chart">{exponent_chart(histograms)}</div>'
 
 
-def fragment(facts: Facts, spreads: Sequence[Spread] | str) -> str:
-    """`spreads` may be the reason why there are none."""
+def fragment(facts: Facts, histograms: Sequence[Histogram] | str) -> str:
+    """The page's body. If there are no histograms, `histograms` is a string that says why."""
     tables = {table.title: _table(table) for table in tables_of(facts)}
     leading = [tables.pop(title, "") for title in ("Overflows", "Types")]
-    parts = [_summary(facts), _history(facts), *leading, _exponents(spreads), *tables.values()]
+    parts = [_summary(facts), _history(facts), *leading, _exponents(histograms), *tables.values()]
     return f'<div class="ampc"><style>{_STYLE}</style><h1>{escape(facts.title)}</h1>{"".join(parts)}</div>'
 
 
-def document(facts: Facts, spreads: Sequence[Spread] | str) -> str:
+def document(facts: Facts, histograms: Sequence[Histogram] | str) -> str:
     head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width,initial-scale=1">'
-    title = f"<title>{escape(facts.title)}</title>"
-    return (
-        f'<!doctype html>\n<html lang="en"><head>{head}{title}</head><body>{fragment(facts, spreads)}</body></html>\n'
-    )
+    title, body = f"<title>{escape(facts.title)}</title>", fragment(facts, histograms)
+    return f'<!doctype html>\n<html lang="en"><head>{head}{title}</head><body>{body}</body></html>\n'

@@ -1,4 +1,4 @@
-"""`ampc.explain`, for the models whose regions no object of the user's leads to."""
+"""`ampc.explain`, for `torch.compile`, `ampc.amp` and `compile_forward`, which have no step object to ask."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ampc._errors import error_at_user_line, frames, is_users
 from ampc._explain.explanation import Explanation, shown
-from ampc._explain.facts import Facts, Spread, read_spreads
+from ampc._explain.facts import Facts, Histogram, read_histograms
 from ampc._explain.words import counted
 from ampc._lazy.flops import FlopCounter
 from ampc._lazy.pieces import matrix_flops
@@ -20,13 +20,13 @@ class _Recorder:
     def __init__(self) -> None:
         # The latest measurement of each program with each set of weights, in the order in which they first ran.
         self.flops = 0
-        self.spreads: dict[tuple[str, str, tuple[int, ...]], list[Spread]] = {}
+        self.histograms: dict[tuple[str, str, tuple[int, ...]], list[Histogram]] = {}
 
     def __call__(self, call: Call, gradients: Sequence[Tensor | None]) -> None:
         program = call.passes.program
         self.flops += 0 if gradients or is_in_backward_pass() else matrix_flops(program)
         weights = tuple(x.data_ptr() for x in call.inputs if isinstance(x, nn.Parameter))
-        self.spreads[program.source, program.options, weights] = read_spreads(
+        self.histograms[program.source, program.options, weights] = read_histograms(
             call.passes.measure(call.inputs, call.seed, gradients)
         )
 
@@ -60,11 +60,11 @@ def explain(function: Callable[..., Any], *arguments: Any, quiet: bool = False, 
             function(*arguments)
     finally:
         PROCESS.observer = outer
-    if not recorder.spreads:
+    if not recorder.histograms:
         raise error_at_user_line("the function ran no region of ampc's. For a compiled step, call step.explain()")
-    title = f"ampc: {counted(len(recorder.spreads), 'compiled piece')}"
+    title = f"ampc: {counted(len(recorder.histograms), 'compiled piece')}"
     facts = Facts(title, overflows=overflows(), flops_in_pytorch=in_pytorch.lines)
     facts.compiled_share = 1 - in_pytorch.flops / (in_pytorch.flops + recorder.flops or 1)
-    facts.add_programs((source, options) for source, options, _ in recorder.spreads)
-    spreads = [spread for each in recorder.spreads.values() for spread in each]
-    return shown(Explanation(facts, lambda: spreads, full), quiet)
+    facts.add_programs((source, options) for source, options, _ in recorder.histograms)
+    histograms = [histogram for each in recorder.histograms.values() for histogram in each]
+    return shown(Explanation(facts, lambda: histograms, full), quiet)

@@ -19,7 +19,7 @@ _ADVICE = {
 
 
 class Figure(NamedTuple):
-    """It reads as one sentence, whose `value` stands out."""
+    """One line of the summary. `value` and `rest` read as one sentence, with `value` emphasised."""
 
     label: str
     value: str
@@ -97,7 +97,7 @@ def _left_in_f32(facts: Facts) -> Iterator[str]:
 
 
 def _not_finite(facts: Facts) -> Iterator[str]:
-    """Repairs and back-offs need nothing of the user."""
+    """Advice on the values that were not finite. Repairs and back-offs are left out, as they need no action."""
     unmended = [
         event
         for event in facts.overflows
@@ -110,7 +110,7 @@ def _not_finite(facts: Facts) -> Iterator[str]:
 
 
 def actions_of(facts: Facts) -> list[str]:
-    """The most urgent first."""
+    """What the user should act on, the most urgent first."""
     return [
         f"{without_folders(text)}." for make in (_not_finite, _left_to_pytorch, _left_in_f32) for text in make(facts)
     ]

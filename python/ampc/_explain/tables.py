@@ -20,13 +20,13 @@ class Table:
     # The columns that hold numbers, and the rows that deserve a look.
     numeric: tuple[int, ...] = ()
     stressed: set[int] = field(default_factory=set)
-    # For a brief table: what is said beneath some rows, and all rows by their claim to room.
+    # For a brief table: a remark beneath some rows, and the order in which rows are kept when space is short.
     remarks: dict[int, str] = field(default_factory=dict)
     ranking: list[int] = field(default_factory=list)
 
 
 def _unusual(facts: Facts) -> set[MatrixOp]:
-    """Those that have f32 where most have not."""
+    """The matrix ops that have an f32 result, unless their types and reason are the most common ones."""
     usual = Counter((op.operand_type, op.result_type, op.reason) for op in facts.matrix_ops).most_common(1)
     wide = (op for op in facts.matrix_ops if op.result_type == "f32")
     return {op for op in wide if (op.operand_type, op.result_type, op.reason) != usual[0][0]}
@@ -124,7 +124,7 @@ def memory(facts: Facts) -> Table:
 
 
 def _kinds(facts: Facts) -> list[list[Overflow]]:
-    """A long run of skips must not push a repair out of sight."""
+    """Groups the overflows that are alike, so that a long run of skips cannot push a repair out of sight."""
     return grouped(facts.overflows, lambda event: (event.cause, event.place, event.remedy))
 
 

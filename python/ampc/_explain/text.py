@@ -22,7 +22,7 @@ def _wrapped(text: str, first: str, most_lines: int | None) -> list[str]:
 
 
 def _shortened(cell: str, width: int) -> str:
-    """The end of a module's path or of a source line says the most."""
+    """Cuts a cell to the width from the left, since the end of a module's path or a source line says the most."""
     cell = " ".join(cell.splitlines())
     return cell if len(cell) <= width else f"...{cell[3 - width :]}"
 
@@ -45,7 +45,7 @@ def as_text(table: Table) -> str:
 
 
 def _fitted(table: Table, height: int) -> list[str]:
-    """At most so many lines, with a blank one first. The rows that come first in the table's ranking stay."""
+    """The table in at most `height` lines, the first of them blank. Rows are kept in the order of its ranking."""
     if not table.rows:
         return []
     title = _wrapped(f"{table.title}. {table.note}", "", 1)

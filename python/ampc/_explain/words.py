@@ -14,7 +14,7 @@ def size(count: float) -> str:
 
 
 def percent(share: float) -> str:
-    """Only none is 0%, and only all is 100%."""
+    """A percentage that shows 0% only for exactly none, and 100% only for exactly all."""
     if share in (0, 1):
         return f"{share:.0%}"
     return "<0.1%" if share < 0.001 else f"{min(share, 0.999):.1%}"

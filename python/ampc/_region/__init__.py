@@ -1,1 +1,1 @@
-"""Compiled regions: forward and backward passes whose loss and update are someone else's."""
+"""Regions: compiled forward and backward passes, for loops that keep their own loss and optimizer."""

@@ -20,7 +20,8 @@ class _Shared:
         self.trainer = Trainer(device)
         # Autograd runs backward passes on threads of its own.
         self.lock = threading.RLock()
-        # The collector may find a program unused in the middle of a call, so it is unloaded before the next load.
+        # Programs to unload before the next load. The garbage collector may release one in the middle of a call, when
+        # it cannot be unloaded.
         self.unused: list[Program] = []
 
 
@@ -39,7 +40,7 @@ def _point(descriptors: ctypes.Array[CTensor], tensors: Sequence[Tensor | None])
 
 
 def with_memory(tensor: Tensor) -> Tensor:
-    """A copy of a tensor whose elements are not at its address, as a sparse one's or a zero gradient's are not."""
+    """The tensor, or a dense copy if its elements are not at its address, as for a sparse or a lazy zero tensor."""
     if tensor.layout != torch.strided:
         return tensor.to_dense()
     has_memory = tensor.data_ptr() and not tensor.is_neg()
@@ -47,7 +48,10 @@ def with_memory(tensor: Tensor) -> Tensor:
 
 
 class Passes:
-    """A loaded program. It stays loaded while a plan, or a backward pass that is still to run, holds this."""
+    """A loaded program's forward and backward passes.
+
+    The program stays loaded while a plan, or a backward pass that is still to run, holds this object.
+    """
 
     def __init__(self, program: Program, device: torch.device) -> None:
         self.program, self._device, self._shared = program, device, _shared(device)
@@ -79,7 +83,7 @@ class Passes:
             self._shared.trainer.write(COUNTER, torch.tensor(passes_run, device="cpu"))
 
     def forward(self, inputs: Sequence[Tensor], seed: Tensor | None) -> tuple[list[Tensor], list[Tensor | None], bool]:
-        """The outputs, what `backward` needs, and whether all that is checked was finite."""
+        """Returns the outputs, what `backward` needs, and whether every checked value was finite."""
         program, trainer = self.program, self._shared.trainer
         inputs = [usable(with_memory(x), slot, self._device) for x, slot in zip(inputs, self._inputs, strict=True)]
         outputs = [self._new(slot.shape, slot.dtype) for slot in self._outputs]
@@ -98,7 +102,7 @@ class Passes:
     def backward(self, kept: Sequence[Any], gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
         """The inputs' gradients, from what `forward` kept and the gradients of the outputs that the loss uses."""
         saved, *inputs = kept
-        # Saved-tensor hooks may have moved them.
+        # Saved-tensor hooks may have moved the inputs to another device or layout.
         inputs = [
             x if x is None else usable(x, slot, self._device) for x, slot in zip(inputs, self._inputs, strict=True)
         ]
@@ -128,7 +132,7 @@ class Passes:
     def diagnose(
         self, inputs: Sequence[Tensor], seed: Tensor | None, gradients: Sequence[Tensor | None]
     ) -> list[Finding]:
-        """Of the forward pass, or given the outputs' gradients, of both."""
+        """Diagnoses the forward pass, or both passes if the outputs' gradients are given."""
         with self._shared.lock:
             return self._shared.trainer.diagnose(self.program, self._to_replay(inputs, seed, gradients))
 

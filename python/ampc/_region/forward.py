@@ -1,4 +1,4 @@
-"""Records a forward pass whose loss and update are someone else's, and runs it in pieces."""
+"""Records a forward pass for a loop that keeps its own loss and optimizer, and runs it in pieces."""
 
 import contextlib
 import dataclasses
@@ -33,7 +33,7 @@ _IS_PINNED = ContextVar("is_pinned", default=False)
 
 @contextlib.contextmanager
 def pinned() -> Iterator[None]:
-    """The matrix ops within this stay in f32, whether their call is being recorded already or has yet to begin."""
+    """Keeps this block's matrix ops in f32, whether the model's call began before the block or begins in it."""
     token = _IS_PINNED.set(True)
     try:
         with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
@@ -43,7 +43,7 @@ def pinned() -> Iterator[None]:
 
 
 class _WatchedRun(PieceRun):
-    """Its gradients carry whatever scale the user's loss has."""
+    """The pieces of one call, watched for overflows. Their gradients carry whatever scale the user's loss has."""
 
     heeds_checkpoints = True
 
@@ -53,7 +53,7 @@ class _WatchedRun(PieceRun):
 
     def note_piece(self, piece: Piece) -> None:
         self.has_gradients = self._owner.has_trained = True
-        # No recorder will see a write between this call and its backward pass.
+        # The user may overwrite an input between this call and its backward pass, when no recorder is watching.
         piece.copy_unsaved_inputs()
 
     def backward(self, call: Call, kept: list[Any], gradients: Gradients) -> Gradients:
@@ -64,7 +64,7 @@ class _WatchedRun(PieceRun):
 
 
 class _Survey:
-    """What a recorder needs to know about a model, while that stays as it is."""
+    """What a recorder needs to know about a model. It is made again when the model changes."""
 
     def __init__(self, model: nn.Module) -> None:
         self.inventory = Inventory(model, None, gives_gradients=False)
@@ -73,11 +73,12 @@ class _Survey:
 
 class Forward:
     def __init__(self, model: nn.Module, settings: Settings, report: ShareReport, key: str = "") -> None:
-        """`key` names its repairs in a checkpoint."""
+        """`key` is the name under which a checkpoint stores this model's repairs."""
         self._model, self._settings, self._report = model, settings, report
         self.watch = RegionWatch(key, settings.repair)
         self._survey: _Survey | None = None
-        # A recording serves one call at a time, so calls that overlap, on threads or one within another, take several.
+        # The recordings that no call is using. Each serves one call at a time, so concurrent or nested calls take
+        # several.
         self._idle: defaultdict[torch.device, list[tuple[Tree, Pieces]]] = defaultdict(list)
         # Whether any call has run a compiled piece that has a backward pass.
         self.has_trained = False
@@ -108,16 +109,17 @@ class Forward:
         tree.begin_call()
         recorder = Recorder(tree, catalog, _WatchedRun(pieces, self), Listener(), self._report.wants_count())
         recorder.exposure.note_batch(batch)
-        # A disabled autocast around the call does not count, since loops open one when their own is off.
+        # `autocast(enabled=False)` around the call pins nothing, since many loops open it whenever their own AMP is
+        # off.
         recorder.starts_pinned = _IS_PINNED.get() or (THREAD.recorder is not None and THREAD.recorder.is_opaque_pinned)
-        # Hooks for saved tensors, as those of a checkpoint, ask that activations be given up.
+        # Saved-tensor hooks, such as a checkpoint's, mean that the user wants activations recomputed and not kept.
         recorder.pieces.recomputes = _torch_private.autograd.is_observed()
         return recorder
 
     def __call__(
         self, function: Callable[..., Any], args: Any, options: Mapping[str, Any], replica: nn.Module | None = None
     ) -> Any:
-        """The function works on the model, or else on a `replica` of it or of a part."""
+        """Records and runs `function`, which uses the model, or else `replica`: a copy of the model or of a part."""
         PROCESS.settle()
         survey = self._current_survey() if replica is None else _Survey(replica)
         recorder = self._recorder(survey, tensors_within((args, options)))

@@ -33,14 +33,15 @@ class CaptureError(Error):
 def _save(ctx: Any, kept: Sequence[Tensor | None], inputs: Sequence[Tensor]) -> None:
     """Saves what the compiled backward pass reads, and holds the other inputs for a rerun."""
     saved, *read = kept
-    # The f32 copy of a 16-bit weight would outlive the weight, which FSDP frees between the passes.
+    # Save a 16-bit weight itself, not its f32 copy. The copy would stay in memory while FSDP frees the weight.
     read = [x if copy is not None and x.dtype != copy.dtype else copy for x, copy in zip(inputs, read, strict=True)]
     spare = [None if x is copy else x for x, copy in zip(inputs, read, strict=True)]
     if _torch_private.autograd.has_saved_tensors_hooks():
         ctx.spare = None
         ctx.save_for_backward(saved, *read, *spare)
     else:
-        # Autograd would refuse any backward pass after a write to one that it had saved.
+        # Spare inputs bypass `save_for_backward`. Autograd would refuse every backward pass after a write to one,
+        # although only a rerun reads them.
         ctx.spare = [x if x is None else (x, _torch_private.tensors.version_of(x)) for x in spare]
         ctx.save_for_backward(saved, *read)
 
@@ -64,7 +65,7 @@ class _Node(torch.autograd.Function):
         PROCESS.observe(call)
         ctx.passes, ctx.devices = call.passes, [tensor.device for tensor in inputs]
         ctx.rerun, ctx.seed = rerun, call.seed
-        # A replay needs every input, which a checkpoint would otherwise free.
+        # Keep the call only if it may be replayed. It holds every input, which a checkpoint would otherwise free.
         ctx.watch, ctx.call = watch, call if watch or PROCESS.observer else None
         _save(ctx, kept, inputs)
         ctx.set_materialize_grads(False)
@@ -114,7 +115,7 @@ def _before_writes(inputs: Sequence[Tensor], written: Sequence[int]) -> list[Ten
 
 
 def is_recomputing() -> bool:
-    """Whether a backward pass is running, within which only activation checkpointing runs forward passes."""
+    """Whether a forward pass that runs now is a checkpoint's recomputation, that is, within a backward pass."""
     return _torch_private.autograd.is_in_backward_pass()
 
 
@@ -184,7 +185,7 @@ class Region:
         if not self._is_watched:
             call = Call(0, self._passes_of(trace, shapes, device), inputs, seed)
             return *call.passes.forward(inputs, seed)[:2], call
-        # Activation checkpointing must save again just what the first pass did, whatever has been repaired since.
+        # A checkpoint's recomputation must save the same tensors as its first pass, so it ignores any later repair.
         layer = trace, shapes, *(x.data_ptr() for x in inputs if isinstance(x, nn.Parameter))
         if is_recomputing() and (first := self._latest_passes.get(layer)):
             return *first.forward(inputs, seed)[:2], Call(0, first, inputs, seed)
@@ -193,7 +194,7 @@ class Region:
             call = Call(number, self._passes_of(trace, shapes, device), inputs, seed)
             self._latest_passes[layer] = call.passes
             outputs, kept, is_healthy = call.passes.forward(inputs, seed)
-            # The backward pass before this may turn out to need a repair.
+            # Diagnose the previous backward pass now. A repair for it would outdate the program that has just run.
             PROCESS.settle()
             is_outdated = call.passes is not self._passes_of(trace, shapes, device)
             if not is_outdated and (is_healthy or not self._watch.repair_forward(call, outputs)):

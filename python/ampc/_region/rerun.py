@@ -18,14 +18,14 @@ def needs_pytorch(tensor: Tensor) -> bool:
 
 
 class Rerun:
-    """Of one call. It holds none of the call's tensors."""
+    """Recomputes one call of a region in PyTorch. It holds none of the call's tensors."""
 
     def __init__(
         self, function: Callable[..., Any], structure: pytree.Structure, tensors: Sequence[Tensor], captured: Captured
     ) -> None:
         self._function, self._structure, self.captured = function, structure, captured
         inputs = set(captured.positions)
-        # No result depends on the elements of these.
+        # The arguments that are no inputs of the program. No result depends on their elements, so zeros will do.
         self._idle = {i: (x.shape, x.dtype, x.device) for i, x in enumerate(tensors) if i not in inputs}
 
     def _outputs(self, inputs: Sequence[Tensor], seed: Tensor | None) -> list[Tensor]:
@@ -47,10 +47,10 @@ class Rerun:
     def gradients(
         self, inputs: Sequence[Tensor], seed: Tensor | None, given: Sequence[Tensor | None]
     ) -> list[Tensor | None]:
-        """Those of the inputs, from those of the outputs, with the random numbers that the compiled pass drew."""
+        """The inputs' gradients, from the `given` gradients of the outputs, with the compiled pass's random numbers."""
         creates_graph, count = torch.is_grad_enabled(), len(self.captured.positions)
         with torch.enable_grad():
-            # One input may derive from another, and each must get only its own part.
+            # Fresh views keep the inputs apart. If one derives from another, each must get only its own gradient.
             inputs = [*(x.view_as(x) for x in inputs[:count]), *inputs[count:]]
             outputs = self._outputs(inputs, seed)
         used = [(x, g) for x, g in zip(outputs, given, strict=True) if g is not None and x.requires_grad]

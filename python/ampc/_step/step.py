@@ -14,7 +14,7 @@ from ampc._capture.cache import shapes_of
 from ampc._check import CheckReport, compare_with_eager
 from ampc._errors import Error, error_at_user_line
 from ampc._explain.explanation import Explanation, shown
-from ampc._explain.facts import Facts, read_spreads
+from ampc._explain.facts import Facts, read_histograms
 from ampc._explain.profile import Profile
 from ampc._native.runtime import Batch, lower
 from ampc._native.signals import DeferredSignals
@@ -121,7 +121,7 @@ class Step:
         facts.compiled_share, facts.cause = loop.report.compiled_share, loop.latest_cause
         facts.has_update = not isinstance(loop.latest, list)
         facts.add_programs(self._latest_modules())
-        return shown(Explanation(facts, lambda: read_spreads(self._measure(), history.marks[-1].scale), full), quiet)
+        return shown(Explanation(facts, lambda: read_histograms(self._measure(), history.marks[-1].scale), full), quiet)
 
     def _given_or_latest(self, batch: tuple[Any, ...], complaint: str) -> tuple[Any, ...]:
         if batch:

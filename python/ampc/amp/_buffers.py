@@ -21,7 +21,10 @@ class _Copy:
     latest: Tensor
 
     def adopt_writes(self) -> None:
-        """A write through `.data` or NumPy changes no version, so only the values show it."""
+        """Keeps what the user wrote to the buffers since the latest forward pass, so that no skip undoes it.
+
+        A write through `.data` or NumPy changes no version counter, so the values are compared.
+        """
         current = _joined(self.buffers)
         is_untouched = (current.view(torch.uint8) == self.latest.view(torch.uint8)).all()
         self.values, self.latest = torch.where(is_untouched, self.values, current), current
@@ -29,7 +32,7 @@ class _Copy:
     def restore_if(self, skip: Tensor) -> None:
         self.latest = torch.where(skip.to(self.values.device), self.values, self.latest)
         pieces = self.latest.split([buffer.numel() for buffer in self.buffers])
-        # Through `.data`, as another loss may yet run backward through a batch norm that saved these.
+        # Write through `.data`: another loss may yet run backward through a batch norm that saved these buffers.
         targets = [buffer.data for buffer in self.buffers]
         copy_each(targets, [piece.view(to.shape) for piece, to in zip(pieces, targets, strict=True)])
 
@@ -44,7 +47,7 @@ def _running_statistics(model: nn.Module) -> list[Tensor]:
     return [buffer for buffer in buffers if not nn.parameter.is_lazy(buffer) and not buffer.is_inference()]
 
 
-def _marks(buffers: list[Tensor]) -> list[tuple[object, ...]]:
+def _fingerprints(buffers: list[Tensor]) -> list[tuple[object, ...]]:
     return [(id(buffer), version_of(buffer), buffer.shape, buffer.dtype, buffer.device) for buffer in buffers]
 
 
@@ -53,36 +56,39 @@ class _Staged:
     model: nn.Module
     copies: list[_Copy]
     buffers: list[Tensor]
-    # As they were after the latest forward pass.
-    marks: list[tuple[object, ...]]
+    # The buffers' fingerprints after the latest forward pass.
+    fingerprints: list[tuple[object, ...]]
 
     def belongs_to(self, parameters: Sequence[Tensor]) -> bool:
         trained = {id(parameter) for parameter in self.model.parameters() if parameter.requires_grad}
         return not trained or not trained.isdisjoint(map(id, parameters))
 
-    def restore_if_spoiled(self, skip: Tensor | None) -> None:
-        """A batch that the loop dropped, or another model's loss, may have left a NaN with no skip to undo it."""
-        if self.marks != _marks(self.buffers):
+    def restore_if_failed(self, skip: Tensor | None) -> None:
+        """Puts the buffers back if the step is skipped, or if any of them is not finite.
+
+        A batch that the loop dropped, or another model's loss, may have left a NaN with no skip to undo it.
+        """
+        if self.fingerprints != _fingerprints(self.buffers):
             return
         for copy in self.copies:
             copy.adopt_writes()
         flags = [~copy.latest.isfinite().all() for copy in self.copies] + ([] if skip is None else [skip])
-        is_spoiled = torch.stack([flag.to(flags[0].device) for flag in flags]).any()
+        has_failed = torch.stack([flag.to(flags[0].device) for flag in flags]).any()
         for copy in self.copies:
-            copy.restore_if(is_spoiled)
+            copy.restore_if(has_failed)
 
 
 class StagedBuffers:
     def __init__(self) -> None:
-        # By the model's identity.
+        # Keyed by the model's id.
         self._staged: dict[int, _Staged] = {}
 
     @contextlib.contextmanager
     def watching(self, model: nn.Module) -> Iterator[None]:
-        """Surrounds a forward pass. What the user writes, or a pass with no gradients, is never undone."""
+        """Wrap a forward pass in this. The user's own writes, and passes with no gradients, are never undone."""
         earlier = self._staged.pop(id(model), None)
         buffers = _running_statistics(model) if torch.is_grad_enabled() else []
-        if earlier is not None and earlier.marks == _marks(buffers):
+        if earlier is not None and earlier.fingerprints == _fingerprints(buffers):
             copies = earlier.copies
             for copy in copies:
                 copy.adopt_writes()
@@ -95,12 +101,12 @@ class StagedBuffers:
         for copy in copies:
             copy.latest = _joined(copy.buffers)
         if copies:
-            self._staged[id(model)] = _Staged(model, copies, buffers, _marks(buffers))
+            self._staged[id(model)] = _Staged(model, copies, buffers, _fingerprints(buffers))
 
     def commit_unless(self, skip: Tensor | None, parameters: Sequence[Tensor]) -> None:
-        """An optimizer's step decides for the models that have its `parameters`."""
+        """Keeps or undoes the new statistics of the models that have `parameters`, which an optimizer is updating."""
         for identity, staged in list(self._staged.items()):
             is_own = staged.belongs_to(parameters)
-            staged.restore_if_spoiled(skip if is_own else None)
+            staged.restore_if_failed(skip if is_own else None)
             if is_own:
                 del self._staged[identity]

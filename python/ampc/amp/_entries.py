@@ -1,7 +1,7 @@
-"""Puts a function of ours on each way into a module: its call, and each of its methods.
+"""Intercepts each entry point of a module: its call, and each of its methods.
 
-They are attributes of the instance, so its class, its `state_dict` and all other modules stay as they are. Copies and
-pickles leave them out.
+The wrappers are attributes of the instance, so its class, its `state_dict` and all other modules stay as they are.
+Copies and pickles leave them out.
 """
 
 import contextlib
@@ -18,13 +18,13 @@ from torch import nn
 from ampc._torch_private.hooks import is_exported_to_torchscript
 from ampc._torch_private.modules import CALL, REPLICATE
 
-# Given the module, the name of its method, and the arguments.
+# Handles an intercepted call, given the module, the name of its method, and the arguments.
 Serve = Callable[[nn.Module, str, tuple[Any, ...], dict[str, Any]], Any]
 _MODULE_CALL = nn.Module.__call__.__code__
 
 
 class _Entry:
-    """It poses as the method, for those who read its signature or script its source."""
+    """Wraps one method. It poses as that method, for code that reads its signature or scripts its source."""
 
     def __init__(self, serve: Serve, kind: type, name: str) -> None:
         self._serve, self._name, self.__wrapped__ = serve, name, getattr(kind, name)
@@ -52,7 +52,10 @@ def _is_ours(value: object) -> bool:
 
 @contextlib.contextmanager
 def _without_entries(module: nn.Module) -> Iterator[None]:
-    """Many modules copy their `__dict__` themselves, so no `__getstate__` could leave the entries out."""
+    """Removes the wrappers while a module is copied or pickled.
+
+    Many modules copy their `__dict__` themselves, so a `__getstate__` could not leave the wrappers out.
+    """
     entries = remove_entries(module)
     try:
         yield
@@ -77,7 +80,10 @@ def _replicate(module: nn.Module, *_: object) -> nn.Module:
 
 
 def _methods(kind: type) -> Iterator[str]:
-    """`forward`, and the methods that the user's classes add to a module's. A generator would outlive its call."""
+    """The methods to intercept: `forward`, and those that the user's classes add.
+
+    Generators and coroutines are left out, since they go on running after their call has returned.
+    """
     names = {name for owner in kind.__mro__ if not owner.__module__.startswith("torch.") for name in vars(owner)}
     for name in ("forward", *sorted(names.difference(dir(nn.Module)))):
         method = inspect.getattr_static(kind, name)

@@ -1,4 +1,4 @@
-"""A compiled step that has no model: it takes the gradients as inputs, and updates unless it is told to skip."""
+"""The fused optimizer update: a compiled step with no model, whose inputs are the gradients and a skip flag."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,12 +19,12 @@ from ampc._step.session import Session
 
 _NO_MODEL = nn.Module()
 _SETTINGS = Settings("O0", torch.bfloat16, None, None, 1, {})
-# One for each set of parameters that have gradients. A loop with ever new sets is left to its own optimizer.
+# Each set of parameters that have gradients takes a program. Beyond this many, the optimizer's own step runs.
 _MAX_PROGRAMS = 8
 
 
 def _update_lines(states: Sequence[State]) -> list[str]:
-    """To skip, the smallest gradient is multiplied by NaN, which the step's own check then finds."""
+    """The step's MLIR. To skip, it multiplies the smallest gradient by NaN, which the step's finite check finds."""
     types = [text.tensor_type(tuple(state.tensor.shape), torch.float32) for state in states]
     arguments = "".join(f", %gradient{index}: {kind}" for index, kind in enumerate(types))
     lines = [
@@ -83,7 +83,7 @@ class FusedUpdate:
         return self._programs.get(key)
 
     def run(self, parameters: Sequence[Tensor], skip: Tensor | None) -> Outcome | None:
-        """Queues the update of those parameters that have a gradient. Returns `None` if this is no case for it."""
+        """Queues the update of the parameters that have a gradient. Returns `None` if the fused update cannot do it."""
         present = [parameter for parameter in parameters if parameter.grad is not None]
         if not present or not self.knows_the_rule() or not all(map(_is_plain, present)):
             return None

@@ -15,11 +15,11 @@ from ampc.amp._state import STATE
 
 
 @dataclass(frozen=True)
-class Finding:
-    """What the backward passes since the last step came to. The flags are on the device."""
+class FiniteCheck:
+    """What the finite checks have found since the last optimizer step. The flags are on the device."""
 
     scaler: Scaler
-    # That of the latest pass.
+    # The scale of the latest backward pass.
     scale: Tensor
     # Whether a gradient was not finite, and whether the loss that it came from was not either.
     skip: Tensor
@@ -37,10 +37,10 @@ class _Carried:
 
     scaler: Scaler
     scale: Tensor
-    # Whether, should they not be finite, a loss that was not finite is to blame.
+    # Whether a loss that was not finite is the cause, if the gradients turn out not to be finite.
     bad_loss: Tensor
-    # Whether they were not finite even before they were scaled.
-    spoiled: Tensor
+    # Whether the gradients were already not finite before they were brought to this scale.
+    was_non_finite: Tensor
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -64,48 +64,49 @@ class Gradients:
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
         self._carried: _Carried | None = None
-        self.finding: Finding | None = None
+        self.finite_check: FiniteCheck | None = None
         self.is_in_backward = False
 
     def _tensors(self, seen: set[int]) -> list[Tensor]:
-        """Leaves out those that another optimizer has `seen`."""
+        """The optimizer's gradients, without those of parameters in `seen`, which another optimizer has handled."""
         fresh = {id(p): p.grad for p in parameters_of(self._optimizer) if p.grad is not None and id(p) not in seen}
         seen.update(fresh)
         dense = [sparse_values(gradient) if gradient.is_sparse else gradient.detach() for gradient in fresh.values()]
         return [torch.view_as_real(tensor) if tensor.is_complex() else tensor for tensor in dense]
 
     def _forget_if_cleared(self, flag: Tensor) -> Tensor:
-        """A loop may drop a bad batch by clearing the gradients, with no step."""
+        """Clears the flag if the gradients are all zero or gone: a loop may drop a bad batch so, with no step."""
         tensors = self._tensors(set())
         if not tensors:
             return torch.zeros_like(flag)
         return flag & (torch.nn.utils.get_total_norm(tensors).to(flag.device) != 0)
 
     def _scale_up(self, scaler: Scaler, bad_loss: Tensor, seen: set[int]) -> None:
-        """Brings the sums so far to the scale of the next backward pass, which is exact and takes no memory."""
+        """Multiplies the accumulated gradients up to the next backward pass's scale. That is exact, and in place."""
         before, tensors = self._carried, self._tensors(seen)
-        if self.finding is not None:
-            skip = self._forget_if_cleared(self.finding.skip)
-            self.finding = replace(self.finding, skip=skip, bad_loss=self.finding.bad_loss & skip)
+        if self.finite_check is not None:
+            skip = self._forget_if_cleared(self.finite_check.skip)
+            self.finite_check = replace(self.finite_check, skip=skip, bad_loss=self.finite_check.bad_loss & skip)
         if before is not None and before.scale is scaler.scale and tensors:
-            spoiled = before.spoiled
+            was_non_finite = before.was_non_finite
             if scaler.is_dynamic and (bad_loss | before.bad_loss):
-                # The blame lies with the first pass that spoils the sums. Otherwise a micro-batch with no labels
-                # would excuse the overflows of its whole window, and the scale might never fall. Asking waits
-                # for the loss, but a forward pass in f16 has just waited for its own check.
+                # The first pass that made the sums non-finite decides whether the loss is to blame. Otherwise one
+                # micro-batch with no labels would prevent the back-off for its whole accumulation window, and the scale
+                # might never fall. The test above waits for the loss, but a forward pass in f16 has just waited for its
+                # own check anyway.
                 bad_loss = torch.where(_multiply(tensors, torch.ones_like(scaler.scale)), before.bad_loss, bad_loss)
             else:
                 bad_loss = bad_loss | before.bad_loss
         else:
-            spoiled = _multiply(tensors, scaler.scale / before.scale if before else scaler.scale)
-        self._carried = _Carried(scaler, scaler.scale, bad_loss, spoiled)
+            was_non_finite = _multiply(tensors, scaler.scale / before.scale if before else scaler.scale)
+        self._carried = _Carried(scaler, scaler.scale, bad_loss, was_non_finite)
         self.is_in_backward = True
 
-    def _finding_after(self, carried: _Carried, non_finite: Tensor) -> Finding:
+    def _check_after(self, carried: _Carried, non_finite: Tensor) -> FiniteCheck:
         skip, bad_loss = non_finite, non_finite & carried.bad_loss
-        if self.finding is not None:
-            skip, bad_loss = skip | self.finding.skip, bad_loss | self.finding.bad_loss
-        return Finding(carried.scaler, carried.scale, skip, bad_loss)
+        if self.finite_check is not None:
+            skip, bad_loss = skip | self.finite_check.skip, bad_loss | self.finite_check.bad_loss
+        return FiniteCheck(carried.scaler, carried.scale, skip, bad_loss)
 
     @staticmethod
     def scale(together: Sequence["Gradients"], scaler: Scaler, loss: Tensor) -> Tensor:
@@ -118,17 +119,17 @@ class Gradients:
 
     @staticmethod
     def unscale(together: Sequence["Gradients"]) -> None:
-        """Unscales those that carry a scale, checks them, and adjusts their scaler."""
+        """Unscales the gradients that still carry a scale, checks them, and adjusts their scaler."""
         seen: set[int] = set()
         scaled = [(gradients, gradients._carried) for gradients in together if gradients._carried is not None]
         if not scaled:
             return
         found = [_multiply(gradients._tensors(seen), carried.scale.reciprocal()) for gradients, carried in scaled]
         non_finite = torch.stack(found).any()
-        is_excused = torch.stack([carried.spoiled for _, carried in scaled]).any()
+        is_excused = torch.stack([carried.was_non_finite for _, carried in scaled]).any()
         bad_loss = torch.stack([carried.bad_loss for _, carried in scaled]).any()
         scaler = scaled[0][1].scaler
-        findings = [gradients._finding_after(carried, non_finite) for gradients, carried in scaled]
+        checks = [gradients._check_after(carried, non_finite) for gradients, carried in scaled]
         ranks = STATE.agreeing_ranks()
         if ranks is None and any(hasattr(gradients._optimizer, "synchronize") for gradients in together):
             # Horovod's ranks share only the gradients, so nothing else may decide the scale.
@@ -137,14 +138,14 @@ class Gradients:
         elif ranks is None:
             blames_loss = bad_loss & (not scaler.is_blamed)
         else:
-            # Under no_sync the gradients are this rank's own, and a loss or a diagnosis always is.
+            # The ranks must agree. Each has its own loss and diagnosis, and under no_sync its own gradients too.
             PROCESS.settle()
             flags = [non_finite, is_excused | scaler.is_excused, bad_loss, torch.full_like(bad_loss, scaler.is_blamed)]
-            flags += [flag for finding in findings for flag in (finding.skip, finding.bad_loss)]
+            flags += [flag for finite_check in checks for flag in (finite_check.skip, finite_check.bad_loss)]
             non_finite, is_excused, bad_loss, is_blamed, *rest = ranks.maximum(torch.stack(flags).int()).bool()
             blames_loss = bad_loss & ~is_blamed
-            agreed = zip(findings, rest[::2], rest[1::2], strict=True)
-            findings = [Finding(own.scaler, own.scale, *pair) for own, *pair in agreed]
+            agreed = zip(checks, rest[::2], rest[1::2], strict=True)
+            checks = [FiniteCheck(own.scaler, own.scale, *pair) for own, *pair in agreed]
         scaler.adjust(non_finite, is_excused, blames_loss)
-        for (gradients, _), finding in zip(scaled, findings, strict=True):
-            gradients.finding, gradients._carried = finding, None
+        for (gradients, _), finite_check in zip(scaled, checks, strict=True):
+            gradients.finite_check, gradients._carried = finite_check, None

@@ -18,14 +18,14 @@ from ampc._model import optim
 from ampc._step.result import Outcome
 from ampc.amp._buffers import StagedBuffers
 from ampc.amp._fused import FusedUpdate
-from ampc.amp._gradients import Finding, Gradients, parameters_of
+from ampc.amp._gradients import FiniteCheck, Gradients, parameters_of
 from ampc.amp._state import STATE
 
 _ATTRIBUTE = "_ampc_guard"
 
 
 class _OverflowError(Exception):
-    """Leaves an optimizer's step from within its closure."""
+    """Raised within a closure, to abandon the optimizer's step after an overflow."""
 
 
 class Guard:
@@ -39,10 +39,10 @@ class Guard:
             self._patch = earlier._patch
         elif earlier is not None:
             earlier._is_superseded = True
-        # Whether a later `initialize` guards a patch that calls this guard, which then only passes the call on.
+        # True once a later `initialize` has guarded a wrapper around this guard. This guard then only passes calls on.
         self._is_superseded: bool = False
         self._fused = FusedUpdate(optimizer)
-        self._unreported: tuple[Outcome, Finding | None] | None = None
+        self._unreported: tuple[Outcome, FiniteCheck | None] | None = None
         # The fused update's trainer serves one thread at a time.
         self._lock = threading.RLock()
 
@@ -63,22 +63,22 @@ class Guard:
         return type(self._optimizer).step(self._optimizer, *args, **options)
 
     def settle(self, caller: str) -> None:
-        """Leaves the gradients unscaled, even if the latest backward pass put that off."""
+        """Unscales the gradients now, if `delay_unscale` left them scaled."""
         if self.gradients.is_in_backward:
             raise error_at_user_line(f"{caller} is within amp.scale_loss, where gradients are scaled. Move it below")
         with aside(caller):
             Gradients.unscale([self.gradients])
 
-    def _take_finding(self) -> Finding | None:
+    def _take_finite_check(self) -> FiniteCheck | None:
         self.settle("optimizer.step()")
         if not STATE.has_checked_compilation and any(x.grad is not None for x in parameters_of(self._optimizer)):
             STATE.warn_unless_compiled()
-        finding, self.gradients.finding = self.gradients.finding, None
-        return finding
+        finite_check, self.gradients.finite_check = self.gradients.finite_check, None
+        return finite_check
 
-    def _report(self, finding: Finding | None) -> None:
+    def _report(self, finite_check: FiniteCheck | None) -> None:
         if self._is_verbose:
-            reason = finding.describe() if finding and finding.skip else "a gradient is not finite"
+            reason = finite_check.describe() if finite_check and finite_check.skip else "a gradient is not finite"
             print(f"ampc.amp skipped a step: {reason}")
 
     def _report_fused(self) -> None:
@@ -104,33 +104,36 @@ class Guard:
         return loss
 
     def _update(self, *args: Any, **options: Any) -> Any:
-        finding = self._take_finding()
-        skip = finding.skip if finding else None
+        finite_check = self._take_finite_check()
+        skip = finite_check.skip if finite_check else None
         self._buffers.commit_unless(skip, parameters_of(self._optimizer))
         outcome = self._fused.run(parameters_of(self._optimizer), skip)
         if outcome is not None:
-            # On a GPU the host hears of a skip one step late, and so never waits.
-            self._unreported = (outcome, finding) if self._is_verbose else None
+            # On a GPU a skip is reported one step late, so that the host never waits for the device.
+            self._unreported = (outcome, finite_check) if self._is_verbose else None
             if outcome.is_ready:
                 self._report_fused()
             return None
         if skip is not None and skip:
-            self._report(finding)
+            self._report(finite_check)
             return None
         return self._own_step(*args, **options)
 
     def _update_with(self, closure: Callable[[], Any], *args: Any, **options: Any) -> Any:
-        """Such a step may change weights between its calls of the closure, so an overflow has to undo it."""
+        """Runs an optimizer that calls the closure itself, as LBFGS does.
+
+        It may change the weights between two calls, so they are copied first, and put back after an overflow.
+        """
         optimizer, losses = self._optimizer, []
         parameters = parameters_of(optimizer)
         weights = [parameter.detach().clone() for parameter in parameters]
         state = {parameter: copy.deepcopy(moments) for parameter, moments in optimizer.state.items()}
 
         def check() -> None:
-            finding = self._take_finding()
-            if finding and finding.skip:
-                self._buffers.commit_unless(finding.skip, parameters)
-                self._report(finding)
+            finite_check = self._take_finite_check()
+            if finite_check and finite_check.skip:
+                self._buffers.commit_unless(finite_check.skip, parameters)
+                self._report(finite_check)
                 raise _OverflowError
 
         def checked_closure() -> Any:

@@ -49,7 +49,7 @@ class Handle:
         STATE.deactivate()
 
     def _clear_cache(self) -> None:
-        """No 16-bit copy outlives a call."""
+        """Does nothing, since ampc caches no 16-bit copy between calls."""
 
 
 def _serve_if_new(module: nn.Module, _: object) -> None:
@@ -65,7 +65,10 @@ def init(
     verbose: bool = False,
     allow_banned: bool = False,
 ) -> Handle:
-    """O1 for each module with trained parameters that is called from now on. The last three change nothing."""
+    """Runs at O1 each module with trained parameters that is called from now on.
+
+    `enable_caching`, `verbose` and `allow_banned` change nothing.
+    """
     initialize([], enabled=enabled, opt_level="O1", loss_scale=loss_scale)
     if STATE.policy is not None:
         STATE.search = nn.modules.module.register_module_forward_pre_hook(_serve_if_new)
@@ -110,7 +113,7 @@ class AmpState:
 
     @property
     def opt_properties(self) -> Any:
-        """As in Apex, it is missing before `initialize`."""
+        """As in Apex, this attribute is missing before `initialize`."""
         policy = STATE.policy
         if not STATE.is_initialized:
             raise AttributeError("opt_properties")

@@ -115,7 +115,10 @@ def _guard_of(optimizer: Optimizer) -> Guard:
 
 @contextlib.contextmanager
 def _announced(backward: Backward) -> Iterator[None]:
-    """Shows the regions the latest backward pass still open. Those of two threads may end in either order."""
+    """Tells the regions which backward pass is running: the latest that is still open.
+
+    The passes of two threads may end in either order.
+    """
     with PROCESS.lock:
         STATE.open_backwards.append(backward)
         PROCESS.scaling = backward
@@ -154,7 +157,7 @@ def scale_loss(
     together = [_guard_of(optimizer).gradients for optimizer in _listed("optimizers", optimizers, Optimizer)]
     if any(gradients.is_in_backward for gradients in together):
         raise error_at_user_line("one amp.scale_loss is within another of the same optimizer. Put it after")
-    # The loop itself may be a method of the model.
+    # Pause any recording, since the training loop may itself be a method of the model.
     with aside("amp.scale_loss"):
         STATE.warn_unless_compiled()
         PROCESS.settle()
@@ -198,7 +201,7 @@ def _read_repairs(state: Mapping[str, Any]) -> dict[str, Repairs]:
         raise error_at_user_line("cannot load this state: its repairs are damaged, or are a newer ampc's")
     regions = {key: Repairs.load(repairs) for key, repairs in saved["regions"].items()}
     if saved["version"] == 1:
-        # Its keys are those of Dynamo's graphs, and do not tell to which model each belongs.
+        # Version 1 keyed repairs by Dynamo's graphs, which do not tell their model. So every model gets all of them.
         repairs = [pair for region in regions.values() for pair in region.save().items()]
         for model, (op, repair) in itertools.product(STATE.models, repairs):
             regions.setdefault(model.key, Repairs()).add(op, repair)

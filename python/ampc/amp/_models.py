@@ -1,4 +1,4 @@
-"""Serves a model however the loop enters it. The outermost way in records all that runs within it."""
+"""Compiles a model through whichever entry point the loop calls. The outermost call records all that runs in it."""
 
 import contextlib
 import hashlib
@@ -39,7 +39,7 @@ def _unwrapped(model: nn.Module) -> nn.Module:
 
 
 class _Call(threading.local):
-    # What ends with the outermost call, and whether that holds the watch over the running statistics.
+    # What is closed when the outermost call ends, and whether that includes the watch over the running statistics.
     stack: contextlib.ExitStack | None = None
     is_watching = False
 
@@ -48,7 +48,7 @@ class ServedModel:
     def __init__(self, model: nn.Module, policy: Policy, state: "State") -> None:
         self._model, self._policy, self._state, self._call = _unwrapped(model), policy, state, _Call()
         names = repr([name for name, _ in self._model.named_parameters()])
-        # The same in every run of one model.
+        # Names the model's repairs in a checkpoint. It is the same in every run of one model.
         self.key = f"model {hashlib.sha256(names.encode()).hexdigest()[:16]}"
         settings = Settings(policy.opt_level, policy.dtype, None, None, 1, {}, policy.repair)
         self.forward = Forward(self._model, settings, ShareReport("the model", expects_whole=False), self.key)
@@ -61,7 +61,7 @@ class ServedModel:
             remove_entries(module)
 
     def end_forward_pass(self) -> None:
-        """Before an update that one of the model's own methods makes."""
+        """Ends the watch over the running statistics early, for an optimizer step within one of the model's methods."""
         if self._call.stack is not None:
             self._call.stack.close()
             self._call.is_watching = False
@@ -80,7 +80,8 @@ class ServedModel:
         if recorder is None:
             return self._record(module, name, args, options)
         if (stack := self._call.stack) and not self._call.is_watching and name in (CALL, "forward"):
-            # What another method writes to running statistics, as in loading them, must never be undone.
+            # Only a forward pass is watched. What another method writes to running statistics, as in loading them, must
+            # never be undone.
             self._call.is_watching = True
             with recorder.suspended():
                 stack.enter_context(self._state.buffers.watching(self._model))

@@ -16,7 +16,7 @@ NARROW = (torch.float16, torch.bfloat16)
 
 @dataclass(frozen=True)
 class Policy:
-    # As it was given, and as it is compiled.
+    # The level that the user gave, and the level that is compiled.
     apex_level: str
     opt_level: str
     dtype: torch.dtype
@@ -30,7 +30,7 @@ def tensors_in(values: Any) -> list[Tensor]:
 
 
 def cast(values: _T, dtype: torch.dtype) -> _T:
-    """Converts the 16- and 32-bit floats within the values. If none needs it, the very containers come back."""
+    """Converts the 16- and 32-bit floats within the values. If none needs it, the same containers are returned."""
 
     def needs_it(tensor: Tensor) -> bool:
         return tensor.dtype != dtype and tensor.dtype in (torch.float32, *NARROW)
@@ -42,7 +42,7 @@ def cast(values: _T, dtype: torch.dtype) -> _T:
 
 
 def _given(value: Any) -> Any:
-    """Command lines and configuration files hand over text."""
+    """Parses a keyword that was given as text, as command lines and configuration files give it."""
     if not isinstance(value, str):
         return value
     words = {"none": None, "true": True, "false": False}

@@ -15,18 +15,20 @@ class Scaler:
     def __init__(self, loss_id: int, rule: LossScale | float) -> None:
         self.loss_id = loss_id
         self.rule = rule
-        # Replaced and never written, since gradients remember the scale that they carry.
+        # The tensor is replaced and never written in place, since scaled gradients keep a reference to their scale.
         self.scale = _scalar(rule.init if isinstance(rule, LossScale) else rule, torch.float32)
         self._clean_steps = _scalar(0, torch.int64)
         self.adjustments = 0
-        # Whether a diagnosis has called the next adjustment off.
+        # Whether a diagnosis has found that the scale is not at fault, so that the next adjustment is left out.
         self.is_excused = False
-        # Whether one has found that the scale is too high, whatever the loss was.
+        # Whether a diagnosis has found that the scale is too high, so that it backs off even if the loss was not
+        # finite.
         self.is_blamed = False
-        # Whether one that comes after its adjustment may take that back.
+        # Whether a diagnosis that arrives after its adjustment may undo that adjustment.
         self.heeds_diagnoses = True
         self._before = self.scale, self._clean_steps
-        # What the latest adjustment would have followed but for its loss, unless it was called off.
+        # The flags of the latest adjustment, without the loss's part, so that `blame` can redo it. None if it was left
+        # out.
         self._latest: tuple[Tensor, Tensor] | None = None
 
     @property
@@ -37,9 +39,10 @@ class Scaler:
         self.scale, self._clean_steps = self.scale.to(device), self._clean_steps.to(device)
 
     def adjust(self, non_finite: Tensor, is_excused: Tensor, blames_loss: Tensor) -> None:
-        """Follows one backward pass. If it was excused, no scale could have kept its gradients finite.
+        """Grows the scale or backs it off, after one backward pass.
 
-        A loss that is not finite excuses such gradients too, until a diagnosis says otherwise.
+        There is no back-off if `is_excused`, which means that no scale could have kept the gradients finite. Nor is
+        there one if `blames_loss`, since the loss itself was not finite, unless a diagnosis later calls `blame`.
         """
         self._before = self.scale, self._clean_steps
         self._latest = None if self.is_excused else (non_finite, is_excused)
@@ -61,14 +64,14 @@ class Scaler:
         self._clean_steps = streak.masked_fill(overflowed | grows, 0)
 
     def excuse(self, adjustment: int) -> None:
-        """Calls that adjustment off, or takes it back if it is the latest."""
+        """Leaves out that adjustment, or undoes it if it is the latest, since the scale was not at fault."""
         if adjustment == self.adjustments:
             self.is_excused = True
         elif adjustment == self.adjustments - 1 and self.heeds_diagnoses:
             (self.scale, self._clean_steps), self._latest = self._before, None
 
     def blame(self, adjustment: int) -> None:
-        """Keeps the loss from excusing that adjustment, which is made again if it is the latest."""
+        """Lets that adjustment back off whatever the loss was, and redoes it if it is the latest."""
         if adjustment == self.adjustments:
             self.is_blamed = True
         elif adjustment == self.adjustments - 1 and self._latest is not None:
@@ -76,7 +79,7 @@ class Scaler:
             self._follow(*self._latest)
 
     def save(self) -> dict[str, Any]:
-        """Apex's form. It ignores other keys, so a rule that is not the default can go along."""
+        """The scaler in Apex's format. Apex ignores other keys, so the rule's settings are added if not the default."""
         rule = {key: getattr(self.rule, key, getattr(LossScale, key)) for key in RULE_KEYS}
         unusual = {key: value for key, value in rule.items() if value != getattr(LossScale, key)}
         return {"loss_scale": float(self.scale), "unskipped": int(self._clean_steps), **unusual}
@@ -85,7 +88,7 @@ class Scaler:
         return dataclasses.replace(self.rule, **saved.rule) if isinstance(self.rule, LossScale) else self.rule
 
     def load(self, saved: SavedScaler, rule: LossScale | float) -> None:
-        """A fixed scale is a setting, and stays as it is."""
+        """Loads a dynamic scale. A fixed scale is a setting and not state, so it stays as it is."""
         if isinstance(rule, LossScale):
             self.rule = rule
             self.scale = _scalar(rule.clamp(saved.scale), torch.float32)
@@ -93,7 +96,7 @@ class Scaler:
 
 
 class Backward:
-    """One backward pass at a scaler's scale, as the regions that diagnose it see it."""
+    """One backward pass and its loss scale. Through this, a region's diagnosis corrects the scaler's adjustment."""
 
     def __init__(self, scaler: Scaler, loss: Tensor) -> None:
         self._scaler, self._scale, self._adjustment = scaler, scaler.scale, scaler.adjustments

@@ -18,18 +18,18 @@ from ampc.amp._scaler import Backward, Scaler
 @dataclass
 class State:
     is_initialized: bool = False
-    # None unless it is enabled.
+    # None if `initialize` was called with `enabled=False`, or not at all.
     policy: Policy | None = None
     scalers: list[Scaler] = field(default_factory=list)
     verbosity: int = 1
-    # Those of earlier calls of `initialize` too.
+    # The models of this and of earlier calls of `initialize`.
     models: WeakSet[ServedModel] = field(default_factory=WeakSet)
-    # With this hook `amp.init`, which is given no model, finds them.
+    # The global forward hook with which `amp.init`, which is given no model, finds models.
     search: RemovableHandle | None = None
     buffers: StagedBuffers = field(default_factory=StagedBuffers)
     # One for each `scale_loss` block that is open, oldest first.
     open_backwards: list[Backward] = field(default_factory=list)
-    # Those of `process_group`, or else of a `DistributedDataParallel`.
+    # The ranks of `process_group`, or else of a `DistributedDataParallel`.
     ranks: Ranks | None = None
     has_checked_compilation: bool = False
 
@@ -50,13 +50,13 @@ class State:
         self.start(None, [])
 
     def agreeing_ranks(self) -> Ranks | None:
-        """Those that must agree on each skip and scale."""
+        """The ranks that must agree on each skip and scale, or None in a single process."""
         if self.ranks is None and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
             return Ranks(dist.group.WORLD)  # type: ignore[arg-type]
         return self.ranks
 
     def warn_unless_compiled(self) -> None:
-        """Before the first backward pass or update."""
+        """Warns once if nothing has been compiled. It is called before the first backward pass or update."""
         if self.has_checked_compilation or self.policy is None:
             return
         self.has_checked_compilation = True

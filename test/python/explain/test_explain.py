@@ -59,7 +59,7 @@ def test_the_exponents_are_those_of_eager_pytorch(device):
     model, x = nn.Linear(8, 200, bias=False).to(device), torch.randn(200, 8).to(device) * 50
     step = sgd_step(lambda model, x: model(x).square().mean(), model, lr=0.0, dtype=torch.float16, loss_scale=32)
     step(x)
-    activation, gradient = step.explain(quiet=True)._spreads
+    activation, gradient = step.explain(quiet=True)._histograms
     y = model(x).detach()
     for spread, expected in ((activation, y), (gradient, 32 * 2 * y / y.numel())):
         exponents = expected.abs().log2()
