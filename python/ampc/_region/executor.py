@@ -132,7 +132,7 @@ class Passes:
     def diagnose(
         self, inputs: Sequence[Tensor], seed: Tensor | None, gradients: Sequence[Tensor | None]
     ) -> list[Finding]:
-        """Diagnoses the forward pass, or both passes if the outputs' gradients are given."""
+        """Of the forward pass, or given the outputs' gradients, of both."""
         with self._shared.lock:
             return self._shared.trainer.diagnose(self.program, self._to_replay(inputs, seed, gradients))
 

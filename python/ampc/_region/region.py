@@ -65,7 +65,7 @@ class _Node(torch.autograd.Function):
         PROCESS.observe(call)
         ctx.passes, ctx.devices = call.passes, [tensor.device for tensor in inputs]
         ctx.rerun, ctx.seed = rerun, call.seed
-        # Keep the call only if it may be replayed. It holds every input, which a checkpoint would otherwise free.
+        # A replay needs every input, which a checkpoint would otherwise free.
         ctx.watch, ctx.call = watch, call if watch or PROCESS.observer else None
         _save(ctx, kept, inputs)
         ctx.set_materialize_grads(False)

@@ -201,7 +201,7 @@ def _read_repairs(state: Mapping[str, Any]) -> dict[str, Repairs]:
         raise error_at_user_line("cannot load this state: its repairs are damaged, or are a newer ampc's")
     regions = {key: Repairs.load(repairs) for key, repairs in saved["regions"].items()}
     if saved["version"] == 1:
-        # Version 1 keyed repairs by Dynamo's graphs, which do not tell their model. So every model gets all of them.
+        # Its keys are those of Dynamo's graphs, and do not tell to which model each belongs.
         repairs = [pair for region in regions.values() for pair in region.save().items()]
         for model, (op, repair) in itertools.product(STATE.models, repairs):
             regions.setdefault(model.key, Repairs()).add(op, repair)
