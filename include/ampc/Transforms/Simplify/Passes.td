@@ -7,6 +7,8 @@ def Simplify : Amp_Pass<"amp-simplify"> {
     values happens before the broadcast. Small constant powers are products. A
     product of a softmax of scaled, capped and masked scores is one
     `amp.attention`, and keys and values are not repeated for a group of heads.
+    A product with rows that are looked up in a small table is taken with the
+    table itself.
 
     ```mlir
     %s = amp.matmul %q, %kT
