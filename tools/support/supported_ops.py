@@ -16,7 +16,7 @@ A composite op, which PyTorch itself defines and differentiates by its parts, co
 `conv2d`, `interpolate`, `pad`, `einsum`, `softmax`, `MultiheadAttention` and most losses. Any other op runs in
 PyTorch, and so does a random op that is given a `generator`.
 [The Python page](../python.md#supported-ops) has the limits, and
-[Adding an op](../adding-an-op.md#checking-against-pytorchs-databases) says how the ops are checked.
+[Adding an op](../adding-an-op.md#check-it) says how the ops are checked.
 
 | kind | ops |
 |---|---|
@@ -33,6 +33,7 @@ _KINDS = {
     "elementwise": "Elementwise",
     "angles": "Elementwise",
     "division": "Elementwise",
+    "gamma": "Elementwise",
     "reductions": "Reductions",
     "order": "Sorts and scans",
     "indexing": "Indexing",
@@ -41,6 +42,7 @@ _KINDS = {
     "views": "Structure and views",
     "creation": "New tensors",
     "random": "Random numbers",
+    "complex": "Also for complex64, as are views and `conj`",
     "layers": "Others",
     "decompositions": "Others",
     "trusted": "By PyTorch's decompositions",
@@ -51,6 +53,7 @@ def _names_by_module() -> Iterable[tuple[str, str]]:
     sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "python"))
     from ampc._capture.decompositions import DECOMPOSITIONS, TRACED_DECOMPOSITIONS
     from ampc._capture.ops import RULES
+    from ampc._capture.ops.complex import COMPLEX_RULES, DECOMPOSABLE, PARTWISE
     from ampc._capture.ops.creation import CREATORS
     from ampc._capture.ops.views import VIEWS
     from ampc._capture.trusted import TRUSTED
@@ -60,6 +63,7 @@ def _names_by_module() -> Iterable[tuple[str, str]]:
         # Some elementwise rules are operators of a value.
         yield name, module if module not in ("value", "builtins") else "elementwise"
     yield from ((name, "views") for name in VIEWS)
+    yield from ((name, "complex") for name in (*COMPLEX_RULES, *PARTWISE, *DECOMPOSABLE))
     yield from ((name, "trusted") for name in TRUSTED)
 
 

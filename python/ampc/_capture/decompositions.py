@@ -67,6 +67,24 @@ def _one_hot(x: Tensor, classes: int = -1) -> Any:
     return (x.unsqueeze(-1) == torch.arange(classes, device=x.device)).long()
 
 
+def _repeated_positions(repeats: Tensor, *others: object, output_size: int | None = None) -> Any:
+    """PyTorch turns the other overloads of `repeat_interleave` into this one, and an `index_select`.
+
+    A position of the result belongs to the run that follows all those which have ended by then. So the repeats
+    [2, 0, 1] end at [2, 2, 3], the counts of ends by position are [0, 0, 2], and their running sum is the result.
+    """
+    is_list = repeats.dim() == 1 and repeats.numel() > 0 and repeats.dtype in (torch.int64, torch.int32)
+    if others or output_size is None or output_size < 0 or not is_list:
+        return NotImplemented
+    ends = repeats.cumsum(0)
+    assert_async((repeats >= 0).all(), "repeat_interleave needs repeats that are not negative")
+    # The limit on each keeps the sum from wrapping around.
+    fits = (ends[-1] == output_size) & (repeats <= output_size).all()
+    assert_async(fits, "repeat_interleave needs repeats whose sum is output_size")
+    counts = ends.new_zeros(output_size + 1).scatter_add(0, ends.clamp(0, output_size), torch.ones_like(ends))
+    return counts[:-1].cumsum(0).clamp(max=repeats.shape[0] - 1).to(repeats.dtype)
+
+
 def _validated(condition: Tensor) -> Tensor:
     """PyTorch uses this op only to check arguments, so the check moves into the step."""
     assert_async(condition.all(), VALIDATION_MESSAGE)
@@ -123,5 +141,8 @@ TRACED_DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "_index_put_impl_": lambda x, indices, new, accumulate=False, unsafe=False: x.index_put_(indices, new, accumulate),
     "_is_all_true": _validated,
     "one_hot": _one_hot,
+    "repeat_interleave": _repeated_positions,
+    # Out of place, it takes its arguments in another order.
+    "polygamma_": lambda x, order: x.copy_(torch.polygamma(order, x)) if x.is_floating_point() else NotImplemented,
     "fill_diagonal_": _fill_diagonal,
 }

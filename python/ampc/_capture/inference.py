@@ -11,12 +11,12 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from ampc._capture.ir.sizes import is_symbolic
 from ampc._capture.nested import map_tensors, tensors_in
 from ampc._torch_private.autograd import python_kernels
-from ampc._torch_private.tensors import FakeTensorMode
+from ampc._torch_private.tensors import FakeTensorMode, has_lazy_sign, with_lazy_sign
 
 
 def _description(value: Any) -> tuple[Any, ...]:
     if isinstance(value, Tensor):
-        return _description((*value.shape, *value.stride())), value.dtype, value.device
+        return _description((*value.shape, *value.stride())), value.dtype, value.device, has_lazy_sign(value)
     if isinstance(value, tuple | list):
         return tuple(map(_description, value))
     return type(value), value.node.expr if is_symbolic(value) else value
@@ -31,9 +31,9 @@ class Inference:
         self._known: dict[Hashable, Any] = {}
 
     def fake(self, shape: Sequence[int], strides: Sequence[int], like: Tensor) -> Tensor:
-        dtype, device = like.dtype, like.device
+        dtype, device, is_lazy = like.dtype, like.device, has_lazy_sign(like)
         with self._mode:
-            return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+            return with_lazy_sign(torch.empty_strided(shape, strides, dtype=dtype, device=device), is_lazy)
 
     def _run(self, op: Any, args: Any, options: dict[str, Any]) -> Any:
         # Only the Python forms of many ops take sizes that vary.

@@ -12,7 +12,7 @@ from ampc._capture.ir.constants import constant
 from ampc._capture.ir.graph import Graph
 from ampc._capture.ir.text import Shape
 from ampc._capture.ir.value import Value, depending_on, with_gradient
-from ampc._capture.ops.views import VIEWS, View
+from ampc._capture.ops.views import PAIR_VIEWS, VIEWS, View, of_each_part
 from ampc._errors import UnsupportedError
 
 
@@ -48,7 +48,8 @@ class Alias:
     def _view(self) -> View:
         if self.op not in VIEWS:
             raise UnsupportedError(f"on memory that aten.{self.op} has viewed")
-        return VIEWS[self.op]
+        view = VIEWS[self.op]
+        return of_each_part(view) if self.tensor.is_complex() and self.op not in PAIR_VIEWS else view
 
     def start_tracing(self, graph: Graph) -> None:
         """Makes a constant's block a value of the graph, as a view of varying size needs."""

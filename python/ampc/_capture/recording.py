@@ -9,14 +9,16 @@ from torch import Tensor, nn
 
 from ampc._capture.calls import Calls, autocast_flag
 from ampc._capture.ir.graph import Graph
+from ampc._capture.ir.pairs import ir_type
 from ampc._capture.ir.text import Shape
-from ampc._capture.ir.value import Value, working_dtype
+from ampc._capture.ir.value import Value
 from ampc._capture.memory import Block
 from ampc._capture.sites import Sites
 from ampc._capture.symbols import Symbols
 from ampc._capture.tracer import Tracer
 from ampc._errors import UnsupportedError, error_at_user_line
 from ampc._model import pytree
+from ampc._native.pairs import from_pairs
 from ampc._switches import WITHOUT_FAST_ATTENTION
 
 
@@ -30,7 +32,10 @@ class Results:
 
     def rebuild(self, outputs: Iterable[Tensor]) -> Any:
         remaining = iter(outputs)
-        tensors = (kind.clone() if isinstance(kind, Tensor) else next(remaining).to(kind) for kind in self.templates)
+        tensors = (
+            kind.clone() if isinstance(kind, Tensor) else from_pairs(next(remaining), kind).to(kind)
+            for kind in self.templates
+        )
         return pytree.unflatten(self.structure, tensors)
 
 
@@ -44,7 +49,7 @@ class Recording:
         if tensor.layout != torch.strided:
             raise error_at_user_line(f"{what} has the layout {tensor.layout}, but ampc needs dense tensors")
         try:
-            return Value(self.graph, name, shape, working_dtype(tensor.dtype), differentiable)
+            return Value(self.graph, name, *ir_type(shape, tensor.dtype), differentiable)
         except UnsupportedError:
             raise error_at_user_line(f"{what} is {tensor.dtype}, which ampc does not support") from None
 

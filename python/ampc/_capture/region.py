@@ -63,7 +63,7 @@ class _Capture:
             return tensor.detach()
         self._recording.check_device(tensor)
         value = self._value(tensor, self._symbols.shape(position))
-        strides = strides_like(tensor, value.shape) if self._keeps_order else None
+        strides = strides_like(tensor, self._symbols.shape(position)) if self._keeps_order else None
         self._inputs.append(_Input(position, tensor, self._tracer.new_input(tensor, value, strides), value))
         return self._inputs[-1].traced
 

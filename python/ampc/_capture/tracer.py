@@ -6,6 +6,7 @@ tensor, with a `Value` behind it. Any other is a constant, and is computed for r
 
 import contextlib
 import dataclasses
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
@@ -18,11 +19,13 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from ampc._capture.decompositions import DECOMPOSITIONS, TRACED_DECOMPOSITIONS
 from ampc._capture.inference import Inference
 from ampc._capture.ir.graph import Graph, Site
+from ampc._capture.ir.pairs import ir_type
 from ampc._capture.ir.sizes import example, is_symbolic, plain
 from ampc._capture.ir.value import Value, with_gradient
 from ampc._capture.memory import Alias, Block
 from ampc._capture.nested import map_tensors, tensors_in
 from ampc._capture.ops import RULES, SHAPED
+from ampc._capture.ops.complex import COMPLEX_RULES, DECOMPOSABLE, has_complex, lower_complex, operand_of
 from ampc._capture.ops.creation import CREATORS
 from ampc._capture.ops.views import VIEWS
 from ampc._capture.sites import Sites, data_dependence_error
@@ -44,6 +47,8 @@ Options = dict[str, Any]
 # Composite ops that have a rule, but whose overloads differ in their arguments until PyTorch has lowered them.
 _LOWER_FIRST = {"var", "std", "var_mean", "std_mean", "where", "max", "min"}
 _DATA_DEPENDENT = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+# Within a dispatch mode, PyTorch computes as if these had set no bit. So their results are never constants.
+_LAZY_VIEWS = ("_conj", "_neg_view")
 _SIXTEEN_BITS = (torch.float16, torch.bfloat16)
 _ROUNDS_CASTS = ContextVar("rounds_casts", default=False)
 
@@ -90,11 +95,16 @@ def _takes_only_shape(name: str) -> bool:
     return name == "detach" or name.startswith("new_") or name.endswith("_like")
 
 
+def _may_decompose(name: str, args: Any, options: Options) -> bool:
+    return name in DECOMPOSABLE or not has_complex((args, *options.values()))
+
+
 def _fit(value: Value, like: Tensor) -> Value:
     """Gives a rule's result the shape and type that PyTorch's has."""
-    if example(value.count) != example(like.numel()):
+    shape, dtype = ir_type(like.shape, like.dtype)
+    if example(value.count) != example(math.prod(shape)):
         raise UnsupportedError("in this form, for which PyTorch infers another shape")
-    value = value.to(like.dtype).reshape(like.shape)
+    value = value.to(dtype).reshape(shape)
     if like.dtype in (torch.uint8, torch.int8, torch.int16):
         limits = torch.iinfo(like.dtype)
         return ((value - limits.min) & (limits.max - limits.min)) + limits.min
@@ -137,7 +147,8 @@ class Tracer(TorchDispatchMode):
         return self.alias(tensor).read(self.graph)
 
     def new_input(self, like: Tensor, value: Value, strides: Sequence[int] | None = None) -> Tensor:
-        fake = self._inference.fake(value.shape, dense_strides(value.shape) if strides is None else strides, like)
+        shape = value.shape[:-1] if like.is_complex() else value.shape
+        fake = self._inference.fake(shape, dense_strides(shape) if strides is None else strides, like)
         return self._register(fake, Alias(Block(value), fake))
 
     def new_empty_input(self, like: Tensor, value: Value) -> Tensor:
@@ -185,7 +196,7 @@ class Tracer(TorchDispatchMode):
     def _connect(self, result: Any, args: Any, options: Options) -> Any:
         """As in autograd, an op's first result leads to each operand, even to one that its value does not need."""
         operands, results = tensors_in((args, options)), tensors_in(result)
-        if results and results[0].is_floating_point() and self._tracks_gradients():
+        if results and (results[0].is_floating_point() or results[0].is_complex()) and self._tracks_gradients():
             targets = [value for tensor in operands for value in self.alias(tensor).gradient_targets(self.graph)]
             if targets:
                 self.alias(results[0]).depend_on(self.graph, targets)
@@ -218,7 +229,7 @@ class Tracer(TorchDispatchMode):
         is_random = torch.Tag.nondeterministic_seeded in op.tags
         if is_random and any(isinstance(value, torch.Generator) for value in (*args, *options.values())):
             raise UnsupportedError("with a generator of its own")
-        traced = is_random or any(self.is_traced(tensor) for tensor in tensors_in((args, options)))
+        traced = is_random or name in _LAZY_VIEWS or any(map(self.is_traced, tensors_in((args, options))))
         if self._inference.has_sizes and not traced:
             args = _without_bound_sizes(args)
             traced = _varies([*args, *options.values()])
@@ -228,6 +239,7 @@ class Tracer(TorchDispatchMode):
             # Autocast would have given them one type, which PyTorch's checks insist on.
             args, options = self._retrace(_widened, [(args, options)], {})
         own = DECOMPOSITIONS.get(name) or (TRACED_DECOMPOSITIONS.get(name) if traced else None)
+        own = own if _may_decompose(name, args, options) else None
         stays_whole = _out_of_place(name) in RULES and name not in _LOWER_FIRST
         for decomposition in (own, None if stays_whole else op.decompose):
             if decomposition and (result := self._retrace(decomposition, args, options)) is not NotImplemented:
@@ -241,14 +253,14 @@ class Tracer(TorchDispatchMode):
             return self.read(args[0]).to(torch.bool).require(args[1] if len(args) > 1 else "an assertion failed")
         if pure in VIEWS and op is not aten.view.dtype:
             return self._view(op, pure, args, options)
-        # Out of place, polygamma takes its arguments in another order.
-        if pure not in (name, "polygamma") and hasattr(aten, pure) and torch.Tag.inplace_view not in op.tags:
+        if pure != name and hasattr(aten, pure) and torch.Tag.inplace_view not in op.tags:
             return self._write(args[0], self._retrace(getattr(aten, pure), args, options))
-        if name in RULES or name in CREATORS:
+        if name in RULES or name in CREATORS or name in COMPLEX_RULES:
             return self._lower(op, name, args, options)
         if _DATA_DEPENDENT.intersection(op.tags):
             raise data_dependence_error(shape=torch.Tag.dynamic_output_shape in op.tags)
-        fallback = decomposition_of(op) if name in TRUSTED else getattr(op, "impl_aten", None)
+        is_trusted = name in TRUSTED and _may_decompose(name, args, options)
+        fallback = decomposition_of(op) if is_trusted else getattr(op, "impl_aten", None)
         # A few decompositions lead back to their own op, through a primitive that has no rule.
         is_circular = op in self._open_ops[:-1]
         result = self._retrace(fallback, args, options) if fallback and not is_circular else NotImplemented
@@ -315,10 +327,15 @@ class Tracer(TorchDispatchMode):
         self._ordinals[self.graph.site.name.rpartition("/")[0]] += 1
         operands = [self.read(tensor) for tensor in tensors_in((args, options)) if tensor.numel()]
         shape = tuple(results[0].shape)
-        if name in CREATORS:
-            values: Any = CREATORS[name](self.graph, shape, results[0].dtype, *args)
-        elif len(operands) < len(tensors_in((args, options))) and name not in ("cat", "slice_scatter"):
+        if len(operands) < len(tensors_in((args, options))) and name not in ("cat", "slice_scatter"):
             raise UnsupportedError("on an empty tensor")
+        if has_complex((args, *options.values(), results)):
+            given = map_tensors(lambda x: operand_of(x, self.read(x)) if x.numel() else None, args)
+            values: Any = lower_complex(self.graph, name, results[0], given, options)
+        elif name in CREATORS:
+            values = CREATORS[name](self.graph, shape, results[0].dtype, *args)
+        elif name not in RULES:
+            raise UnsupportedError("for real numbers")
         else:
             remaining = iter(operands)
             given, named = map_tensors(lambda tensor: next(remaining) if tensor.numel() else None, (args, options))

@@ -91,7 +91,7 @@ class _Classifier:
         tensors = results + nodes.operand_tensors(node)
         if not all(map(nodes.is_plain, tensors)):
             return self._eager(node, "ampc needs plain dense tensors")
-        if kept := [x.dtype for x in results if x.dtype == torch.float64 or x.is_complex()]:
+        if kept := [x.dtype for x in results if x.dtype in (torch.float64, torch.complex128, torch.complex32)]:
             return self._eager(node, f"the model asks for {kept[0]}")
         leaves = tree_leaves([nodes.example(operand) for operand in (node, *node.all_input_nodes)])
         numbers = [n for x in leaves for n in (x.shape if isinstance(x, Tensor) else [x])]

@@ -63,6 +63,9 @@ def encode(values: Iterable[Any], tokens: list[Any], tensors: list[Any], numbers
         elif kind is slice:
             tokens += slice, 3
             encode((value.start, value.stop, value.step), tokens, tensors, numbers)
+        elif kind is complex:
+            tokens += complex, 2
+            encode((value.real, value.imag), tokens, tensors, numbers)
         elif kind is dict:
             tokens += dict, len(value), *value
             encode(value.values(), tokens, tensors, numbers)
@@ -87,9 +90,9 @@ def _next_value(tokens: Iterator[Any], tensors: Iterator[Any], numbers: Iterator
     if token is dict:
         keys = [next(tokens) for _ in range(next(tokens))]
         return {key: _next_value(tokens, tensors, numbers) for key in keys}
-    if token is tuple or token is list or token is slice:
+    if token is tuple or token is list or token is slice or token is complex:
         items = [_next_value(tokens, tensors, numbers) for _ in range(next(tokens))]
-        return slice(*items) if token is slice else token(items)
+        return token(items) if token is tuple or token is list else token(*items)
     if type(token) is tuple:
         return float.fromhex(token[1]) if token[0] is float else token[1]
     return token

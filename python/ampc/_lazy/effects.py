@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from ampc._capture.calls import Calls
 from ampc._capture.ir.graph import Graph, Site
-from ampc._capture.ir.value import Value, working_dtype
+from ampc._capture.ir.pairs import ir_type
+from ampc._capture.ir.value import Value
 from ampc._capture.memory import Block
 from ampc._capture.sites import Sites, given_site
 from ampc._capture.tracer import Tracer
@@ -94,7 +95,7 @@ class _Probe:
     def _operand(self, meta: Meta, index: int) -> Tensor:
         if not _is_within_reach(meta, self._device):
             raise UnsupportedError(f"on {meta.device}, as the model is on {self._device}")
-        value = Value(self._graph, f"%operand{index}", meta.shape, working_dtype(meta.dtype), meta.requires_grad)
+        value = Value(self._graph, f"%operand{index}", *ir_type(meta.shape, meta.dtype), meta.requires_grad)
         if not meta.shape.numel():
             return self._tracer.new_empty_input(meta.empty(), value)
         return self._tracer.new_input(meta.blank(), value, meta.strides)
@@ -107,7 +108,7 @@ class _Probe:
         for index, operand in enumerate(operands):
             if result is operand:
                 return Source("same", index)
-        working_dtype(result.dtype)
+        ir_type(result.shape, result.dtype)
         if result.dtype == torch.float64:
             raise UnsupportedError("in float64")
         if result.device != self._device or result.layout != torch.strided:

@@ -57,7 +57,7 @@ FACTORIES = frozenset(
 )
 DATA = getter("data")
 # Of the getters, only these give a value that is computed.
-COMPUTED_ATTRIBUTES = frozenset(map(getter, ("data", "T", "mT", "H", "mH", "real")))
+COMPUTED_ATTRIBUTES = frozenset(map(getter, ("data", "T", "mT", "H", "mH", "real", "imag")))
 # No number changes the shapes or the types of their results, and each takes a tensor for any of its numbers.
 ARITHMETIC = frozenset(
     named("add add_ sub sub_ rsub mul mul_ div div_ true_divide floor_divide remainder lerp lerp_ where")

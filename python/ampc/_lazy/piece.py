@@ -17,6 +17,7 @@ from ampc._lazy.derivatives import Links, Replica
 from ampc._lazy.overwrites import is_saved
 from ampc._lazy.tape import Tape, Values
 from ampc._model.overlap import storage_of
+from ampc._native.pairs import from_pairs
 from ampc._region.region import device_of
 from ampc._region.watch import Call
 
@@ -170,7 +171,8 @@ class Piece:
     def _compiled_backward(self, call: Call, kept: list[Any], gradients: Gradients, used: Collection[int]) -> Gradients:
         self._require_unwritten(kept or call.inputs, used)
         found = self._backward(call, kept or call.passes.forward(call.inputs, call.seed)[1], gradients)
-        return [None if g is None else g.to(tensor.device) for g, tensor in zip(found, call.inputs, strict=True)]
+        pairs = zip(found, call.inputs, strict=True)
+        return [None if g is None else from_pairs(g, x.dtype).to(x.device) for g, x in pairs]
 
     def finish(self) -> None:
         """Frees all that a backward pass would need."""

@@ -20,6 +20,7 @@ from ampc._lazy.scripts import Script, Scripts
 from ampc._lazy.tape import Tape, Values
 from ampc._lazy.tree import Tree
 from ampc._model import pytree
+from ampc._native.pairs import from_pairs
 from ampc._native.runtime import Program, explain, target_of
 from ampc._overflows.overflow import Cause
 from ampc._overflows.triage import Triage
@@ -171,7 +172,8 @@ class PieceRun:
             READERS.spare(values[slot] for slot in written)
             results = dict(zip(script.outputs, captured.results.rebuild(outputs), strict=True))
             results = {slot: results[slot] for slot in sorted(bases)}
-            results |= zip(written, outputs[len(outputs) - len(written) :], strict=True)
+            dtypes = (tape.metas[slot].dtype for slot in written)
+            results |= zip(written, map(from_pairs, outputs[len(outputs) - len(written) :], dtypes), strict=True)
             del outputs
             _settle(tape, piece, results, values, wanted)
         return values

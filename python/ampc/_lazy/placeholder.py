@@ -73,6 +73,7 @@ def new_placeholder(meta: Meta, tape: "Tape", slot: int) -> Placeholder:
         Placeholder, meta.shape, meta.strides, dtype=meta.dtype, device=meta.device, requires_grad=meta.requires_grad
     )
     placeholder.ampc_tape, placeholder.ampc_slot = tape, slot
+    _torch_private.tensors.with_lazy_sign(placeholder, meta.has_lazy_sign)
     _torch_private.tensors.forbid_memory_access(placeholder, _NO_MEMORY)
     return placeholder
 

@@ -199,7 +199,8 @@ class Tape:
 
     def _give_gradient(self, base: int) -> None:
         for slot in range(base, len(self.bases)):
-            if self.bases[slot] == base and self.metas[slot].dtype.is_floating_point:
+            dtype = self.metas[slot].dtype
+            if self.bases[slot] == base and (dtype.is_floating_point or dtype.is_complex):
                 self.metas[slot] = self.metas[slot].with_gradient()
         for placeholder in self.live().values():
             if self.metas[placeholder.ampc_slot].requires_grad and not placeholder.requires_grad:

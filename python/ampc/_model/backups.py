@@ -23,7 +23,7 @@ def _marks(buffer: Buffer) -> tuple[int, int]:
 
 def _is_spoiled(old: Tensor, new: Tensor) -> bool:
     """Whether a finite element has become infinite, or a number NaN."""
-    if not new.is_floating_point() or new.layout != torch.strided or old.shape != new.shape:
+    if not (new.is_floating_point() or new.is_complex()) or new.layout != torch.strided or old.shape != new.shape:
         return False
     old = old.to(new.device)
     return bool(((old.isfinite() & ~new.isfinite()) | (~old.isnan() & new.isnan())).any())

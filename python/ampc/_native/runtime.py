@@ -30,6 +30,7 @@ from ampc._native.library import (
     Symptom,
     library,
 )
+from ampc._native.pairs import as_pairs
 from ampc._native.pool import Pool
 from ampc._native.signals import DeferredSignals
 from ampc._overflows.overflow import Cause
@@ -44,7 +45,7 @@ def target_of(device: torch.device) -> str:
 def is_dense(tensor: Tensor) -> bool:
     """Whether kernels can use the tensor's memory as it is. Weights mapped from a file may start at any byte."""
     alignment = max(tensor.element_size(), _backend.backend_of(tensor.device).alignment)
-    return tensor.is_contiguous() and tensor.data_ptr() % alignment == 0
+    return tensor.is_contiguous() and tensor.data_ptr() % alignment == 0 and not tensor.is_neg()
 
 
 def dense_copy(tensor: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -140,6 +141,7 @@ def describe(dtype: torch.dtype, shape: Sequence[int], data: int | None = None) 
 
 def usable(tensor: Tensor, slot: Slot, device: torch.device) -> Tensor:
     """The tensor as the slot takes it, which may be a copy."""
+    tensor = as_pairs(tensor)
     if tensor.shape != slot.shape:
         raise Error(f"a tensor that the step reads had the shape {slot.shape}, and now has {tensor.shape}")
     fits = tensor.dtype == slot.dtype and tensor.device == device and is_dense(tensor)

@@ -167,7 +167,7 @@ class Triage:
 
 
 def _flaws(tensors: Sequence[Tensor]) -> tuple[bool, bool]:
-    floats = [tensor for tensor in tensors if tensor.is_floating_point()]
+    floats = [tensor for tensor in tensors if tensor.is_floating_point() or tensor.is_complex()]
     return any(x.isnan().any() for x in floats), any(x.isinf().any() for x in floats)
 
 

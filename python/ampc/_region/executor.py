@@ -42,7 +42,8 @@ def with_memory(tensor: Tensor) -> Tensor:
     """A copy of a tensor whose elements are not at its address, as a sparse one's or a zero gradient's are not."""
     if tensor.layout != torch.strided:
         return tensor.to_dense()
-    has_memory = tensor.data_ptr() and not tensor.is_neg()
+    # A program keeps a view of a complex tensor, which those who look after its inputs would not know again.
+    has_memory = tensor.data_ptr() and not tensor.is_neg() and not tensor.is_complex()
     return tensor if has_memory else dense_copy(tensor, tensor.dtype, tensor.device)
 
 

@@ -16,6 +16,7 @@ from ampc._capture.region import Captured, capture_region, wants_gradient
 from ampc._capture.symbols import Symbols
 from ampc._errors import Error, error_at_user_line
 from ampc._model import pytree
+from ampc._native.pairs import from_pairs
 from ampc._native.runtime import target_of
 from ampc._region.executor import Passes, with_memory
 from ampc._region.rerun import Rerun, needs_pytorch
@@ -63,7 +64,7 @@ class _Node(torch.autograd.Function):
         outputs, kept, call = run(inputs)
         PROCESS.observe(call)
         ctx.passes, ctx.devices = call.passes, [tensor.device for tensor in inputs]
-        ctx.rerun, ctx.seed = rerun, call.seed
+        ctx.rerun, ctx.seed, ctx.dtypes = rerun, call.seed, [tensor.dtype for tensor in inputs]
         # A replay needs every input, which a checkpoint would otherwise free.
         ctx.watch, ctx.call = watch, call if watch or PROCESS.observer else None
         _save(ctx, kept, inputs)
@@ -87,13 +88,14 @@ class _Node(torch.autograd.Function):
                 ctx.watch.note_backward(call, gradients, found)
         if not _torch_private.autograd.backward_pass_keeps_graph():
             ctx.spare = None
-        placed = zip(found, ctx.devices, strict=True)
-        return None, None, None, *(None if gradient is None else gradient.to(device) for gradient, device in placed)
+        placed = zip(found, ctx.dtypes, ctx.devices, strict=True)
+        return None, None, None, *(x if x is None else from_pairs(x, dtype).to(device) for x, dtype, device in placed)
 
 
 def write_back(targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:
     unseen = []
-    for target, value in zip(targets, values, strict=True):
+    for target, output in zip(targets, values, strict=True):
+        value = from_pairs(output, target.dtype)
         if value.requires_grad and not (target.is_leaf and target.requires_grad):
             target.copy_(value)
         else:

@@ -10,6 +10,7 @@ from ampc import _torch_private
 from ampc._capture.region import Captured
 from ampc._capture.replayed_random import same_random_numbers
 from ampc._model import pytree
+from ampc._native.pairs import as_pairs
 
 
 def needs_pytorch(tensor: Tensor) -> bool:
@@ -42,7 +43,7 @@ class Rerun:
             same_random_numbers(0 if seed is None else int(seed), 0, captured.streams),
         ):
             pytree.flatten(self._function(*arguments), results)
-        return [x for x in results if x.numel()] + [inputs[index] for index in captured.written]
+        return [as_pairs(x) for x in (*results, *(inputs[index] for index in captured.written)) if x.numel()]
 
     def gradients(
         self, inputs: Sequence[Tensor], seed: Tensor | None, given: Sequence[Tensor | None]

@@ -10,6 +10,7 @@ from torch import Tensor
 from ampc._distributed.sums import PathsDifferError
 from ampc._errors import Error
 from ampc._lazy.tape import Tape, Values
+from ampc._native.pairs import from_pairs
 from ampc._native.signals import DeferredSignals
 from ampc._step.controls import WINDOW
 from ampc._step.loop import Loop
@@ -68,7 +69,7 @@ class _WholeCall:
             self._call.before_write(list(targets.values()))
             for slot, target in targets.items():
                 with torch.inference_mode(target.is_inference()):
-                    target.detach().copy_(values[slot])
+                    target.detach().copy_(from_pairs(values[slot], target.dtype))
         if tape.live():
             tape.settle({slot: x for slot, x in values.items() if slot not in tape.externals})
 
@@ -76,7 +77,8 @@ class _WholeCall:
         """Through autograd, which runs the leaves' hooks."""
         leaves = [self._operands.loose[position] for position in self._forward.wanting]
         count = self._loop.settings.accumulate
-        own = [(x, gradient.to(x.device, x.dtype).div_(count)) for x, gradient in zip(leaves, gradients, strict=True)]
+        given = zip(leaves, gradients, strict=True)
+        own = [(x, from_pairs(gradient, x.dtype).to(x.device, x.dtype).div_(count)) for x, gradient in given]
         if pairs := self._loop.peers.average_others(own):
             torch.autograd.backward([leaf for leaf, _ in pairs], [gradient for _, gradient in pairs])
 

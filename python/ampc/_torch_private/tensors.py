@@ -93,3 +93,15 @@ def try_to_swap(first: Tensor, second: Tensor) -> bool:
     except RuntimeError:
         return False
     return True
+
+
+def has_lazy_sign(tensor: Tensor) -> bool:
+    """Whether its memory holds the conjugates or the negatives of its elements, as after `z.conj()` and its `imag`."""
+    return tensor.is_conj() or tensor.is_neg()
+
+
+def with_lazy_sign(new: Tensor, is_lazy: bool) -> Tensor:
+    """Sets the conjugate bit of a complex tensor, or the negative bit of a real one, if `is_lazy`."""
+    if is_lazy:
+        (torch._C._set_conj if new.is_complex() else torch._C._set_neg)(new, True)
+    return new

@@ -187,7 +187,7 @@ def test_options_alone_leave_the_outputs_f32():
 def test_an_op_in_pytorch_sees_a_new_weight_within_the_models_own_autocast():
     def function(model, y):
         with torch.autocast("cpu", BF16):
-            return F.bilinear(y, y, model.table).float() + F.prelu(y.lgamma(), model.slope).sum()
+            return F.bilinear(y, y, model.table).float() + F.prelu(y.i0(), model.slope).sum()
 
     model, x = Function(function), torch.rand(9, 7)
     model.table, model.slope = nn.Parameter(torch.randn(2, 8, 8)), nn.Parameter(torch.ones(1))

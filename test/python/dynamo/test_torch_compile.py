@@ -137,7 +137,7 @@ def deformed(model, y):
     [
         (deformed, "deform_conv2d"),
         (lambda model, y: model.second(Reverse.apply(y)), "a custom autograd function"),
-        (lambda model, y: model.second(y.lgamma()), "lgamma"),
+        (lambda model, y: model.second(y.i0()), "i0"),
         (lambda model, y: model.second(y[y[:, 0].nonzero()[:, 0]]), "nonzero"),
     ],
 )

@@ -24,9 +24,9 @@ SCRIPT = torch.jit.CompilationUnit("def swish(x):\n  print(x.dim())\n  return x 
 # What `fullgraph=True` refuses. Each is given the model and its output.
 CAPTURES = [
     (lambda m, y: torch.linalg.svdvals(y).sum(), r"does not support aten.linalg_svdvals"),
-    (lambda m, y: y.lgamma().sum(), r"does not support aten.lgamma"),
+    (lambda m, y: y.erfinv().sum(), r"does not support aten.erfinv"),
     (lambda m, y: y.double().sum(), "float64"),
-    (lambda m, y: (y * 1j).abs().sum(), "complex"),
+    (lambda m, y: (y * 1j).sqrt().abs().sum(), "complex"),
     (lambda m, y: y.sum() if y.mean() > 0 else y.mean(), "data-dependent branch"),
     (lambda m, y: y.sum() / y.max().item(), "data-dependent branch"),
     (lambda m, y: y.sum() * y.detach().numpy().sum(), "numpy needs the values"),

@@ -64,6 +64,24 @@ def weights_in(state, model):
     return {name: state[name] for name in model.state_dict()}
 
 
+def test_complex_tensors_are_exported_as_pairs(data):
+    def rotated(model, x, turns, repeats):
+        z = torch.view_as_complex(model(x)[:, :4].contiguous().view(-1, 2, 2)) * model.table[:ROWS].conj() * turns
+        return (z.real.square() + 3).lgamma().repeat_interleave(repeats, 0, output_size=ROWS).mean()
+
+    model = mlp("cpu")
+    model.register_buffer("table", torch.randn(20, 2, dtype=torch.complex64), persistent=False)
+    batch = data[0][:ROWS], torch.randn(ROWS, 2, dtype=torch.complex64), torch.tensor([2, 0] * (ROWS // 2))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    ampc.compile_step(rotated, model, optimizer, opt_level="O0").export("exported", *batch)
+    for name, tensor in zip(("x", "turns", "repeats"), (batch[0], torch.view_as_real(batch[1]), batch[2]), strict=True):
+        np.save(f"{name}.npy", tensor.numpy())
+    state = trained("exported", "x.npy", "turns.npy", "repeats.npy", "--steps", 3, "--no-shuffle")
+    for _ in range(3):
+        eager_step(rotated, model, optimizer, batch)
+    torch.testing.assert_close(weights_in(state, model), dict(model.state_dict()))
+
+
 def test_an_exported_step_goes_on_as_it_would_have_in_python(data):
     step, model = export(dtype=torch.float16, accumulate=2, max_grad_norm=1.0)
     batches = list(zip(*(tensor.split(ROWS) for tensor in data), strict=True))

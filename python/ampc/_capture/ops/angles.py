@@ -32,7 +32,7 @@ def _angle_without_gradient(y: Value, x: Value) -> Value:
 
 
 @rule("atan2")
-def _angle(y: Value, x: Operand) -> Value:
+def angle(y: Value, x: Operand) -> Value:
     y, x = y.to(torch.float32), conform(y.graph, x, getattr(x, "shape", ()), torch.float32)
     rise, run = y.detach(), x.detach()
     square = rise * rise + run * run
@@ -55,7 +55,7 @@ def _inverse_sinh(x: Value) -> Value:
 
 
 @rule("hypot")
-def _hypotenuse(x: Value, y: Value) -> Value:
+def hypotenuse(x: Value, y: Value) -> Value:
     """In units of the longer side, whose square might not fit an f32."""
     longer = arithmetic("max", abs(x), abs(y)).detach()
     unit = select((longer > 0) & (longer < math.inf), longer, 1)
@@ -64,8 +64,8 @@ def _hypotenuse(x: Value, y: Value) -> Value:
 
 
 RULES.update(
-    atan=lambda x: _angle(x, 1.0),
-    asin=lambda x: _angle(x, _root((1 - x) * (1 + x))),
-    acos=lambda x: _angle(_root((1 - x) * (1 + x)), x),
+    atan=lambda x: angle(x, 1.0),
+    asin=lambda x: angle(x, _root((1 - x) * (1 + x))),
+    acos=lambda x: angle(_root((1 - x) * (1 + x)), x),
     acosh=lambda x: _area(x, lambda x: x - 1 + _root(x - 1) * _root(x + 1)),
 )

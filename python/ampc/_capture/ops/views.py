@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+from ampc._capture.ir.pairs import join_parts, split_parts
 from ampc._capture.ir.text import Shape
 from ampc._capture.ir.value import Value, inverse_permutation
 from ampc._capture.ops.structure import read_diagonal, read_slice, write_diagonal, write_position, write_slice
@@ -36,6 +38,29 @@ def _read_only(x: Value, new: Value, *_: object) -> Value:
     raise UnsupportedError("on overlapping windows")
 
 
+def _conjugate(pairs: Value) -> Value:
+    real, imag = split_parts(pairs)
+    return join_parts(real, -imag)
+
+
+def of_each_part(view: View) -> View:
+    """The same view of a complex tensor."""
+
+    def read(x: Value, *args: Any, **options: Any) -> Value:
+        return join_parts(*(view.read(part, *args, **options) for part in split_parts(x)))
+
+    def write(x: Value, new: Value, *args: Any, **options: Any) -> Value:
+        pairs = zip(split_parts(x), split_parts(new), strict=True)
+        return join_parts(*(view.write(old, part, *args, **options) for old, part in pairs))
+
+    return View(read, write)
+
+
+# These see both parts of a complex tensor. A value holds the elements as ops read them, whatever the conjugate bit.
+PAIR_VIEWS = {
+    **dict.fromkeys(("view_as_real", "view_as_complex"), View(lambda x, _: x, lambda _, new: new)),
+    "_conj": View(lambda x, _: _conjugate(x), lambda _, new: _conjugate(new)),
+}
 _RESHAPE = View(lambda x, shape, *_: x.reshape(shape), lambda x, new, *_: new.reshape(x.shape))
 
 VIEWS = {
@@ -48,4 +73,6 @@ VIEWS = {
     "select": View(_read_position, write_position),
     "diagonal": View(lambda x, _, *which: read_diagonal(x, *which), write_diagonal),
     "unfold": View(sliding_windows, _read_only),
+    "_neg_view": View(lambda x, _: -x, lambda _, new: -new),
+    **PAIR_VIEWS,
 }
