@@ -23,6 +23,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 import ampc
+from ampc._native.pairs import as_pairs
 
 # Importing the databases would otherwise forbid later changes to flags such as `torch.backends.mkldnn.enabled`.
 with mock.patch("torch.backends.disable_global_flags"):
@@ -85,6 +86,25 @@ def _integer_cases(op):
     return _op_cases(op, torch.int64)
 
 
+def _of_pairs(function, is_complex, *args, **kwargs):
+    leaves, spec = pytree.tree_flatten((args, kwargs))
+    leaves = [torch.complex(*x.unbind(-1)) if is_pairs else x for x, is_pairs in zip(leaves, is_complex, strict=True)]
+    args, kwargs = pytree.tree_unflatten(leaves, spec)
+    return function(*args, **kwargs)
+
+
+def _complex_cases(op):
+    """The parameters are pairs of floats, since a complex one would keep any step from compiling whole."""
+    if torch.complex64 in op.supported_dtypes("cpu"):
+        trains = op.supports_autograd and torch.complex64 in op.supported_backward_dtypes("cpu")
+        for sample in op.sample_inputs("cpu", torch.complex64, requires_grad=trains, set_seed=False):
+            leaves, spec = pytree.tree_flatten(((sample.input, *sample.args), sample.kwargs))
+            is_complex = [isinstance(x, Tensor) and x.is_complex() for x in leaves]
+            if all(x.layout == torch.strided for x in leaves if isinstance(x, Tensor)):
+                pairs = (as_pairs(x) if isinstance(x, Tensor) else x for x in leaves)
+                yield Case(functools.partial(_of_pairs, op.op, is_complex), *pytree.tree_unflatten(pairs, spec))
+
+
 def _then_written(function, x, *args, **kwargs):
     """Writes to the results, which shows in `x` if they are views of it."""
     results = [y for y in pytree.tree_leaves(function(x, *args, **kwargs)) if isinstance(y, Tensor)]
@@ -134,6 +154,7 @@ SUITES = {
     "writes": ({name: op for name, op in _OPS.items() if _has_gradient(op) and "unsafe" not in name}, _write_cases),
     "gradientless": ({name: op for name, op in _OPS.items() if not _has_gradient(op)}, _op_cases),
     "integers": ({name: op for name, op in _OPS.items() if name not in OPEN_AT_TIES}, _integer_cases),
+    "complex": (_OPS, _complex_cases),
     "modules": ({info.name: info for info in common_modules.module_db}, _module_cases),
     "optimizers": ({info.name: info for info in common_optimizers.optim_db}, _optimizer_cases),
 }

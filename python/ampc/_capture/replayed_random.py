@@ -10,7 +10,7 @@ from ampc._capture.random import RANDOM_OPS
 from ampc._errors import error_at_user_line
 from ampc._native.runtime import random_uniform
 from ampc._switches import WITHOUT_CUDNN
-from ampc._torch_private.autograd import TorchDispatchMode
+from ampc._torch_private.autograd import TorchDispatchMode, heeding_lazy_signs
 
 
 class _SameRandomNumbers(TorchDispatchMode):
@@ -29,7 +29,8 @@ class _SameRandomNumbers(TorchDispatchMode):
         if name in RANDOM_OPS:
             with self:
                 return RANDOM_OPS[name](*args, **options)
-        return op(*args, **options)
+        with heeding_lazy_signs():
+            return op(*args, **options)
 
 
 @contextlib.contextmanager

@@ -35,6 +35,7 @@ from ampc._errors import Error, UnsupportedError, error_at_user_line
 from ampc._torch_private.autograd import (
     TorchDispatchMode,
     decomposition_of,
+    heeding_lazy_signs,
     is_cast_by_autocast,
     without_function_modes,
 )
@@ -47,8 +48,6 @@ Options = dict[str, Any]
 # Composite ops that have a rule, but whose overloads differ in their arguments until PyTorch has lowered them.
 _LOWER_FIRST = {"var", "std", "var_mean", "std_mean", "where", "max", "min"}
 _DATA_DEPENDENT = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-# Within a dispatch mode, PyTorch computes as if these had set no bit. So their results are never constants.
-_LAZY_VIEWS = ("_conj", "_neg_view")
 _SIXTEEN_BITS = (torch.float16, torch.bfloat16)
 _ROUNDS_CASTS = ContextVar("rounds_casts", default=False)
 
@@ -229,7 +228,7 @@ class Tracer(TorchDispatchMode):
         is_random = torch.Tag.nondeterministic_seeded in op.tags
         if is_random and any(isinstance(value, torch.Generator) for value in (*args, *options.values())):
             raise UnsupportedError("with a generator of its own")
-        traced = is_random or name in _LAZY_VIEWS or any(map(self.is_traced, tensors_in((args, options))))
+        traced = is_random or any(self.is_traced(tensor) for tensor in tensors_in((args, options)))
         if self._inference.has_sizes and not traced:
             args = _without_bound_sizes(args)
             traced = _varies([*args, *options.values()])
@@ -273,7 +272,8 @@ class Tracer(TorchDispatchMode):
             return function(*args, **options)
 
     def _compute(self, op: Op, args: Any, options: Options) -> Any:
-        result = op(*args, **options)
+        with heeding_lazy_signs():
+            result = op(*args, **options)
         name = _name(op)
         for tensor in tensors_in(result):
             if torch.Tag.inplace_view in op.tags:

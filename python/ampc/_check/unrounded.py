@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from ampc._torch_private.autograd import TorchDispatchMode, schema_of
+from ampc._torch_private.autograd import TorchDispatchMode, heeding_lazy_signs, schema_of
 from ampc._torch_private.tensors import tree_leaves, tree_map
 
 _NUDGE = 2.0**-18
@@ -80,6 +80,7 @@ class Unrounded(TorchDispatchMode):
     def _compute(self, op: Any, args: Any, options: Any) -> Any:
         return op(*args, **options)
 
+    @heeding_lazy_signs()
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         options = kwargs or {}
         leaves = tree_leaves((args, options))

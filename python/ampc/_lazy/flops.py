@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ampc._torch_private.autograd import TorchDispatchMode, is_in_backward_pass
+from ampc._torch_private.autograd import TorchDispatchMode, heeding_lazy_signs, is_in_backward_pass
 from ampc._torch_private.tensors import FakeTensor
 
 # The position of the first factor.
@@ -47,7 +47,8 @@ class FlopCounter(TorchDispatchMode):
         return True
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = op(*args, **(kwargs or {}))
+        with heeding_lazy_signs():
+            result = op(*args, **(kwargs or {}))
         if not is_in_backward_pass() and not any(isinstance(each, FakeTensor) for each in args[:3]):
             is_aten = getattr(op, "namespace", "aten") == "aten"
             self.flops += _flops(op.__name__.partition(".")[0], args, result) if is_aten else _guess(args, result)

@@ -55,7 +55,7 @@ class Placeholder(Tensor):
                 )
             return tensor._value()
 
-        with _torch_private.autograd.without_function_modes():
+        with _torch_private.autograd.without_function_modes(), _torch_private.autograd.heeding_lazy_signs():
             return op(*map_tensors(value_of, tuple(args)), **map_tensors(value_of, kwargs or {}))
 
     def _value(self) -> Tensor:

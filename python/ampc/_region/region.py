@@ -164,7 +164,7 @@ class Region:
             (x.shape if isinstance(x, nn.Parameter) else x.dim(), x.dtype, x.device, x.layout, wants_gradient(x))
             for x in tensors
         ]
-        key = types, structure, torch.is_grad_enabled()
+        key = types, list(map(_torch_private.tensors.has_lazy_sign, tensors)), structure, torch.is_grad_enabled()
         try:
             return self._plans_on(device).plan_for(key, tensors, capture).trace
         except Error as error:

@@ -31,6 +31,14 @@ def decomposition_of(op: Any) -> Callable[..., Any] | None:
     return decomposition_table.get(op)
 
 
+@contextlib.contextmanager
+def heeding_lazy_signs() -> Iterator[None]:
+    """Surrounds a dispatch mode's call of an op. Without it, a kernel such as `pinv`'s loses its own `conj` calls."""
+    excluding, keys = torch._C._SetExcludeDispatchKeyGuard, torch._C.DispatchKey
+    with excluding(keys.Conjugate, False), excluding(keys.Negative, False):
+        yield
+
+
 def python_kernels() -> contextlib.AbstractContextManager[object]:
     """Within this, an op runs its Python form if it has one."""
     from torch._dispatch.python import enable_python_dispatcher

@@ -32,7 +32,16 @@ def conjugates(z, w, x, i):
     constant = torch.full((6,), 1 + 2j, device=x.device)
     flags = torch.tensor([lazy.is_conj(), lazy.conj().is_conj(), lazy[0].is_conj(), lazy.imag.is_neg()])
     views = lazy, lazy.real, lazy.imag, lazy.imag * 2, lazy.conj(), z.mH, z.H[1:]
-    return *views, lazy * w, resolved, z.conj_physical(), torch.linalg.vecdot(constant, constant) * x, flags
+    return (
+        *views,
+        lazy * w,
+        resolved,
+        z.conj_physical(),
+        torch.linalg.vecdot(constant, constant) * x,
+        constant.conj() * x,
+        constant.conj().imag * x,
+        flags,
+    )
 
 
 # `z` and `w` are complex, `x` is real, all are 4 by 6, and `i` holds rows.
@@ -160,6 +169,16 @@ def test_rotary_embeddings_in_16_bits(dtype, device):
     assert_as_fp32(rotary_loss, Rotary("buffer", device), rotary_batch(9, device), dtype=dtype, fullgraph=True)
 
 
+def test_rotary_embeddings_under_torch_compile(device):
+    model = Rotary("buffer", device)
+    torch.compiler.reset()
+    ours = torch.compile(model, backend="ampc", fullgraph=True, options={"opt_level": "O0"})
+    for length in (5, 7, 9):
+        batch = rotary_batch(length, device)
+        gradients = (torch.autograd.grad(rotary_loss(each, *batch), model.project.weight) for each in (ours, model))
+        torch.testing.assert_close(*gradients)
+
+
 def test_check_takes_complex_tensors():
     assert sgd_step(rotary_loss, Rotary("argument", "cpu")).check(*rotary_batch(9, "cpu"))
 
@@ -221,7 +240,7 @@ def hooked(z):
 MIDDLES = {
     "whole": lambda z: z * 0.5j,
     "fft": torch.fft.fft,
-    "sqrt": torch.sqrt,
+    "pinv": lambda z: torch.linalg.pinv(z + 4 * torch.eye(5, 4, device=z.device)).T,
     "product": lambda z: z @ z.mH @ z / 20,
     "wide": lambda z: (z.to(torch.complex128) * 2).to(torch.complex64),
     "noise": lambda z: z + torch.randn_like(z),

@@ -40,7 +40,15 @@ MENDED = [
         "nn.MultiMarginLoss",
     ),
 ]
-SAMPLE_SIZES = {"ops": 30, "writes": 12, "gradientless": 6, "integers": 10, "modules": 10, "optimizers": 5}
+SAMPLE_SIZES = {
+    "ops": 30,
+    "writes": 12,
+    "gradientless": 6,
+    "integers": 10,
+    "complex": 10,
+    "modules": 10,
+    "optimizers": 5,
+}
 
 
 def find(name):

@@ -12,7 +12,7 @@ from ampc._capture.ir.value import Value, iota, leaf, select, splat, working_dty
 
 def constant(graph: Graph, tensor: Tensor) -> Value:
     if tensor.dtype == torch.complex64:
-        return join_parts(*(constant(graph, part) for part in torch.view_as_real(tensor).unbind(-1)))
+        return join_parts(*(constant(graph, part) for part in torch.view_as_real(tensor.resolve_conj()).unbind(-1)))
     # A copy, because the model may go on to change the tensor in place.
     core = without_repeats(tensor).to("cpu", working_dtype(tensor.dtype), copy=True).contiguous()
     if core.numel() == 1:

@@ -132,11 +132,7 @@ COMPLEX_RULES: dict[str, Callable[..., Complex | Value]] = {
     "abs": _magnitude,
     "angle": lambda x: angle(x.imag, x.real),
 }
-_FILLS: dict[str, Callable[..., complex]] = {
-    **dict.fromkeys(("zeros", "empty"), lambda _: 0),
-    "ones": lambda _: 1,
-    "full": lambda _, number: number,
-}
+_FILLS = {"empty": 0, "zeros": 0, "ones": 1}
 
 
 def _part(x: Any, which: str) -> Any:
@@ -166,8 +162,8 @@ def lower_complex(graph: Graph, name: str, like: Tensor, args: Sequence[Any], op
         result = COMPLEX_RULES[name](*map(_promoted, args), **options)
     elif name in PARTWISE and like.is_complex():
         result = _partwise(name, shape, args, options)
-    elif name in _FILLS:
-        result = _promoted(_FILLS[name](*args))
+    elif name == "full" or name in _FILLS:
+        result = _promoted(args[1] if name == "full" else _FILLS[name])
     if result is None:
         raise UnsupportedError("for complex numbers")
     if isinstance(result, Value):
