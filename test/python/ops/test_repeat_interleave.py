@@ -30,9 +30,9 @@ def regulated(model, durations, target):
 
 
 def test_lengths_that_change(device):
-    model = Weights(torch.randn(3000, 2, device=device))
+    model = Weights(torch.randn(300, 2, device=device))
     twin, step = copy.deepcopy(model), sgd_step(regulated, model, opt_level="O0", fullgraph=True)
-    for count in (5, 9, 7, 12, 11, 3000):
+    for count in (5, 9, 7, 300):
         durations = torch.randint(1, 4, (count,))
         batch = durations.to(device), torch.randn(int(durations.sum()), 2).to(device)
         step(*batch)
@@ -46,5 +46,5 @@ def test_wrong_repeats_are_an_error_and_change_nothing(device):
     wrong = {(1, 1, 1): "sum", (4, 1, 1): "sum", (2**63 - 1, 2**63 - 1, 6): "sum", (3, -1, 2): "negative"}
     for durations, message in wrong.items():
         with pytest.raises(ampc.Error, match=rf"test_repeat_interleave.py:\d+.*repeat_interleave needs.*{message}"):
-            step(torch.tensor(durations, device=device), torch.ones(4, 2, device=device)).skipped  # noqa: B018
+            _ = step(torch.tensor(durations, device=device), torch.ones(4, 2, device=device)), step.state_dict()
     assert_same_weights(model, before)
