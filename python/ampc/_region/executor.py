@@ -43,7 +43,8 @@ def with_memory(tensor: Tensor) -> Tensor:
     """The tensor, or a dense copy if its elements are not at its address, as for a sparse or a lazy zero tensor."""
     if tensor.layout != torch.strided:
         return tensor.to_dense()
-    has_memory = tensor.data_ptr() and not tensor.is_neg()
+    # A program keeps a view of a complex tensor, which those who look after its inputs would not know again.
+    has_memory = tensor.data_ptr() and not tensor.is_neg() and not tensor.is_complex()
     return tensor if has_memory else dense_copy(tensor, tensor.dtype, tensor.device)
 
 
