@@ -10,23 +10,11 @@
 
 #include "mlir/Bytecode/BytecodeReader.h"
 #include "mlir/Parser/Parser.h"
-#include "llvm/Support/JSON.h"
 #include "llvm/Support/SourceMgr.h"
 
 using namespace mlir;
 
 namespace ampc {
-
-static LogicalResult checkText(StringRef text, StringAttr file) {
-  if (failed(checkTextLimits(text, file)))
-    return failure();
-  if (size_t offset = 0; !llvm::json::isUTF8(text, &offset)) {
-    unsigned line = text.take_front(offset).count('\n') + 1;
-    return emitError(FileLineColLoc::get(file, line, 0),
-                     "the source is not UTF-8 text");
-  }
-  return success();
-}
 
 static OwningOpRef<ModuleOp> parse(const CompileRequest &request,
                                    MLIRContext &context) {
@@ -34,7 +22,7 @@ static OwningOpRef<ModuleOp> parse(const CompileRequest &request,
   text.consume_front("\xEF\xBB\xBF"); // The byte order mark of some editors.
   bool isText = !isBytecode({text, ""});
   if (isText &&
-      failed(checkText(text, StringAttr::get(&context, request.name))))
+      failed(checkTextLimits(text, StringAttr::get(&context, request.name))))
     return nullptr;
   std::optional<std::string> symbolic =
       isText ? wrapSymbolicText(text) : std::nullopt;

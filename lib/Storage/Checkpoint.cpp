@@ -4,6 +4,7 @@
 #include "llvm/ADT/StringExtras.h"
 
 #include <deque>
+#include <set>
 
 namespace ampc::storage {
 
@@ -43,6 +44,10 @@ static StoredTensor describeExtra(const ampc_named_tensor &extra) {
   return tensor;
 }
 
+static bool isInModel(const runtime::Slot &slot) {
+  return slot.role == AMPC_ROLE_PARAMETER || slot.role == AMPC_ROLE_BUFFER;
+}
+
 void saveCheckpoint(runtime::Trainer &trainer, const runtime::Program &program,
                     std::string_view options,
                     std::span<const ampc_named_tensor> extras,
@@ -50,6 +55,12 @@ void saveCheckpoint(runtime::Trainer &trainer, const runtime::Program &program,
   trainer.requireLoaded(program);
   std::vector<StoredTensor> tensors;
   std::deque<std::string> contents;
+  std::set<std::string> taken;
+  for (const runtime::Slot &slot : program.slots)
+    if (isSaved(slot))
+      taken.insert(slot.name);
+  for (const ampc_named_tensor &extra : extras)
+    taken.insert(describeExtra(extra).name);
   for (const runtime::Slot &slot : program.slots) {
     if (!isSaved(slot))
       continue;
@@ -57,6 +68,9 @@ void saveCheckpoint(runtime::Trainer &trainer, const runtime::Program &program,
     std::string &content = contents.emplace_back(bytesOf(tensor), '\0');
     trainer.read(slot.name, content.data(), content.size());
     tensor.data = content;
+    // `load_state_dict` knows the model's tensors by PyTorch's names.
+    if (isInModel(slot) && taken.insert(unescapedName(slot.name)).second)
+      tensor.name = unescapedName(slot.name);
   }
   for (const ampc_named_tensor &extra : extras)
     tensors.push_back(describeExtra(extra));
@@ -99,11 +113,12 @@ void restoreCheckpoint(runtime::Trainer &trainer,
                   file.metadata["accumulate"]);
 
   // All that can be refused comes first, so that a refusal leaves no trace.
-  std::vector<const StoredTensor *> found;
+  std::vector<std::pair<std::string, std::string_view>> found;
   for (const runtime::Slot &slot : program.slots) {
     if (!isSaved(slot))
       continue;
-    const StoredTensor *tensor = file.find(slot.name);
+    const StoredTensor *tensor =
+        isInModel(slot) ? file.findState(slot.name) : file.find(slot.name);
     // A run in another type may have had no scaler.
     if (!tensor && slot.role == AMPC_ROLE_CONTROL)
       continue;
@@ -113,10 +128,10 @@ void restoreCheckpoint(runtime::Trainer &trainer,
         tensor->describe() != expected)
       throw refusal("its \"" + slot.name + "\" is " + tensor->describe() +
                     ", and not " + expected);
-    found.push_back(tensor);
+    found.emplace_back(slot.name, tensor->data);
   }
-  for (const StoredTensor *tensor : found)
-    trainer.write(tensor->name, tensor->data.data(), tensor->data.size());
+  for (const auto &[name, data] : found)
+    trainer.write(name, data.data(), data.size());
 }
 
 } // namespace ampc::storage

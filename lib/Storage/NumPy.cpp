@@ -94,6 +94,9 @@ TensorFile parseNumPy(std::string_view content) {
   tensor.element = parseElement(type);
   tensor.shape = parseShape(valueOf(header, "shape"));
   tensor.data = take(bytesOf(tensor));
+  if (!content.empty())
+    throw Error("it has " + std::to_string(content.size()) +
+                " bytes after its array. Save one array to a file");
 
   bool isFortran = valueOf(header, "fortran_order").starts_with("True");
   if (bool isBigEndian = type.starts_with(">"); isFortran || isBigEndian) {

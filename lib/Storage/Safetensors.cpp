@@ -17,20 +17,37 @@ namespace ampc::storage {
 
 static constexpr const char *kMetadata = "__metadata__";
 
-/// LLVM's parser recurses, and the format nests three deep.
-static bool isShallow(std::string_view text) {
+/// Counts the keys as they are written, since LLVM's parser keeps only the last
+/// of equal ones. It throws at deep nesting, into which that parser recurses.
+static size_t countWrittenKeys(std::string_view text) {
   constexpr int kDeepest = 16;
-  int depth = 0;
+  size_t keys = 0;
+  int64_t depth = 0;
   bool isInString = false;
-  for (size_t at = 0; at < text.size() && depth <= kDeepest; ++at) {
+  for (size_t at = 0; at < text.size(); ++at) {
     char letter = text[at];
     at += isInString && letter == '\\';
     isInString ^= letter == '"';
-    if (!isInString)
-      depth +=
-          (letter == '[' || letter == '{') - (letter == ']' || letter == '}');
+    if (isInString)
+      continue;
+    keys += letter == ':';
+    depth +=
+        (letter == '[' || letter == '{') - (letter == ']' || letter == '}');
+    if (depth > kDeepest)
+      throw Error("its header nests too deeply");
   }
-  return depth <= kDeepest;
+  return keys;
+}
+
+static size_t countKeys(const json::Value &value) {
+  size_t keys = 0;
+  if (const json::Object *object = value.getAsObject())
+    for (const auto &entry : *object)
+      keys += 1 + countKeys(entry.second);
+  if (const json::Array *array = value.getAsArray())
+    for (const json::Value &item : *array)
+      keys += countKeys(item);
+  return keys;
 }
 
 static std::optional<Element> parseElement(std::string_view name) {
@@ -80,6 +97,24 @@ static StoredTensor parseTensor(const std::string &name,
   return tensor;
 }
 
+/// The format has each byte of the data belong to exactly one tensor.
+static void checkCoverage(std::vector<StoredTensor> &tensors,
+                          std::string_view data) {
+  std::ranges::sort(tensors, {}, [](const StoredTensor &tensor) {
+    return std::pair(tensor.data.data(), tensor.data.size());
+  });
+  for (const StoredTensor &tensor : tensors) {
+    if (tensor.data.data() != data.data())
+      throw Error(tensor.data.data() < data.data()
+                      ? "\"" + tensor.name + "\" overlaps another tensor"
+                      : "it has a gap before \"" + tensor.name + "\"");
+    data.remove_prefix(tensor.data.size());
+  }
+  if (!data.empty())
+    throw Error("it has " + std::to_string(data.size()) +
+                " bytes after its last tensor");
+}
+
 TensorFile parseSafetensors(std::string_view content) {
   uint64_t length = 0;
   if (content.size() <= sizeof(length) || content[sizeof(length)] != '{')
@@ -91,11 +126,14 @@ TensorFile parseSafetensors(std::string_view content) {
   if (length > content.size())
     throw Error("it is cut short");
   std::string_view text = content.substr(0, length);
-  if (!isShallow(text))
-    throw Error("its header nests too deeply");
+  if (constexpr size_t kLongestHeader = 100'000'000; length > kLongestHeader)
+    throw Error("its header is longer than the format's limit of 100 MB");
+  size_t writtenKeys = countWrittenKeys(text);
   llvm::Expected<json::Value> header = json::parse(text);
   if (!header)
     throw Error("its header is damaged: " + toString(header.takeError()));
+  if (countKeys(*header) != writtenKeys)
+    throw Error("its header has the same key twice");
 
   TensorFile file;
   for (const auto &[key, entry] : *header->getAsObject()) {
@@ -106,6 +144,7 @@ TensorFile parseSafetensors(std::string_view content) {
     else if (!entry.getAsNull() && !fromJSON(entry, file.metadata, root))
       throw Error("its metadata is not all text");
   }
+  checkCoverage(file.tensors, content.substr(length));
   std::ranges::sort(file.tensors, {}, &StoredTensor::name);
   return file;
 }

@@ -1,6 +1,7 @@
 #include "Formats.h"
 
 #include "llvm/ADT/APFloat.h"
+#include "llvm/Support/FormatVariadic.h"
 #include "llvm/Support/MemoryBuffer.h"
 
 #include <algorithm>
@@ -83,31 +84,43 @@ static std::optional<uint64_t> bitsOf(long double number, Element element) {
                           number == std::trunc(number);
     return fits ? std::optional(uint64_t(int64_t(number))) : std::nullopt;
   }
-  if (element.bytes == 4)
+  if (element.bytes == 4) {
+    if (std::isinf(float(number)) && !std::isinf(number))
+      return std::nullopt;
     return std::bit_cast<uint32_t>(float(number));
+  }
   llvm::APFloat narrow{double(number)};
   bool isInexact = false;
-  narrow.convert(semanticsOf(element), llvm::APFloat::rmNearestTiesToEven,
-                 &isInexact);
+  if (narrow.convert(semanticsOf(element), llvm::APFloat::rmNearestTiesToEven,
+                     &isInexact) &
+      llvm::APFloat::opOverflow)
+    return std::nullopt;
   return narrow.bitcastToAPInt().getZExtValue();
 }
 
 void StoredTensor::convert(size_t first, size_t count, ampc_type type,
                            std::byte *to) const {
+  convertCopy(data.substr(first * element.bytes, count * element.bytes), first,
+              type, to);
+}
+
+void StoredTensor::convertCopy(std::string_view copy, size_t first,
+                               ampc_type type, std::byte *to) const {
   Element wanted = Element::of(type);
   if (wanted == element && element.kind != Kind::Bool) {
-    std::ranges::copy(data.substr(first * element.bytes, count * element.bytes),
-                      reinterpret_cast<char *>(to));
+    std::ranges::copy(copy, reinterpret_cast<char *>(to));
     return;
   }
-  for (size_t index = first; index < first + count; ++index) {
-    long double number = readNumber(element, &data[index * element.bytes]);
+  for (size_t index = 0; index < copy.size() / element.bytes; ++index) {
+    long double number = readNumber(element, &copy[index * element.bytes]);
     std::optional<uint64_t> bits = bitsOf(number, wanted);
     if (!bits)
-      throw Error("element " + std::to_string(index) + " of " + name + " is " +
-                  std::to_string(double(number)) + ", which is no " +
-                  wanted.name());
-    std::memcpy(to + (index - first) * wanted.bytes, &*bits, wanted.bytes);
+      throw Error(
+          llvm::formatv(std::abs(number) < 1e19
+                            ? "element {0} of {1} is {2:f6}, which is no {3}"
+                            : "element {0} of {1} is {2:e2}, which is no {3}",
+                        first + index, name, double(number), wanted.name()));
+    std::memcpy(to + index * wanted.bytes, &*bits, wanted.bytes);
   }
 }
 
@@ -138,8 +151,26 @@ TensorFile TensorFile::open(const std::string &path) {
 }
 
 const StoredTensor *TensorFile::find(std::string_view name) const {
-  auto found = std::ranges::find(tensors, name, &StoredTensor::name);
-  return found == tensors.end() ? nullptr : &*found;
+  auto found = std::ranges::lower_bound(tensors, name, {}, &StoredTensor::name);
+  return found == tensors.end() || found->name != name ? nullptr : &*found;
+}
+
+const StoredTensor *TensorFile::findState(std::string_view name) const {
+  const StoredTensor *exact = find(name);
+  return exact ? exact : find(unescapedName(name));
+}
+
+std::string unescapedName(std::string_view name) {
+  std::string plain;
+  while (!name.empty()) {
+    char escaped = name.starts_with("%25")   ? '%'
+                   : name.starts_with("%3A") ? ':'
+                   : name.starts_with("%5B") ? '['
+                                             : '\0';
+    plain += escaped ? escaped : name.front();
+    name.remove_prefix(escaped ? 3 : 1);
+  }
+  return plain;
 }
 
 } // namespace ampc::storage

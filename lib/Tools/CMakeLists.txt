@@ -1,6 +1,9 @@
-ampc_compiler_library(ampc-tools Opt.cpp Translate.cpp)
+ampc_compiler_library(ampc-tools Opt.cpp SourceText.cpp Translate.cpp)
 ampc_plain_library(ampc-run
+  Run/DataFile.cpp
+  Run/Dataset.cpp
   Run/Feed.cpp
   Run/Progress.cpp
   Run/Run.cpp
+  Run/Schedule.cpp
   Run/Session.cpp)

@@ -1,8 +1,7 @@
+#include "SourceText.h"
 #include "ampc/JIT/Pipeline.h"
 #include "ampc/Tools/Tools.h"
-#include "ampc/Transforms/Input/Limits.h"
 #include "ampc/Transforms/Input/SymbolicText.h"
-#include "mlir/Bytecode/BytecodeReader.h"
 #include "mlir/Support/FileUtilities.h"
 #include "mlir/Tools/mlir-opt/MlirOptMain.h"
 #include "llvm/Support/InitLLVM.h"
@@ -10,6 +9,35 @@
 #include "llvm/Support/ToolOutputFile.h"
 
 using namespace mlir;
+
+namespace {
+/// Ends a pipeline. Without --amp-specialize, the verifier and the passes have
+/// seen only the empty module that carries the symbolic text.
+struct VerifySymbolicText
+    : PassWrapper<VerifySymbolicText, OperationPass<ModuleOp>> {
+  MLIR_DEFINE_EXPLICIT_INTERNAL_INLINE_TYPE_ID(VerifySymbolicText)
+
+  explicit VerifySymbolicText(bool followsPasses)
+      : followsPasses(followsPasses) {}
+
+  void getDependentDialects(DialectRegistry &registry) const override {
+    ampc::registerDialects(registry);
+  }
+
+  void runOnOperation() override {
+    ModuleOp module = getOperation();
+    if (!module->hasAttr(ampc::kSymbolicText))
+      return;
+    if (followsPasses)
+      emitError(module.getLoc(), "the module has symbolic sizes, so its first "
+                                 "pass must be --amp-specialize");
+    if (followsPasses || !ampc::parseSymbolicText(module, ""))
+      signalPassFailure();
+  }
+
+  bool followsPasses;
+};
+} // namespace
 
 /// As mlir-opt, but the input may name symbolic sizes.
 static LogicalResult processFile(StringRef inputName, StringRef outputName,
@@ -22,17 +50,18 @@ static LogicalResult processFile(StringRef inputName, StringRef outputName,
     llvm::errs() << problem << '\n';
     return failure();
   }
-  bool isBytecode = mlir::isBytecode(*input);
-  if (MLIRContext scratch(MLIRContext::Threading::DISABLED);
-      !isBytecode &&
-      failed(ampc::checkTextLimits(input->getBuffer(),
-                                   StringAttr::get(&scratch, inputName))))
+  input = ampc::prepareSource(*input);
+  if (!input)
     return failure();
-  if (auto wrapped = ampc::wrapSymbolicText(input->getBuffer());
-      wrapped && !isBytecode)
-    input = llvm::MemoryBuffer::getMemBufferCopy(*wrapped,
-                                                 input->getBufferIdentifier());
-  if (failed(MlirOptMain(output->os(), std::move(input), registry, config)))
+  MlirOptMainConfig checked = config;
+  if (input->getBuffer().contains(ampc::kSymbolicText))
+    checked.setPassPipelineSetupFn([&](PassManager &passes) {
+      if (failed(config.setupPassPipeline(passes)))
+        return failure();
+      passes.addPass(std::make_unique<VerifySymbolicText>(!passes.empty()));
+      return success();
+    });
+  if (failed(MlirOptMain(output->os(), std::move(input), registry, checked)))
     return failure();
   output->keep();
   return success();

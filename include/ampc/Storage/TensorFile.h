@@ -33,6 +33,9 @@ struct StoredTensor {
   /// Converts a run of elements. It throws if one would lose more than
   /// rounding.
   void convert(size_t first, size_t count, ampc_type type, std::byte *to) const;
+  /// The same, from a copy of the elements that start at `first`.
+  void convertCopy(std::string_view copy, size_t first, ampc_type type,
+                   std::byte *to) const;
 
   std::string name;
   Element element;
@@ -47,13 +50,20 @@ struct TensorFile {
   static TensorFile parse(std::string_view content, const std::string &name);
 
   const StoredTensor *find(std::string_view name) const;
+  /// A parameter or a buffer, under its name in the IR or else in PyTorch.
+  const StoredTensor *findState(std::string_view name) const;
 
-  /// A .npy file has one, which is named as the file.
+  /// Sorted by name. A .npy file has one, which is named as the file.
   std::vector<StoredTensor> tensors;
   Metadata metadata;
   bool isNumPy = false;
   std::vector<std::shared_ptr<const void>> owners;
 };
+
+/// PyTorch's name for a parameter or a buffer. The IR writes `%`, `:` and `[`
+/// as
+/// `%25`, `%3A` and `%5B`.
+std::string unescapedName(std::string_view name);
 
 /// Whenever the process dies, `path` holds the whole of the old file or the
 /// new.

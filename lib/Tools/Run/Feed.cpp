@@ -1,96 +1,60 @@
 #include "Feed.h"
 
 #include <algorithm>
-#include <functional>
 #include <numeric>
 #include <random>
 #include <utility>
 
 namespace ampc::run {
 
-using storage::Error, storage::StoredTensor, storage::TensorFile;
+using storage::Error;
 
-static size_t countOf(std::span<const int64_t> shape) {
-  return std::accumulate(shape.begin(), shape.end(), size_t(1),
-                         std::multiplies());
-}
-
-static std::string describe(const ampc_slot &input) {
-  StoredTensor like{"",
-                    storage::Element::of(input.type),
-                    {input.shape, input.shape + input.rank},
-                    {}};
-  return "\"" + std::string(input.name) + "\" (" + like.describe() + ")";
-}
-
-Feed::Feed(std::span<const ampc_slot> inputs, std::span<const TensorFile> files,
-           const TensorFile *state, std::optional<uint64_t> seed)
+Feed::Feed(std::span<const ampc_slot> inputs, std::vector<Array> arrays,
+           std::optional<uint64_t> seed)
     : seed(seed) {
-  auto nextArray = files.begin();
-  auto takeArray = [&]() -> const StoredTensor * {
-    nextArray =
-        std::find_if(nextArray, files.end(), std::mem_fn(&TensorFile::isNumPy));
-    return nextArray == files.end() ? nullptr : &nextArray++->tensors.front();
-  };
-  for (const ampc_slot &input : inputs) {
-    const StoredTensor *array = nullptr;
-    for (const TensorFile &file : files)
-      array = array || file.isNumPy ? array : file.find(input.name);
-    const StoredTensor *kept =
-        state && !array ? state->find(input.name) : nullptr;
-    array = array ? array : kept ? kept : takeArray();
-    if (!array)
-      throw Error("there is no data for the input " + describe(input) +
-                  ". Give a .npy file for each input in order, or a "
-                  "safetensors file with a tensor of that name");
-    Source &source =
-        sources.emplace_back(Source{input.name,
-                                    {input.shape, input.shape + input.rank},
-                                    array,
-                                    kept != nullptr});
-    source.batch.resize(countOf(source.shape) * runtime::byteWidth(input.type));
+  for (auto [input, array] : llvm::zip_equal(inputs, arrays)) {
+    Source &source = sources.emplace_back(Source{
+        input.name, {input.shape, input.shape + input.rank}, std::move(array)});
+    source.batch.resize(elementCount(source.shape) *
+                        runtime::byteWidth(input.type));
   }
-  if (const StoredTensor *spare = takeArray())
-    throw Error("the step has no input left for " + spare->name);
-  for (size_t i = 0; i < sources.size(); ++i)
-    tensors.push_back({sources[i].batch.data(), inputs[i].type, inputs[i].rank,
-                       sources[i].shape.data()});
-  countItems();
+  for (auto [input, source] : llvm::zip_equal(inputs, sources))
+    tensors.push_back(
+        {source.batch.data(), input.type, input.rank, source.shape.data()});
+  countItems(inputs);
 }
 
-void Feed::countItems() {
-  const StoredTensor *first = nullptr;
-  for (size_t i = 0; i < sources.size(); ++i) {
-    Source &source = sources[i];
-    const StoredTensor &array = *source.array;
+void Feed::countItems(std::span<const ampc_slot> inputs) {
+  const Array *first = nullptr;
+  for (auto [input, source] : llvm::zip_equal(inputs, sources)) {
+    const Array &array = source.array;
     std::span<const int64_t> has = array.shape, needs = source.shape;
     if (std::ranges::equal(has, needs)) {
-      array.convert(0, countOf(has), tensors[i].type, source.batch.data());
+      array.read(0, elementCount(has), input.type, source.batch.data());
       continue;
     }
+    if (array.isFromState())
+      throw Error(array.describe() + ", which does not fit the input " +
+                  describeInput(input));
     bool isStack = !has.empty() && std::ranges::equal(has.subspan(1), needs);
     bool hasExamples = !has.empty() && !needs.empty() &&
                        std::ranges::equal(has.subspan(1), needs.subspan(1));
-    std::string wanted =
-        describe({source.input.c_str(), AMPC_ROLE_INPUT, tensors[i].type,
-                  tensors[i].rank, needs.data(), 0});
     if (!isStack && !hasExamples)
-      throw Error(array.name + " is " + array.describe() +
-                  ", which holds "
-                  "neither examples nor batches for the input " +
-                  wanted);
+      throw Error(array.describe() +
+                  ", which holds neither examples nor batches for the input " +
+                  describeInput(input));
     int64_t perBatch = isStack ? 1 : needs.front();
     if (has.front() < perBatch)
-      throw Error(array.name + " is " + array.describe() +
-                  ", which is less than one batch of the input " + wanted);
+      throw Error(array.describe() +
+                  ", which is less than one batch of the input " +
+                  describeInput(input));
     if (first && (has.front() != items || perBatch != itemsPerBatch))
-      throw Error(first->name + " is " + first->describe() + " and " +
-                  array.name + " is " + array.describe() +
+      throw Error(first->describe() + " and " + array.describe() +
                   ", so their examples do not pair up");
     first = &array;
     items = has.front();
     itemsPerBatch = perBatch;
-    source.elementsPerItem = countOf(has.subspan(1));
+    source.elementsPerItem = elementCount(has.subspan(1));
   }
 }
 
@@ -117,7 +81,7 @@ std::span<const ampc_tensor> Feed::batchAt(int64_t step) {
     Source &source = sources[i];
     size_t count = source.elementsPerItem;
     for (size_t row = 0; count > 0 && row < chosen.size(); ++row)
-      source.array->convert(
+      source.array.read(
           chosen[row] * count, count, tensors[i].type,
           &source.batch[row * count * runtime::byteWidth(tensors[i].type)]);
   }
@@ -127,7 +91,7 @@ std::span<const ampc_tensor> Feed::batchAt(int64_t step) {
 std::vector<ampc_named_tensor> Feed::inputsFromState() const {
   std::vector<ampc_named_tensor> kept;
   for (size_t i = 0; i < sources.size(); ++i)
-    if (sources[i].isFromState)
+    if (sources[i].array.isFromState())
       kept.push_back({sources[i].input.c_str(), tensors[i]});
   return kept;
 }

@@ -1,21 +1,18 @@
-// Cuts the arrays of some files into the batches that a program takes.
+// Cuts the inputs' arrays into the batches that a program takes.
 
 #ifndef AMPC_LIB_TOOLS_RUN_FEED_H
 #define AMPC_LIB_TOOLS_RUN_FEED_H
 
-#include "ampc/Storage/TensorFile.h"
+#include "Dataset.h"
 
 namespace ampc::run {
 
 class Feed {
 public:
-  /// An input takes the safetensors entry of its name, in `files` or else in
-  /// `state`, which may be null. The others take the .npy files, in order.
-  /// Without a seed, examples come in the files' order. The arguments must
-  /// outlive this.
-  Feed(std::span<const ampc_slot> inputs,
-       std::span<const storage::TensorFile> files,
-       const storage::TensorFile *state, std::optional<uint64_t> seed);
+  /// There is an array for each input. Without a seed, examples come in the
+  /// arrays' order.
+  Feed(std::span<const ampc_slot> inputs, std::vector<Array> arrays,
+       std::optional<uint64_t> seed);
 
   int64_t batchesPerEpoch() const { return items / itemsPerBatch; }
   /// The batch of that step, in host memory that lasts until the next call.
@@ -27,14 +24,13 @@ private:
   struct Source {
     std::string input;
     std::vector<int64_t> shape;
-    const storage::StoredTensor *array;
-    bool isFromState;
+    Array array;
     /// Zero if every batch has the whole array.
     size_t elementsPerItem = 0;
     std::vector<std::byte> batch{};
   };
 
-  void countItems();
+  void countItems(std::span<const ampc_slot> inputs);
   void orderItems(int64_t epoch);
 
   std::vector<Source> sources;

@@ -2,12 +2,16 @@
 
 #include "Feed.h"
 #include "Progress.h"
+#include "Schedule.h"
 #include "Session.h"
 #include "ampc/Tools/Tools.h"
+#include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/CommandLine.h"
 #include "llvm/Support/FileSystem.h"
 #include "llvm/Support/MemoryBuffer.h"
+#include "llvm/Support/Path.h"
 
+#include <cmath>
 #include <csignal>
 
 namespace cl = llvm::cl;
@@ -22,6 +26,7 @@ static constexpr const char *kOverview = R"(Trains a step on batches from files.
 
 The model is a folder from step.export(), or an MLIR file. The data is a .npy file
 for each input, in order, or safetensors files with a tensor named as each input.
+Several files with the same names are shards of one data set.
 )";
 
 namespace {
@@ -48,7 +53,8 @@ struct Options {
                                cl::desc("A safetensors file with the first "
                                         "value of each parameter and buffer")};
   cl::opt<float> rate{"lr", category, cl::value_desc("RATE"),
-                      cl::desc("The learning rate of every optimizer")};
+                      cl::desc("A constant learning rate for every optimizer, "
+                               "in place of the schedule")};
   cl::opt<std::string> device{"device", category, cl::init("cpu"),
                               cl::value_desc("NAME"),
                               cl::desc("cpu (default), cuda or cuda:N")};
@@ -80,8 +86,8 @@ static void checkOptions(const Options &options) {
     throw Error("--resume needs --checkpoint");
   if (options.saveEvery == 0)
     throw Error("--save-every must be at least 1");
-  if (!(options.rate >= 0))
-    throw Error("--lr must not be negative");
+  if (!(options.rate >= 0) || std::isinf(options.rate))
+    throw Error("--lr must be finite, and not negative");
   if (!options.resume && fs::exists(options.checkpoint))
     throw Error(options.checkpoint + " exists. Add --resume to go on from it, "
                                      "or name another file");
@@ -91,8 +97,13 @@ static void checkOptions(const Options &options) {
 static std::string findState(const Options &options) {
   if (options.resume && fs::exists(options.checkpoint))
     return options.checkpoint;
-  return fs::is_directory(options.model) ? options.model + "/state.safetensors"
-                                         : "";
+  if (fs::is_directory(options.model))
+    return options.model + "/state.safetensors";
+  llvm::SmallString<0> beside(llvm::sys::path::parent_path(options.model));
+  llvm::sys::path::append(beside, "state.safetensors");
+  bool isExport = llvm::sys::path::filename(options.model) == "model.mlir" &&
+                  fs::exists(beside);
+  return isExport ? std::string(beside) : "";
 }
 
 static Session::Settings chooseSettings(const Options &options,
@@ -123,11 +134,61 @@ static Session::Settings chooseSettings(const Options &options,
           Progress::say};
 }
 
+/// For a run with no state and no weights.
+static void drawWeights(Session &session, const Options &options) {
+  // PyTorch's initial values, such as the ones of a norm, are not in the IR.
+  for (const ampc_slot &slot : session.slotsWith(AMPC_ROLE_HYPERPARAMETER))
+    if (llvm::StringRef(slot.name).contains("param_groups["))
+      throw Error(options.model +
+                  " comes from PyTorch, and does not hold its weights. Name "
+                  "the folder that step.export() wrote, or give --weights");
+  session.randomizeWeights(options.seed);
+}
+
+/// Writes the hyperparameters of the first update.
+static Schedule startSchedule(Session &session, const Options &options,
+                              const TensorFile *state) {
+  if (options.rate.getNumOccurrences()) {
+    session.setLearningRate(options.rate);
+    return {};
+  }
+  if (!state)
+    return {};
+  std::vector<ampc_slot> slots = session.slotsWith(AMPC_ROLE_HYPERPARAMETER);
+  Schedule schedule(slots, *state);
+  schedule.write(session);
+  std::erase_if(slots, [](const ampc_slot &slot) {
+    return !std::string_view(slot.name).ends_with(":lr");
+  });
+  if (schedule.isEmpty() && !slots.empty() &&
+      llvm::all_of(slots, [&](const ampc_slot &slot) {
+        return session.read(slot.name) == 0;
+      }))
+    throw Error("the saved learning rate is 0 and has no schedule, so nothing "
+                "would be learnt. Give --lr, or export a step that was given "
+                "its scheduler");
+  return schedule;
+}
+
+static int64_t readCount(const TensorFile &state, const char *name) {
+  int64_t count = 0;
+  if (const auto *saved = state.find(name); saved && !saved->data.empty())
+    saved->convert(0, 1, AMPC_I64, reinterpret_cast<std::byte *>(&count));
+  return std::max<int64_t>(count, 0);
+}
+
+/// The updates that so many more batches give, if none is skipped.
+static int64_t updatesIn(int64_t batches, TensorFile &state) {
+  uint64_t window = 1;
+  llvm::to_integer(state.metadata["accumulate"], window);
+  uint64_t held = readCount(state, "amp:window");
+  return int64_t((std::max<int64_t>(batches, 0) + held) /
+                 std::max<uint64_t>(window, 1));
+}
+
 static int train(const Options &options) {
   checkOptions(options);
-  std::vector<TensorFile> files;
-  for (const std::string &path : options.data)
-    files.push_back(TensorFile::open(path));
+  Dataset dataset(std::vector(options.data.begin(), options.data.end()));
   std::string statePath = findState(options);
   bool resumes = !statePath.empty() && statePath == options.checkpoint;
   Session session(chooseSettings(options, statePath));
@@ -139,24 +200,24 @@ static int train(const Options &options) {
   if (!resumes && !options.weights.empty())
     session.loadWeights(TensorFile::open(options.weights), options.weights);
   else if (!state)
-    session.randomizeWeights(options.seed);
-  if (options.rate.getNumOccurrences())
-    session.setLearningRate(options.rate);
+    drawWeights(session, options);
+  Schedule schedule =
+      startSchedule(session, options, state ? &*state : nullptr);
 
-  Feed feed(
-      session.slotsWith(AMPC_ROLE_INPUT), files, state ? &*state : nullptr,
-      options.inOrder ? std::nullopt : std::optional<uint64_t>(options.seed));
-  int64_t done = 0;
-  if (const auto *saved = resumes ? state->find(kStepsDone) : nullptr;
-      saved && !saved->data.empty())
-    saved->convert(0, 1, AMPC_I64, reinterpret_cast<std::byte *>(&done));
-  done = std::max<int64_t>(done, 0);
+  std::vector<ampc_slot> inputs = session.slotsWith(AMPC_ROLE_INPUT);
+  Feed feed(inputs, dataset.arraysFor(inputs, state ? &*state : nullptr),
+            options.inOrder ? std::nullopt
+                            : std::optional<uint64_t>(options.seed));
+  int64_t done = resumes ? readCount(*state, kStepsDone) : 0;
   auto total = int64_t(options.steps.getNumOccurrences()
                            ? options.steps
                            : uint64_t(options.epochs) * feed.batchesPerEpoch());
+  if (state)
+    schedule.requireUpdates(updatesIn(total - done, *state));
   auto save = [&] {
     std::vector<ampc_named_tensor> extras = feed.inputsFromState();
     extras.push_back({kStepsDone, {&done, AMPC_I64, 0, nullptr}});
+    schedule.addTo(extras);
     if (!options.checkpoint.empty())
       session.save(options.checkpoint, extras);
   };
@@ -168,7 +229,10 @@ static int train(const Options &options) {
   Progress progress(done, total);
   try {
     while (done < total && !stoppedBy) {
-      progress.note(session.step(done, feed.batchAt(done)));
+      auto status = session.step(done, feed.batchAt(done));
+      progress.note(status);
+      if (status.applied)
+        schedule.advance(session);
       if (++done % options.saveEvery == 0)
         save();
     }

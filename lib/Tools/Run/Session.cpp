@@ -57,7 +57,7 @@ void Session::loadWeights(const storage::TensorFile &file,
                           const std::string &path) {
   for (ampc_role role : {AMPC_ROLE_PARAMETER, AMPC_ROLE_BUFFER}) {
     for (const ampc_slot &slot : slotsWith(role)) {
-      const storage::StoredTensor *tensor = file.find(slot.name);
+      const storage::StoredTensor *tensor = file.findState(slot.name);
       if (!tensor)
         throw Error(path + " has no tensor named \"" + slot.name + "\"");
       if (!std::ranges::equal(tensor->shape, std::span(slot.shape, slot.rank)))
@@ -99,6 +99,16 @@ void Session::setLearningRate(float rate) {
   for (const ampc_slot &slot : slotsWith(AMPC_ROLE_HYPERPARAMETER))
     if (std::string_view(slot.name).ends_with(":lr"))
       check(ampc_trainer_write(trainer.get(), slot.name, &rate, sizeof(rate)));
+}
+
+float Session::read(const char *name) const {
+  float value = 0;
+  check(ampc_trainer_read(trainer.get(), name, &value, sizeof(value)));
+  return value;
+}
+
+void Session::write(const char *name, float value) {
+  check(ampc_trainer_write(trainer.get(), name, &value, sizeof(value)));
 }
 
 void Session::restore(const std::string &path) {

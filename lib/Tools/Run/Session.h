@@ -32,6 +32,9 @@ public:
   /// it.
   void randomizeWeights(uint64_t seed);
   void setLearningRate(float rate);
+  /// Of an f32 scalar, such as a hyperparameter.
+  float read(const char *name) const;
+  void write(const char *name, float value);
   void restore(const std::string &path);
   void save(const std::string &path, std::span<const ampc_named_tensor> extras);
 

@@ -202,7 +202,7 @@ private:
       return *size;
     return fail("the size \"" + name +
                 "\" has no value: add it to the options, as in sizes=" + name +
-                "=8");
+                "=8, or write $default(" + name + " = 8) before its first use");
   }
 
   StringRef &text;

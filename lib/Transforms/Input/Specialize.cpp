@@ -1,6 +1,7 @@
 #include "SizeFormula.h"
 #include "ampc/Dialect/IR/Names.h"
 #include "ampc/Transforms/Input/Lexemes.h"
+#include "ampc/Transforms/Input/Limits.h"
 #include "ampc/Transforms/Input/SymbolicText.h"
 #include "ampc/Transforms/Passes.h"
 #include "mlir/Parser/Parser.h"
@@ -157,8 +158,26 @@ private:
       output += ' '; // Or its neighbours could join, as in `//`.
       return success();
     }
+    if (rest.consume_front("$default("))
+      return readDefault(place);
     rest = rest.drop_front();
     return replaceInString();
+  }
+
+  LogicalResult readDefault(size_t place) {
+    size_t end = rest.find_first_of(")\n");
+    auto [left, right] = rest.take_front(end).split('=');
+    StringRef name = left.trim();
+    int64_t value = 0;
+    auto isInName = [](char c) { return llvm::isAlnum(c) || c == '_'; };
+    if (!rest.substr(end).starts_with(")") || name.empty() ||
+        !llvm::all_of(name, isInName) || right.trim().getAsInteger(10, value) ||
+        value < 1)
+      return fail("expected $default(NAME = N), with N above zero", place);
+    sizes.insert({name, {value}}).first->second.isUsed = true;
+    rest = rest.drop_front(end + 1);
+    output += ' ';
+    return success();
   }
 
   LogicalResult replaceInString() {
@@ -196,43 +215,50 @@ static Location locate(StringRef source, std::optional<size_t> offset,
   return FileLineColLoc::get(file, before.count('\n') + 1, column);
 }
 
+OwningOpRef<ModuleOp> parseSymbolicText(ModuleOp carrier, StringRef sizes) {
+  MLIRContext *context = carrier.getContext();
+  auto text = carrier->getAttrOfType<StringAttr>(kSymbolicText);
+  auto place = carrier.getLoc()->findInstanceOf<FileLineColLoc>();
+  StringAttr file = place ? place.getFilename() : StringAttr::get(context);
+  ScopedDiagnosticHandler showSizes(context, [&](Diagnostic &diagnostic) {
+    if (!sizes.empty())
+      diagnostic.attachNote(UnknownLoc::get(context)) << "with sizes=" << sizes;
+    return failure();
+  });
+
+  StringRef source = text ? text.getValue() : "";
+  std::optional<SpecializedText> specialized = specializeText(
+      source, sizes, [&](std::optional<size_t> offset, const Twine &message) {
+        emitError(locate(source, offset, file), message);
+      });
+  // The carrier's string hid this text from the check of the file.
+  if (!specialized || failed(checkTextLimits(specialized->text, file)))
+    return nullptr;
+  auto parsed = parseSourceString<ModuleOp>(specialized->text, context, file);
+  if (!parsed)
+    return nullptr;
+  (*parsed)->setAttr(names::kFixedSizes,
+                     DenseI64ArrayAttr::get(context, specialized->fixedSizes));
+  (*parsed)->setAttr(
+      names::kVaryingNumbers,
+      DenseF32ArrayAttr::get(context, specialized->valuesOfFormulas));
+  return parsed;
+}
+
 namespace {
 struct SpecializePass : impl::SpecializeBase<SpecializePass> {
   using SpecializeBase::SpecializeBase;
 
   void runOnOperation() override {
     ModuleOp module = getOperation();
-    MLIRContext *context = &getContext();
-    auto text = module->getAttrOfType<StringAttr>(kSymbolicText);
-    auto place = module.getLoc()->findInstanceOf<FileLineColLoc>();
-    StringAttr file = place ? place.getFilename() : StringAttr::get(context);
-    ScopedDiagnosticHandler showSizes(context, [&](Diagnostic &diagnostic) {
-      if (!sizes.empty())
-        diagnostic.attachNote(UnknownLoc::get(context))
-            << "with sizes=" << sizes.getValue();
-      return failure();
-    });
-
-    StringRef source = text ? text.getValue() : "";
-    std::optional<SpecializedText> specialized = specializeText(
-        source, sizes, [&](std::optional<size_t> offset, const Twine &message) {
-          emitError(locate(source, offset, file), message);
-        });
-    if (!specialized)
-      return signalPassFailure();
-    if (!text)
-      return markAllAnalysesPreserved();
-    OwningOpRef<ModuleOp> parsed =
-        parseSourceString<ModuleOp>(specialized->text, context, file);
+    // A module with no text is parsed too, as that refuses any `sizes`.
+    OwningOpRef<ModuleOp> parsed = parseSymbolicText(module, sizes);
     if (!parsed)
       return signalPassFailure();
+    if (!module->hasAttrOfType<StringAttr>(kSymbolicText))
+      return markAllAnalysesPreserved();
     module->setLoc(parsed->getLoc());
     module->setAttrs((*parsed)->getAttrDictionary());
-    module->setAttr(names::kFixedSizes,
-                    DenseI64ArrayAttr::get(context, specialized->fixedSizes));
-    module->setAttr(
-        names::kVaryingNumbers,
-        DenseF32ArrayAttr::get(context, specialized->valuesOfFormulas));
     module.getBodyRegion().takeBody(parsed->getBodyRegion());
   }
 };

@@ -1,5 +1,6 @@
 """`step.export`, and `amp-run` as a user runs it."""
 
+import contextlib
 import copy
 import os
 import pty
@@ -7,6 +8,7 @@ import re
 import signal
 import subprocess
 import time
+from collections import OrderedDict
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +16,7 @@ import pytest
 import simulator
 import torch
 import torch.nn.functional as F
+from command_line import TOOLS, amp_run, run_tool, trained, weights_in
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
@@ -21,7 +24,6 @@ from torch import nn
 import ampc
 from support import assert_identical, eager_step, mlp
 
-TOOLS = Path(__file__).parents[3] / "build/bin"
 CLASSIFIER = Path(__file__).parents[3] / "examples/classifier.mlir"
 ROWS = 8
 CLASS_WEIGHTS = torch.tensor([1.0, 2, 3, 4, 5])
@@ -29,13 +31,6 @@ CLASS_WEIGHTS = torch.tensor([1.0, 2, 3, 4, 5])
 
 def loss_fn(model, x, labels):
     return F.cross_entropy(model(x), labels, CLASS_WEIGHTS)
-
-
-def amp_run(*arguments, status=0, **options):
-    command = [TOOLS / "amp-run", *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, check=False, **options)
-    assert done.returncode == status, done.stderr
-    return done.stdout + done.stderr
 
 
 def export(model=None, **options):
@@ -53,15 +48,6 @@ def data(tmp_path, monkeypatch):
     np.save("x.npy", x.numpy())
     np.save("labels.npy", labels.numpy())
     return x, labels
-
-
-def trained(*arguments, name="run.safetensors", **options):
-    amp_run(*arguments, "--checkpoint", name, **options)
-    return load_file(name)
-
-
-def weights_in(state, model):
-    return {name: state[name] for name in model.state_dict()}
 
 
 def test_an_exported_step_goes_on_as_it_would_have_in_python(data):
@@ -227,3 +213,159 @@ def test_export_needs_a_batch():
     model = mlp("cpu")
     with pytest.raises(ampc.Error, match="export needs a batch"):
         ampc.compile_step(loss_fn, model, torch.optim.SGD(model.parameters())).export("exported")
+
+
+def save_shards(*shards):
+    for index, shard in enumerate(shards):
+        save_file({f"input {at}": x.clone() for at, x in enumerate(shard) if x is not None}, f"part{index}.st")
+    return [f"part{index}.st" for index in range(len(shards))]
+
+
+def test_shards_train_as_the_whole_does(data):
+    export()
+    shards = list(zip(*(tensor.split([3, 0, 8, 24]) for tensor in data), strict=True))
+    shards[2] = shards[2][0].double(), shards[2][1].int()
+    expected = trained("exported", "x.npy", "labels.npy", "--epochs", 2)
+    assert_identical(trained("exported", *save_shards(*shards), "--epochs", 2, name="shards.st"), expected)
+
+
+def test_shards_that_do_not_belong_together_are_named(data):
+    export(mlp("cpu"))
+    x, labels = data
+    for shards, message in [
+        ([(x[:8], labels[:8]), (x[8:], None)], 'part1.st lacks "input 1", which its fellow shard part0.st has'),
+        ([(None, labels[:8]), (x, labels)], 'part0.st lacks "input 0"'),
+        ([(x[:9], labels[:8]), (x[9:], labels[8:])], "so their examples do not pair up"),
+        ([(x, labels), (x[:, :6], labels)], '"input 0" in part1.st is F32 [35, 6], so they cannot be joined'),
+        ([(x, labels), (None, None, None, x)], "part1.st has no tensor that is named as an input"),
+    ]:
+        assert message in amp_run("exported", *save_shards(*shards), status=1)
+
+
+def test_an_exported_module_never_trains_without_its_weights():
+    export()
+    expected = trained("exported", "x.npy", "labels.npy")
+    assert_identical(trained("exported/model.mlir", "x.npy", "labels.npy", name="named.st"), expected)
+    amp_run("model.mlir", "../x.npy", "../labels.npy", "--checkpoint", "../within.st", cwd="exported")
+    assert_identical(load_file("within.st"), expected)
+    Path("exported/model.mlir").rename("model.mlir")
+    assert "does not hold its weights" in amp_run("model.mlir", "x.npy", "labels.npy", status=1)
+
+
+def test_names_that_the_ir_escapes_load_into_pytorch():
+    names = "head[0]", "a:b", "100%"
+    layers = [nn.Linear(7, 6), nn.BatchNorm1d(6), nn.Linear(6, 5)]
+    _, model = export(nn.Sequential(OrderedDict(zip(names, layers, strict=True))))
+    state = trained("exported", "x.npy", "labels.npy", "--epochs", 2)
+    assert not model.load_state_dict(state, strict=False).missing_keys
+    trained("exported", "x.npy", "labels.npy", name="resumed.st")
+    assert_identical(trained("exported", "x.npy", "labels.npy", "--epochs", 2, "--resume", name="resumed.st"), state)
+    save_file(model.state_dict(), "weights.st")
+    given = trained("exported", "x.npy", "labels.npy", "--steps", 0, "--weights", "weights.st", name="given.st")
+    assert_identical(weights_in(given, model), weights_in(state, model))
+
+
+def test_a_name_that_is_taken_stays_escaped():
+    model = nn.Linear(7, 5)
+    model.register_buffer("weight:step", torch.zeros(3))
+    model.register_forward_hook(lambda module, *_: module.get_buffer("weight:step").add_(2) is None or None)
+    export(model)
+    trained("exported", "x.npy", "labels.npy")
+    state = trained("exported", "x.npy", "labels.npy", "--epochs", 2, "--resume")
+    assert (state["weight:step"], state["weight%3Astep"].tolist()) == (8, [16] * 3)
+
+
+@contextlib.contextmanager
+def endless_run(*data):
+    """Gives the process once it has saved its first checkpoint."""
+    command = [TOOLS / "amp-run", "exported", *data, "--steps", "1000000000", "--save-every", "50", "--checkpoint", "c"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True) as process:
+        try:
+            while process.poll() is None and not Path("c").exists():
+                time.sleep(0.002)
+            yield process
+        finally:
+            process.kill()
+
+
+def test_small_data_may_be_saved_again_during_a_run(data):
+    export(mlp("cpu"))
+    for name, tensor in zip(("xs.npy", "ys.npy"), data, strict=True):
+        np.save(name, torch.cat([tensor] * 300).numpy())
+    expected = Path("xs.npy").read_bytes()
+    with endless_run("xs.npy", "ys.npy") as process:
+        np.save("xs.npy", data[0].numpy())
+        enough = load_file("c")["amp-run:steps"] + 100
+        while process.poll() is None and load_file("c")["amp-run:steps"] < enough:
+            time.sleep(0.002)
+        process.terminate()
+        assert process.wait() == 128 + signal.SIGTERM
+    Path("xs.npy").write_bytes(expected)
+    state = load_file("c")
+    assert_identical(trained("exported", "xs.npy", "ys.npy", "--steps", int(state["amp-run:steps"])), state)
+
+
+@pytest.mark.parametrize("cuts_short", [True, False])
+def test_large_data_that_changes_ends_the_run_with_a_checkpoint(data, cuts_short):
+    export(mlp("cpu"))
+    # The files are sparse, and take no room. The first is above the 256 MiB that is copied.
+    for name, tensor, dtype in zip(("xs.npy", "ys.npy"), data, (np.float64, np.uint8), strict=True):
+        np.lib.format.open_memmap(name, "w+", dtype, (5_000_000, *tensor.shape[1:]))[:35] = tensor.numpy()
+    expected = trained("exported", "x.npy", "labels.npy", "--no-shuffle", name="small.st")
+    assert_identical(trained("exported", "xs.npy", "ys.npy", "--no-shuffle", "--steps", 4), expected)
+    with endless_run("xs.npy", "ys.npy", "--no-shuffle") as process:
+        with Path("xs.npy").open("wb" if cuts_short else "r+b") as file:
+            file.write(b"new")
+        message = process.stderr.read()
+        assert process.wait() == 1
+    assert f"step {int(load_file('c')['amp-run:steps'])}: xs.npy has changed since the run began" in message
+
+
+def test_malformed_data_is_named(data):
+    export(mlp("cpu"))
+
+    def entry(first, name="input 0", more=""):
+        return f'"{name}":{{"dtype":"F32",{more}"shape":[8,7],"data_offsets":[{first},{first + 224}]}}'
+
+    for entries, size, message in [
+        ([entry(4)], 228, 'it has a gap before "input 0"'),
+        ([entry(0)], 228, "it has 4 bytes after its last tensor"),
+        ([entry(0), entry(220, "other")], 444, '"other" overlaps another tensor'),
+        ([entry(0), entry(0)], 224, "its header has the same key twice"),
+        ([entry(0, more='"dtype":"I32",')], 224, "its header has the same key twice"),
+    ]:
+        header = f"{{{','.join(entries)}}}".encode()
+        Path("bad.st").write_bytes(len(header).to_bytes(8, "little") + header + bytes(size))
+        assert f"cannot read bad.st: {message}" in amp_run("exported", "bad.st", "labels.npy", status=1)
+    Path("twice.npy").write_bytes(Path("x.npy").read_bytes() * 2)
+    assert "bytes after its array" in amp_run("exported", "twice.npy", "labels.npy", status=1)
+    np.save("huge.npy", np.full((35, 7), 1e300))
+    assert "is 1.00e+300, which is no F32" in amp_run("exported", "huge.npy", "labels.npy", status=1)
+
+
+def affine(expression):
+    return f"module attributes {{x.y = affine_map<(d0) -> ({expression})>}} {{}}"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (affine("-" * 200_000 + "d0"), "bad.mlir:1.*an expression has more than 4096 operators"),
+        (affine("d0" + " mod 7\n" * 200_000), "bad.mlir:4097.*an expression has more than 4096 operators"),
+        (affine("d0" + " ceildiv 2 + d0 * 2" * 200_000), "an expression has more than 4096 operators"),
+        (f'module attributes {{amp.symbolic_text = "{affine("-" * 200_000 + "d0")}"}} {{}}', "4096 operators|symbolic"),
+        ("#a0 = [1]\n" + "".join(f"#a{k + 1} = [#a{k}]\n" for k in range(9999)), "aliases nest more than 1024 deep"),
+        ("this is not IR $(n)", '"n" has no value|has symbolic sizes'),
+        ("$default(n = 2) this is not IR $(n)", "custom op 'this' is unknown|has symbolic sizes"),
+    ],
+    ids=["signs", "lines", "sum", "in a string", "aliases", "no size", "no IR"],
+)
+def test_every_tool_refuses_bad_text(text, message):
+    Path("bad.mlir").write_text(text)
+    for command in (["amp-run"], ["amp-opt"], ["amp-translate", "--to-ptx"]):
+        assert re.search(message, run_tool(*command, "bad.mlir", status=1))
+
+
+def test_amp_opt_takes_a_byte_order_mark():
+    Path("marked.mlir").write_text(CLASSIFIER.read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert run_tool("amp-opt", "marked.mlir") == run_tool("amp-opt", CLASSIFIER)

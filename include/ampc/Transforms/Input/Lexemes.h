@@ -9,7 +9,8 @@
 namespace ampc {
 
 inline bool startsWithFormula(llvm::StringRef text) {
-  return text.starts_with("$(") || text.starts_with("$require(");
+  return text.starts_with("$(") || text.starts_with("$require(") ||
+         text.starts_with("$default(");
 }
 
 /// In the rest of a string, the offset of the line's end or of the next

@@ -8,11 +8,20 @@
 namespace ampc {
 
 inline constexpr size_t kDeepestNesting = 128;
+inline constexpr size_t kMostOperators = 4096;
+inline constexpr size_t kLongestAliasChain = 1024;
 
 /// The offset at which brackets first nest deeper than that.
 std::optional<size_t> findTooDeep(llvm::StringRef text);
 
-/// Of the text's size and nesting, before MLIR's parser recurses into it.
+/// The offset at which an affine expression has more operators than that.
+std::optional<size_t> findTooLong(llvm::StringRef text);
+
+/// The offset at which aliases, with their brackets, nest deeper than that.
+std::optional<size_t> findAliasChain(llvm::StringRef text);
+
+/// Of the text's size, encoding and nesting, before MLIR's parser recurses into
+/// it.
 mlir::LogicalResult checkTextLimits(llvm::StringRef text,
                                     mlir::StringAttr file);
 

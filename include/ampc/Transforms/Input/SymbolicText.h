@@ -4,6 +4,7 @@
 #ifndef AMPC_TRANSFORMS_INPUT_SYMBOLICTEXT_H
 #define AMPC_TRANSFORMS_INPUT_SYMBOLICTEXT_H
 
+#include "mlir/IR/BuiltinOps.h"
 #include "llvm/ADT/SmallVector.h"
 #include "llvm/ADT/Twine.h"
 
@@ -35,6 +36,11 @@ using TextProblemHandler =
 std::optional<SpecializedText> specializeText(llvm::StringRef source,
                                               llvm::StringRef sizes,
                                               TextProblemHandler onProblem);
+
+/// Parses and verifies the text that `carrier` holds, at those sizes. It is
+/// null after an error.
+mlir::OwningOpRef<mlir::ModuleOp> parseSymbolicText(mlir::ModuleOp carrier,
+                                                    llvm::StringRef sizes);
 
 } // namespace ampc
 
