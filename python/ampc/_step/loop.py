@@ -57,6 +57,7 @@ class Loop:
         self.loss_fn, self.settings, self.replica = loss_fn, settings, replica
         self.model = Follower(model, optimizer, settings, replica is not None or settings.keeps_f16_weights)
         self.statuses = Statuses(scheduler, settings.repair, replica.ranks if replica else None)
+        self.schedulers = [] if scheduler is None else [scheduler]
         self.report = ShareReport("the step")
         self.initial_controls = checkpoint.initial_controls()
         if replica is not None:

@@ -4,7 +4,6 @@ import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -25,8 +24,7 @@ from ampc._lazy.tape import Tape
 from ampc._lazy.tree import Tree
 from ampc._model import pytree
 from ampc._model.inventory import Inventory, State
-from ampc._native.library import Role
-from ampc._native.runtime import Program, dense_copy
+from ampc._native.runtime import dense_copy
 from ampc._overflows.triage import Triage, new_log
 from ampc._step.loop import Loop, piece_seed
 from ampc._step.loss_call import LossCall
@@ -43,18 +41,18 @@ class Standalone:
     assigned: dict[State, int]
 
 
-def lone_call(loop: Loop, kind: type[LossCall] = LossCall, scale: float = 1) -> LossCall:
+def lone_call(loop: Loop, kind: type[LossCall] = LossCall, scale: float = 1, tree: Tree | None = None) -> LossCall:
     """A call that shares no recording, program or repair with the step's own."""
     inventory = Inventory(loop.model.inventory.model, loop.model.inventory.optimizer, gives_gradients=False)
     triage = Triage(new_log(), REMEDIES, may_repair=False, is_quiet=True)
     triage.repairs = loop.pieces.triage.repairs
     seed = functools.partial(piece_seed, loop.model.session.controls, 0)
     run = ScaledRun(Pieces(loop.settings, inventory.device, triage), 0, seed, lambda: scale)
-    return kind(inventory, loop.model.catalog(inventory, is_trial=True), Tree(), run)
+    return kind(inventory, loop.model.catalog(inventory, is_trial=True), tree or Tree(), run)
 
 
-def capture_alone(call: LossCall, batch_size: int = 0) -> Standalone:
-    """A buffer that is assigned is stored, and no gradient leaves the program."""
+def lone_operands(call: LossCall) -> tuple[Operands, dict[State, int]]:
+    """Also gives the buffers that are assigned. They are stored, and no gradient leaves the program."""
     tape, assigned = call.recorder.tape, {}
     for buffer in (buffer for buffer in call.inventory.buffers if buffer.name in call.assigned):
         state, new = call.inventory.states.get(buffer.name), buffer.tensor
@@ -67,15 +65,23 @@ def capture_alone(call: LossCall, batch_size: int = 0) -> Standalone:
         ):
             assigned[state] = slot
     operands = Operands.of(call, list(assigned.values()))
-    operands = replace(operands, loose=[tensor.detach() for tensor in operands.loose])
+    return replace(operands, loose=[tensor.detach() for tensor in operands.loose]), assigned
+
+
+def capture_alone(call: LossCall, batch_size: int = 0) -> Standalone:
+    operands, assigned = lone_operands(call)
     forward = operands.capture(call.inventory, Symbols(shapes_of(operands.loose)), list(assigned), batch_size)
     return Standalone(forward, operands.loose, assigned)
 
 
-class _ExportedCall(LossCall):
+class ExportedCall(LossCall):
     """Python may read only what is the same for every batch and in every step."""
 
     changing: set[int]
+    # Among the batch's tensors, those that are the program's first inputs.
+    positions: list[int]
+    # Each tensor that a module held before the call, with the module's path, its table and its key.
+    held: list[tuple[str, Any, str, Any]]
 
     def before_read(self, tape: Tape, operands: Sequence[Tensor] | None, reason: str) -> None:
         if operands is None:
@@ -91,12 +97,12 @@ class _ExportedCall(LossCall):
         raise cause
 
 
-def _require_no_carried_tensor(call: LossCall, standalone: Standalone, held: list[tuple[str, Any, str, Any]]) -> None:
+def _require_no_carried_tensor(call: ExportedCall, standalone: Standalone) -> None:
     tape, stored = call.recorder.tape, {id(state.tensor) for state in standalone.assigned}
     remedy = "Only a buffer with memory of its own, which keeps its shape and type, is carried from step to step"
     if standalone.forward.written:
         raise error_at_user_line(f"the forward pass writes to a tensor from outside the batch. {remedy}")
-    for path, table, key, old in held:
+    for path, table, key, old in call.held:
         if type(table.get(key)) is Placeholder and id(old) in tape.slots and id(old) not in stored:
             raise error_at_user_line(f"the forward pass assigns to {f'{path}.{key}'.lstrip('.')}. {remedy}")
 
@@ -111,10 +117,11 @@ def _for_export() -> Iterator[None]:
         raise Error(f"{error}. An exported step must be one program, which runs without Python") from None
 
 
-def exported_module(loop: Loop, batch: tuple[Any, ...]) -> tuple[str, list[Tensor]]:
-    """Its text, and the values of the inputs that follow the batch's."""
-    call = lone_call(loop, _ExportedCall)
-    assert isinstance(call, _ExportedCall)
+@contextlib.contextmanager
+def exported_call(loop: Loop, batch: tuple[Any, ...], tree: Tree | None = None) -> Iterator[ExportedCall]:
+    """Records the loss function as a trial, which is undone at the end."""
+    call = lone_call(loop, ExportedCall, tree=tree)
+    assert isinstance(call, ExportedCall)
     inventory, tensors = call.inventory, list[Tensor]()
     structure = pytree.flatten(batch, tensors)
     arguments = {
@@ -125,7 +132,8 @@ def exported_module(loop: Loop, batch: tuple[Any, ...]) -> tuple[str, list[Tenso
     for tensor in arguments.values():
         call.recorder.tape.bind(tensor, meta_of(tensor))
     call.changing = {*map(id, arguments.values()), *map(id, inventory.tensors.values())}
-    held = [
+    call.positions = list(arguments)
+    call.held = [
         (path, table, key, value)
         for path, module in inventory.model.named_modules()
         for table in (vars(module), _torch_private.modules.module_members(module)[2])
@@ -137,23 +145,13 @@ def exported_module(loop: Loop, batch: tuple[Any, ...]) -> tuple[str, list[Tenso
         call.record(loop.loss_fn, pytree.unflatten(structure, (arguments.get(*each) for each in enumerate(tensors))))
         if cause := obstacle(call):
             raise cause
-        standalone = capture_alone(call, len(arguments))
-        _require_no_carried_tensor(call, standalone, held)
-    source = module_text(standalone.forward.lines, inventory.optimizer, loop.settings)
-    return source, standalone.forward.inputs(standalone.loose)[len(arguments) :]
+        yield call
 
 
-def export(loop: Loop, batch: tuple[Any, ...], place: Path) -> None:
-    source, outside = exported_module(loop, batch)
-    session, program = loop.model.session, Program(source, loop.lone_options)
-    inventory = Inventory(loop.model.inventory.model, loop.model.inventory.optimizer, gives_gradients=False)
-    slots = program.slots[Role.INPUT]
-    partial = place / "model.mlir.partial"
-    place.mkdir(parents=True, exist_ok=True)
-    partial.write_text(source, encoding="utf-8")
-    try:
-        inputs = dict(zip(slots[len(slots) - len(outside) :], outside, strict=True))
-        session.save(program, inventory, place / "state.safetensors", inputs, loop.model.window.backups.values())
-    finally:
-        session.unload(program)
-    partial.replace(place / "model.mlir")
+def exported_module(loop: Loop, batch: tuple[Any, ...]) -> tuple[str, list[Tensor]]:
+    """Its text for just these shapes, and the values of the inputs that follow the batch's."""
+    with exported_call(loop, batch) as call:
+        standalone = capture_alone(call, len(call.positions))
+        _require_no_carried_tensor(call, standalone)
+    source = module_text(standalone.forward.lines, call.inventory.optimizer, loop.settings)
+    return source, standalone.forward.inputs(standalone.loose)[len(call.positions) :]

@@ -19,9 +19,11 @@ from ampc._explain.profile import Profile
 from ampc._native.runtime import Batch, lower
 from ampc._native.signals import DeferredSignals
 from ampc._overflows.overflow import Overflow
-from ampc._step import checkpoint, standalone
+from ampc._step import checkpoint
+from ampc._step.batch_sizes import BatchSizes
 from ampc._step.checkpoint import Checkpoint
 from ampc._step.controls import COUNTER
+from ampc._step.export import export
 from ampc._step.loop import Loop
 from ampc._step.piecewise_call import run_in_pieces
 from ampc._step.repeats import Repeats
@@ -55,6 +57,7 @@ class Step:
         self._loop, self._lock, self._repeats = loop, threading.RLock(), Repeats()
         self._given_settings = loop.settings
         self._rule: dict[str, Any] = {}
+        self._batch_sizes = BatchSizes()
 
     @_one_at_a_time
     def __call__(self, *batch: Any) -> StepResult:
@@ -82,6 +85,7 @@ class Step:
             if isinstance(result, Error):
                 return run_in_pieces(loop, call, result)
             self._repeats.note(loop, call)
+            self._batch_sizes.note(batch)
             return result
 
     @_one_at_a_time
@@ -213,18 +217,21 @@ class Step:
         loop.latest = loop.latest_batch = loop.latest_loss = None
 
     @_one_at_a_time
-    def export(self, folder: str | os.PathLike[str], *batch: Any) -> None:
-        """Writes `model.mlir` and `state.safetensors`, for `amp-run` and C hosts. The scheduler is not in them.
+    def export(self, folder: str | os.PathLike[str], *batch: Any, updates: int = 100_000) -> None:
+        """Writes `model.mlir` and `state.safetensors`, for `amp-run` and C hosts.
 
-        The step is exported for the shapes of `batch`, or else of the latest call's.
+        The step is exported for the shapes of `batch`, or else of the latest call's. Sizes that have varied, or are
+        marked as dynamic, stay open. The state holds the scheduler's values for the next `updates` updates.
         """
+        if not isinstance(updates, int) or updates < 1:
+            raise error_at_user_line(f"updates must be a positive integer, not {updates!r}")
         loop = self._loop
         loop.statuses.read()
         loop.statuses.advance_scheduler()
         batch = self._given_or_latest(batch, "export needs a batch: call the step first, or pass one after the folder")
         loop.follow()
         loop.model.window.resume(loop.model.inventory.buffers)
-        standalone.export(loop, batch, Path(folder))
+        export(loop, batch, self._batch_sizes.open_in(batch), updates, Path(folder))
 
     @_one_at_a_time
     def refresh(self) -> None:

@@ -1,0 +1,122 @@
+"""Writes a step's module and state to a folder, for `amp-run` and C hosts.
+
+The loss function reads sizes as plain integers, and no Python checks an export at a new shape. So a size stays open
+only if recordings at several other sizes all make the same calls, with numbers that one set of formulas explains.
+"""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ampc._capture.cache import shapes_of
+from ampc._capture.ir.text import Shape
+from ampc._capture.module_text import module_text
+from ampc._capture.named_symbols import NamedSymbols
+from ampc._errors import Error, user_line
+from ampc._lazy.scripts import Script
+from ampc._lazy.sizes import Formula
+from ampc._lazy.tree import Fork, Tree
+from ampc._model import pytree
+from ampc._model.inventory import Inventory
+from ampc._native.library import Role
+from ampc._native.runtime import Program
+from ampc._step.batch_sizes import OpenSizes, Shapes
+from ampc._step.loop import Loop
+from ampc._step.schedule import tabulate
+from ampc._step.standalone import exported_call, exported_module, lone_operands
+
+
+@dataclass(frozen=True)
+class _Probe:
+    """What the loss function did at one shape."""
+
+    sizes: dict[str, int]
+    end: Fork
+    numbers: list[Any]
+    metas: dict[int, Any]
+    outside: list[Tensor]
+
+    def require_same(self, end: Fork, script: Script, outside: Sequence[Tensor]) -> None:
+        where = "at " + ", ".join(f"{name}={size}" for name, size in self.sizes.items())
+        if self.end is not end:
+            raise Error(f"{where} the loss function makes other calls")
+        for node in script.nodes:
+            for given, used in zip(script.numbers[node.numbers], self.numbers[node.numbers], strict=True):
+                if repr(given(self.metas) if isinstance(given, Formula) else given) != repr(used):
+                    raise Error(f"{where}, {node.site.file}:{node.site.line} passes {used}, which no formula gives")
+        if len(outside) != len(self.outside) or not all(map(_is_same, outside, self.outside)):
+            raise Error(f"{where} the loss function uses other tensors from outside the batch")
+
+
+def _is_same(first: Tensor, second: Tensor) -> bool:
+    is_alike = (first.shape, first.dtype) == (second.shape, second.dtype)
+    return is_alike and torch.allclose(first, second, rtol=0, atol=0, equal_nan=True)
+
+
+def _resized(tensor: Tensor, shape: Shape) -> Tensor:
+    """Python may read none of its values, so they do not matter."""
+    return tensor if tensor.shape == shape else tensor.new_zeros(shape)
+
+
+def _probe(loop: Loop, batch: tuple[Any, ...], sizes: OpenSizes, shapes: Shapes, tree: Tree) -> _Probe:
+    tensors: list[Tensor] = []
+    structure = pytree.flatten(batch, tensors)
+    with exported_call(loop, pytree.unflatten(structure, map(_resized, tensors, shapes)), tree) as call:
+        tape, outside = call.recorder.tape, lone_operands(call)[0].loose[len(call.positions) :]
+        return _Probe(sizes.values_in(shapes), tape.end, list(tape.numbers), dict(enumerate(tape.metas)), outside)
+
+
+def _symbolic_module(loop: Loop, batch: tuple[Any, ...], sizes: OpenSizes) -> tuple[str, list[Tensor]]:
+    tree, probes = Tree(), []
+    for shapes in sizes.probes():
+        try:
+            probes.append(_probe(loop, batch, sizes, shapes, tree))
+        except Exception:  # The model may refuse a size that is made up.
+            if shapes in sizes.seen:
+                raise
+    for name, size in sizes.values_in(sizes.example).items():
+        if all(probe.sizes[name] == size for probe in probes):
+            raise Error(f"the loss function fails when just {name} changes")
+    with exported_call(loop, batch, tree) as call:
+        (operands, assigned), count = lone_operands(call), len(call.positions)
+        for probe in probes:
+            probe.require_same(call.recorder.tape.end, operands.script, operands.loose[count:])
+        dims = {name: [(call.positions.index(at), dim) for at, dim in dims] for name, dims in sizes.dims.items()}
+        symbols = NamedSymbols(shapes_of(operands.loose), dims)
+        forward = operands.capture(call.inventory, symbols, list(assigned), count)
+    source = module_text(symbols.complete(forward.lines), call.inventory.optimizer, loop.settings)
+    return source, forward.inputs(operands.loose)[count:]
+
+
+def _compile(loop: Loop, batch: tuple[Any, ...], sizes: OpenSizes) -> tuple[Program, list[Tensor]]:
+    """The program, and the values of its inputs after the batch's."""
+    source, outside = exported_module(loop, batch)
+    if sizes.dims:
+        try:
+            symbolic, its_outside = _symbolic_module(loop, batch, sizes)
+            return Program(symbolic, loop.lone_options), its_outside
+        except Exception as error:  # Code that needs a plain number fails in many ways.
+            warnings.warn_explicit(f"the export takes only this batch's shapes: {error}", UserWarning, *user_line())
+    return Program(source, loop.lone_options), outside
+
+
+def export(loop: Loop, batch: tuple[Any, ...], sizes: OpenSizes, updates: int, place: Path) -> None:
+    program, outside = _compile(loop, batch, sizes)
+    session, slots = loop.model.session, program.slots[Role.INPUT]
+    inventory = Inventory(loop.model.inventory.model, loop.model.inventory.optimizer, gives_gradients=False)
+    extras = dict(zip(slots[len(slots) - len(outside) :], outside, strict=True))
+    for slot, table in tabulate(loop.schedulers, inventory, program, updates).items():
+        extras[replace(slot, name=f"{slot.name}:schedule", shape=tuple(table.shape))] = table
+    partial = place / "model.mlir.partial"
+    place.mkdir(parents=True, exist_ok=True)
+    partial.write_text(program.source, encoding="utf-8")
+    try:
+        session.save(program, inventory, place / "state.safetensors", extras, loop.model.window.backups.values())
+    finally:
+        session.unload(program)
+    partial.replace(place / "model.mlir")
