@@ -31,6 +31,8 @@ class Forward:
     written: list[int]
     wanting: list[int]
     streams: list[int]
+    # The names of the parameters that get a gradient.
+    trained: frozenset[str]
 
     def inputs(self, loose: Sequence[Tensor]) -> list[Tensor]:
         return [loose[position] for position in self.positions]
@@ -112,7 +114,8 @@ class _Capture:
             described, extras = self._recording.results(others[:count])
             total = self._tracer.read(loss).reshape(())
             present = {at: (self._tracer.read(x), first) for at, (x, first) in enumerate(self._loose) if first}
-        if not any(total.sources & initial.sources for _, initial, _ in self._loaded.values()):
+        trained = frozenset(state.name for state, (_, x, _) in self._loaded.items() if total.sources & x.sources)
+        if not trained:
             raise error_at_user_line("the loss does not depend on any parameter that the optimizer trains")
         written = [
             position for position, (final, first) in present.items() if final is not first and position >= batch_size
@@ -127,7 +130,7 @@ class _Capture:
             *(state.declaration() for state in states),
             *self._recording.function("train", [self._declaration(at, wanting) for at in positions], body, results),
         ]
-        return Forward(lines, positions, described, written, wanting, self._graph.streams)
+        return Forward(lines, positions, described, written, wanting, self._graph.streams, trained)
 
 
 def capture(

@@ -23,11 +23,13 @@ def _description(value: Any) -> tuple[Any, ...]:
 
 
 class Inference:
-    def __init__(self, sizes: ShapeEnv | None) -> None:
+    def __init__(self, sizes: ShapeEnv | None, remembers: bool = False) -> None:
+        """It `remembers` results, and PyTorch does not, if it is told to or if sizes vary."""
         self.has_sizes = sizes is not None
         self._mode = FakeTensorMode(shape_env=sizes)
         # With sizes that vary, PyTorch's cache costs more than it saves. This one lets equal layers cost one.
-        self._mode.cache_enabled = not self.has_sizes
+        self._remembers = remembers or self.has_sizes
+        self._mode.cache_enabled = not self._remembers
         self._known: dict[Hashable, Any] = {}
 
     def fake(self, shape: Sequence[int], strides: Sequence[int], like: Tensor) -> Tensor:
@@ -47,7 +49,7 @@ class Inference:
 
     def __call__(self, op: Any, args: Any, options: dict[str, Any]) -> Any:
         """The arguments' tensors are fake, and so are the results."""
-        if not self.has_sizes:
+        if not self._remembers:
             return self._run(op, args, options)
         key = op, _description((args, *options.items()))
         if key in self._known:

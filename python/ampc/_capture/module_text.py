@@ -1,11 +1,15 @@
-"""Puts captured IR, an optimizer and the settings together as one module."""
+"""Puts captured IR, the optimizers and the settings together as one module."""
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from torch.optim import Optimizer
 
 from ampc._model import optim
 from ampc._settings import Settings
+
+if TYPE_CHECKING:
+    from ampc._update.rule import Rule
 
 _VERSION = 2
 
@@ -15,6 +19,11 @@ def bare_module_text(lines: Iterable[str]) -> str:
     return f"module attributes {{amp.version = {_VERSION}}} {{\n{body}}}\n"
 
 
-def module_text(lines: Iterable[str], optimizer: Optimizer, settings: Settings) -> str:
-    groups = [optim.declaration(optimizer, index, group) for index, group in enumerate(optimizer.param_groups)]
-    return bare_module_text((*groups, *settings.declarations(), *lines))
+def module_text(
+    lines: Iterable[str], optimizers: Iterable[Optimizer], rules: "Iterable[Rule]", settings: Settings
+) -> str:
+    """`rules` are those of the optimizers that have no built-in one."""
+    groups = enumerate(optim.groups_of(optimizers))
+    built_in = [optim.declaration(owner, index, group) for index, (owner, group) in groups if optim.is_built_in(owner)]
+    traced = [line for rule in rules for line in rule.lines()]
+    return bare_module_text((*built_in, *settings.declarations(), *lines, *traced))

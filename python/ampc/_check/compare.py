@@ -102,9 +102,10 @@ class _Whole:
 
     def __init__(self, loop: Loop, call: LossCall) -> None:
         self._loop, self._call, self._standalone = loop, call, capture_alone(call)
-        lines, optimizer, settings = self._standalone.forward.lines, call.inventory.optimizer, loop.settings
-        loop.whole.latest = module_text(lines, optimizer, settings), ""
-        self._source = module_text(lines, optimizer, dataclasses.replace(settings, accumulate=1))
+        forward, optimizers, settings = self._standalone.forward, call.inventory.optimizers, loop.settings
+        lines, rules = forward.lines, loop.whole.rules.find(call.inventory, forward.trained)
+        loop.whole.latest = module_text(lines, optimizers, rules, settings), ""
+        self._source = module_text(lines, optimizers, rules, dataclasses.replace(settings, accumulate=1))
         self._options = f"{loop.lone_options} expose-gradients=true"
         self._program = Program(self._source, self._options)
 

@@ -33,7 +33,7 @@ class Replica:
 
     def join(self, inventory: Inventory, settings: Settings, controls: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Takes the first rank's weights and buffers. Returns the controls with its seed."""
-        trained = (tensor for group in inventory.optimizer.param_groups for tensor in group["params"])
+        trained = (tensor for _, group in inventory.groups for tensor in group["params"])
         model = inventory.model
         held = {id(x): x for x in (*model.parameters(), *trained, *(model.buffers() if self.shares_buffers else ()))}
         shared = [x for x in held.values() if x.device == inventory.device and x.layout == torch.strided]
@@ -54,11 +54,7 @@ class Replica:
             "are at different points of training. Load the same checkpoint on every rank": progress,
             "have different learning rates, or other settings of the optimizer. Give a scheduler the same "
             "metric on every rank": [
-                (
-                    optim.structure(inventory.optimizer, group),
-                    optim.hyperparameters(inventory.optimizer, group),
-                )
-                for group in inventory.optimizer.param_groups
+                (optim.structure(*each), optim.hyperparameters(*each)) for each in inventory.groups
             ],
         }
         meaning = "hold different weights or optimizer state. Load or change them alike on every rank"
@@ -84,7 +80,7 @@ class Replica:
 
 def _checksum(inventory: Inventory) -> int:
     trained = list(inventory.trained.values())
-    moments = [moment for tensor in trained for moment in inventory.optimizer.state.get(tensor, {}).values()]
+    moments = [moment for x in trained for moment in inventory.optimizer_of[id(x)].state.get(x, {}).values()]
     floats = [x for x in (*trained, *moments) if isinstance(x, Tensor) and x.dtype == torch.float32]
     return sum(int(x.detach().view(torch.int32).sum()) for x in floats)
 

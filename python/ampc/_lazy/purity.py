@@ -57,10 +57,10 @@ def is_constant(value: Any) -> bool:
     return all(map(is_constant, value)) if type(value) in (tuple, torch.Size) else type(value) in _CONSTANTS
 
 
-def _codes_within(code: CodeType) -> Iterator[CodeType]:
+def codes_within(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
-        yield from _codes_within(constant) if type(constant) is CodeType else ()
+        yield from codes_within(constant) if type(constant) is CodeType else ()
 
 
 class Guards:
@@ -136,7 +136,7 @@ class Guards:
     def _admit_function(self, function: FunctionType) -> None:
         if function.__kwdefaults__:
             raise NotProvenError
-        self.codes.update(_codes_within(function.__code__))
+        self.codes.update(codes_within(function.__code__))
         self.watch(function, ["__code__", "__defaults__"])
         for name in self.watch(function, self._names & vars(function).keys()):
             self._admit(vars(function)[name])

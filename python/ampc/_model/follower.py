@@ -1,6 +1,6 @@
 """Keeps a step's inventory and session in line with a model that the user may change at any time."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -17,8 +17,8 @@ from ampc._step.session import Session
 from ampc._step.window import Window
 
 
-def _inventory(model: nn.Module, optimizer: Optimizer, assigned: Collection[str] = ()) -> Inventory:
-    inventory = Inventory(model, optimizer, assigned)
+def _inventory(model: nn.Module, optimizers: Sequence[Optimizer], assigned: Collection[str] = ()) -> Inventory:
+    inventory = Inventory(model, optimizers, assigned)
     if any(isinstance(module, nn.parallel.DistributedDataParallel) for module in inventory.modules):
         raise error_at_user_line(
             "a part of the model is a DistributedDataParallel. Wrap all of it, or none and pass process_group"
@@ -29,10 +29,12 @@ def _inventory(model: nn.Module, optimizer: Optimizer, assigned: Collection[str]
 
 
 class Follower:
-    def __init__(self, model: nn.Module, optimizer: Optimizer, settings: Settings, watches_weights: bool) -> None:
+    def __init__(
+        self, model: nn.Module, optimizers: Sequence[Optimizer], settings: Settings, watches_weights: bool
+    ) -> None:
         """Only if it `watches_weights` does `is_touched` tell anything."""
         self._settings, self._watches_weights = settings, watches_weights
-        self.inventory, self.window = _inventory(model, optimizer), Window()
+        self.inventory, self.window = _inventory(model, optimizers), Window()
         self.sites = self._new_sites()
         self.session = Session(self.inventory.device, {}, settings.initial_scale)
         self._marks: object = None
@@ -41,7 +43,7 @@ class Follower:
         return Sites(self.inventory.model, self._settings.precision, self.inventory.device.type, Recorder.call.__code__)
 
     def catalog(self, inventory: Inventory, is_trial: bool = False) -> Catalog:
-        return inventory.catalog(self.sites, optim.takes_sparse_gradients(inventory.optimizer), is_trial)
+        return inventory.catalog(self.sites, any(map(optim.takes_sparse_gradients, inventory.optimizers)), is_trial)
 
     def gradient_so_far(self, parameter: Tensor) -> Tensor | None:
         """What `.grad` would hold in an eager loop, which has divided the window's earlier losses by `accumulate`."""
@@ -60,7 +62,7 @@ class Follower:
         old = self.inventory
         if old.assigned.issuperset(assigned) and old.is_current():
             return
-        inventory = _inventory(old.model, old.optimizer, old.assigned.union(assigned))
+        inventory = _inventory(old.model, old.optimizers, old.assigned.union(assigned))
         sums = self._carried_sums(inventory)
         if not self.session.fits(inventory):
             self.session = Session(inventory.device, self.session.controls.read_all(), self._settings.initial_scale)

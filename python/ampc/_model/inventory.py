@@ -1,6 +1,6 @@
 """The tensors of a model and its optimizer, under the names that they have in the IR."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from operator import attrgetter, methodcaller
@@ -25,7 +25,7 @@ from ampc._torch_private.autograd import gradient_hooks
 from ampc._torch_private.modules import module_members
 
 # A colon marks the compiler's names, and a bracket those of parameter groups.
-_ESCAPES = str.maketrans({"%": "%25", ":": "%3A", "[": "%5B"})
+ESCAPES = str.maketrans({"%": "%25", ":": "%3A", "[": "%5B"})
 _members = methodcaller("values")
 _tensor_marks = attrgetter("shape", "dtype", "requires_grad")
 # The models whose tensors have been searched for NumPy's arrays.
@@ -37,7 +37,7 @@ class State:
     name: str
     tensor: Tensor
     is_parameter: bool
-    # The index of the parameter group that trains it, if any does.
+    # The index of the group that trains it, if any does. One rule serves a traced optimizer, under its first group.
     group: int | None = None
 
     def declaration(self) -> str:
@@ -90,18 +90,18 @@ class Inventory:
     def __init__(
         self,
         model: nn.Module,
-        optimizer: Optimizer | None,
+        optimizers: Sequence[Optimizer],
         assigned: Collection[str] = (),
         gives_gradients: bool = True,
     ) -> None:
         """Unless it `gives_gradients` to parameters that are in no group, those are states too."""
         self._gives_gradients = gives_gradients
-        self.model, self._optimizer, self.assigned = model, optimizer, frozenset(assigned)
+        self.model, self.optimizers, self.assigned = model, tuple(optimizers), frozenset(assigned)
         named = dict(model.named_modules())
         self.modules = list(named.values())
         self.sync_norms = [module for module in self.modules if isinstance(module, nn.SyncBatchNorm)]
         self.buffers = [
-            Buffer(f"{path}.{key}".lstrip(".").translate(_ESCAPES), table, key)
+            Buffer(f"{path}.{key}".lstrip(".").translate(ESCAPES), table, key)
             for path, module in named.items()
             for table in module_members(module)[2:]
             for key in table.keys()  # noqa: SIM118
@@ -110,8 +110,9 @@ class Inventory:
         found = self._find_tensors()
         self.tensors = {state.name: state.tensor for state in found}
         self.trained = {state.name: state.tensor for state in found if state.group is not None}
-        grouped = {id(tensor) for group in self._groups for tensor in group["params"]}
-        # Those of the optimizer. One that is frozen now may have had a gradient earlier in the window.
+        # By a parameter's identity.
+        self.optimizer_of = grouped = {id(x): optimizer for optimizer, group in self.groups for x in group["params"]}
+        # Those of the optimizers. One that is frozen now may have had a gradient earlier in the window.
         self.grouped = {name: tensor for name, tensor in self.tensors.items() if id(tensor) in grouped}
         # The model's parameters that some other optimizer may train.
         self.others = {s.name: s.tensor for s in found if s.group is None and s.tensor.requires_grad}
@@ -119,6 +120,8 @@ class Inventory:
         self.device = placed[0].device if placed else torch.device("cpu")
         # Why no compiled step can update these parameters, if so.
         refusals = [_refusal_to_train(state, self.device) for state in found if state.group is not None]
+        if len(grouped) < sum(len(group["params"]) for _, group in self.groups):
+            refusals.append("a parameter is in the optimizers' groups more than once")
         self.refusal, self.is_aliased = next(filter(None, refusals), None), False
         # Those of lazy modules. Their first call gives them shapes.
         self._uninitialized = [state.tensor for state in found if is_lazy(state.tensor)]
@@ -134,7 +137,8 @@ class Inventory:
         described = [
             (state.name, state.tensor.shape, state.tensor.dtype, state.group) for state in self.states.values()
         ]
-        self.signature = repr((described, [optim.structure(self.optimizer, group) for group in self._groups]))
+        built_in = [*map(optim.is_built_in, self.optimizers)]
+        self.signature = repr((described, built_in, [optim.structure(*each) for each in self.groups]))
         changing = {id(buffer.table) for buffer in self._assigned}
         self._tables = [
             table for module in self.modules for table in module_members(module) if id(table) not in changing
@@ -143,24 +147,21 @@ class Inventory:
         self._fingerprint, self._quick_fingerprint = self._take_fingerprint(), self._take_quick_fingerprint()
 
     @property
-    def optimizer(self) -> Optimizer:
-        assert self._optimizer is not None
-        return self._optimizer
-
-    @property
-    def _groups(self) -> list[dict[str, Any]]:
-        return [] if self._optimizer is None else self._optimizer.param_groups
+    def groups(self) -> list[tuple[Optimizer, optim.Group]]:
+        return optim.groups_of(self.optimizers)
 
     def _find_tensors(self) -> list[State]:
-        names = {id(tensor): name.translate(_ESCAPES) for name, tensor in self.model.named_parameters()}
+        names = {id(tensor): name.translate(ESCAPES) for name, tensor in self.model.named_parameters()}
         found = {id(tensor): State(names[id(tensor)], tensor, True) for tensor in self.model.parameters()}
         for buffer in self.buffers:
             if (tensor := buffer.tensor) is not None:
                 found.setdefault(id(tensor), State(buffer.name, tensor, False))
-        for index, group in enumerate(self._groups):
+        first_groups: dict[int, int] = {}
+        for index, (optimizer, group) in enumerate(self.groups):
+            trainer = index if optim.is_built_in(optimizer) else first_groups.setdefault(id(optimizer), index)
             for position, tensor in enumerate(group["params"]):
                 name = names.get(id(tensor), f"{optim.group_name(index)}[{position}]")
-                found[id(tensor)] = State(name, tensor, True, index if tensor.requires_grad else None)
+                found[id(tensor)] = State(name, tensor, True, trainer if tensor.requires_grad else None)
         return list(found.values())
 
     def _is_bindable(self, state: State) -> bool:
@@ -228,14 +229,14 @@ class Inventory:
         )
 
     def _take_quick_fingerprint(self) -> list[Any]:
-        marks: list[Any] = [*map(is_lazy, self._uninitialized)]
-        for group in self._groups:
-            marks += optim.structure(self.optimizer, group)
+        marks: list[Any] = [*map(is_lazy, self._uninitialized), *map(optim.is_built_in, self.optimizers)]
+        for optimizer, group in self.groups:
+            marks += optim.structure(optimizer, group)
             marks += map(id, group["params"])
         return marks
 
     def has_same_groups(self) -> bool:
-        """Whether the optimizer is as it was, and no lazy module has begun. A recorder would notice neither."""
+        """Whether the optimizers are as they were, and no lazy module has begun. A recorder would notice neither."""
         return self._take_quick_fingerprint() == self._quick_fingerprint
 
     def is_current(self) -> bool:

@@ -3,14 +3,14 @@
 import ctypes
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from types import FunctionType, MethodType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import SGD, Adam, Optimizer, RMSprop
+from torch.optim import LBFGS, SGD, Adam, Optimizer, RMSprop
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from ampc import _torch_private
@@ -63,35 +63,36 @@ def mark_as_guard(guard: Callable[..., Any], guarded: Callable[..., Any] | None)
     vars(guard)[_GUARDED] = guard, guarded
 
 
-def _is_stock_step(step: Any, optimizer: Optimizer, rule: _Rule) -> bool:
-    """Whether `step` runs only PyTorch's code. A function's globals tell, since `functools.wraps` leaves them alone."""
+def _unwrapped(step: Any, optimizer: Optimizer) -> Any:
+    """`step` without PyTorch's wrappers and ampc's. Its globals tell, which `functools.wraps` leaves alone."""
     while True:
         if type(step) is MethodType and step.__self__ is optimizer:
             step = step.__func__
         if type(step) is not FunctionType:
-            return False
-        module = step.__globals__.get("__name__")
-        if module in _WRAPPING_MODULES:
-            step = getattr(step, "__wrapped__", None)
+            return step
+        if step.__globals__.get("__name__") in _WRAPPING_MODULES and hasattr(step, "__wrapped__"):
+            step = step.__wrapped__
         elif (mark := getattr(step, _GUARDED, None)) and mark[0] is step:
             step = mark[1] or type(optimizer).step
         else:
-            return bool(module == rule.owner.__module__)
+            return step
 
 
-def refusal(optimizer: Optimizer) -> str | None:
-    """Why a compiled update cannot stand in for `optimizer.step()`, if it cannot. Every step asks."""
-    kind, rule = type(optimizer), _find_rule(optimizer)
-    if rule is None:
-        return f"ampc has no compiled update for the optimizer {kind.__name__}"
-    if not _is_stock_step(optimizer.step, optimizer, rule):
-        if _is_stock_step(kind.step, optimizer, rule):
-            return f"the step of this {kind.__name__} has been patched"
-        if _is_stock_step(rule.owner.step, optimizer, rule):
-            return f"{kind.__name__} overrides {rule.owner.__name__}.step"
-        return f"{rule.owner.__name__}.step has been patched"
-    if _torch_private.optimizers.overrides_state_setup(optimizer):
-        return f"{kind.__name__} overrides a part of {rule.owner.__name__}.step"
+def is_built_in(optimizer: Optimizer) -> bool:
+    """Whether the compiler has a rule of its own for the `step` of its class. Any other is traced."""
+    rule, step = _find_rule(optimizer), _unwrapped(type(optimizer).step, optimizer)
+    is_stock = rule and type(step) is FunctionType and step.__globals__.get("__name__") == rule.owner.__module__
+    return bool(is_stock) and not _torch_private.optimizers.overrides_state_setup(optimizer)
+
+
+def _refusal(optimizer: Optimizer) -> str | None:
+    name = type(optimizer).__name__
+    if not _torch_private.optimizers.is_initialized(optimizer):
+        return f"{name} has no groups and state of its own"
+    if _unwrapped(optimizer.step, optimizer) is not _unwrapped(type(optimizer).step, optimizer):
+        return f"the step of this {name} has been patched"
+    if isinstance(optimizer, LBFGS):
+        return f"{name} evaluates the loss several times for one update"
     if _torch_private.optimizers.step_hooks(optimizer):
         return "the optimizer has a step hook"
     if _torch_private.optimizers.is_within_grad_scaler_step(optimizer):
@@ -100,6 +101,16 @@ def refusal(optimizer: Optimizer) -> str | None:
         if group.get("differentiable"):
             return "the optimizer has differentiable=True"
     return None
+
+
+def refusal(optimizers: Iterable[Optimizer]) -> str | None:
+    """Why no compiled update can stand in for their `step`, if that shows without a trace. Every step asks."""
+    return next(filter(None, map(_refusal, optimizers)), None)
+
+
+def groups_of(optimizers: Iterable[Optimizer]) -> list[tuple[Optimizer, Group]]:
+    """A group's index in this list gives its name."""
+    return [(optimizer, group) for optimizer in optimizers for group in optimizer.param_groups]
 
 
 def needs_closure(optimizer: Optimizer) -> bool:
@@ -113,10 +124,10 @@ def takes_sparse_gradients(optimizer: Optimizer) -> bool:
     return _find_rule(optimizer) is None
 
 
-def check_scheduler(scheduler: LRScheduler, optimizer: Optimizer) -> None:
+def check_scheduler(scheduler: LRScheduler, optimizers: Iterable[Optimizer]) -> None:
     if isinstance(scheduler, ReduceLROnPlateau):
         raise error_at_user_line("ReduceLROnPlateau needs a metric. Leave out scheduler= and step it yourself")
-    if getattr(scheduler, "optimizer", None) is not optimizer:
+    if not any(getattr(scheduler, "optimizer", None) is optimizer for optimizer in optimizers):
         raise error_at_user_line("the scheduler must be a learning rate scheduler of this step's optimizer")
 
 
@@ -157,9 +168,10 @@ def check_hyperparameters(index: int, numbers: dict[str, float]) -> None:
             )
 
 
-def check_groups(optimizer: Optimizer) -> None:
-    for index, group in enumerate(optimizer.param_groups) if _find_rule(optimizer) else ():
-        check_hyperparameters(index, hyperparameters(optimizer, group))
+def check_groups(optimizers: Iterable[Optimizer]) -> None:
+    for index, (optimizer, group) in enumerate(groups_of(optimizers)):
+        if _find_rule(optimizer):
+            check_hyperparameters(index, hyperparameters(optimizer, group))
 
 
 def declaration(optimizer: Optimizer, index: int, group: Group) -> str:
@@ -179,7 +191,7 @@ def is_private_moment(optimizer: Optimizer, key: str) -> bool:
 
 def drop_step_counts(optimizer: Optimizer) -> None:
     """Migrates the saved state of a dampened SGD, where a count of zero marked a buffer that was yet to be used."""
-    for state in optimizer.state.values() if isinstance(optimizer, SGD) else ():
+    for state in optimizer.state.values() if isinstance(optimizer, SGD) and is_built_in(optimizer) else ():
         if "momentum_buffer" in state and not state.pop("step", 1):
             del state["momentum_buffer"]
 

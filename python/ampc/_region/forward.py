@@ -67,7 +67,7 @@ class _Survey:
     """What a recorder needs to know about a model, while that stays as it is."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.inventory = Inventory(model, None, gives_gradients=False)
+        self.inventory = Inventory(model, (), gives_gradients=False)
         self.sites: dict[torch.device, Sites] = {}
 
 

@@ -1,4 +1,4 @@
-"""Ends an accumulation window with the user's own optimizer, by the rules of a compiled update."""
+"""Ends an accumulation window with the user's own optimizers, by the rules of a compiled update."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from ampc import _torch_private
 from ampc._distributed.replica import Replica
@@ -54,8 +55,11 @@ class HostUpdate:
     def _offer(self, gradients: Mapping[str, Tensor]) -> float:
         """Puts the gradients where the optimizer looks for them. Returns their norm before clipping."""
         trained, limit = self.inventory.grouped, self.settings.max_grad_norm
-        if not optim.takes_sparse_gradients(self.inventory.optimizer):
-            gradients = {name: gradient.to_dense() for name, gradient in gradients.items()}
+        owners = self.inventory.optimizer_of
+        gradients = {
+            name: x.to_dense() if x.is_sparse and not optim.takes_sparse_gradients(owners[id(trained[name])]) else x
+            for name, x in gradients.items()
+        }
         if self.replica is not None:
             gradients = self.replica.average(trained, gradients)
         norm = total_norm(gradients.values())
@@ -65,7 +69,7 @@ class HostUpdate:
         set_grads(trained, gradients)
         return norm
 
-    def _step_with_closure(self, first_loss: Tensor, evaluate: Evaluation) -> None:
+    def _step_with_closure(self, optimizer: Optimizer, first_loss: Tensor, evaluate: Evaluation) -> None:
         losses = [first_loss]
 
         def closure() -> Tensor:
@@ -76,7 +80,16 @@ class HostUpdate:
             self._offer(gradients)
             return loss
 
-        self.inventory.optimizer.step(closure)  # type: ignore[arg-type]
+        optimizer.step(closure)  # type: ignore[arg-type]
+
+    def _step(self, optimizer: Optimizer, loss: Tensor, evaluate: Evaluation | None) -> None:
+        optim.drop_step_counts(optimizer)
+        if evaluate is not None and optim.needs_closure(optimizer):
+            self._step_with_closure(optimizer, loss, evaluate)
+        else:
+            with torch.autocast(self.inventory.device.type, enabled=False):
+                optimizer.step()
+        _torch_private.optimizers.note_optimizer_stepped(optimizer)
 
     def back_off(self) -> None:
         controls, rule = self.session.controls, self.settings.scaler
@@ -95,21 +108,16 @@ class HostUpdate:
     def apply(
         self, gradients: Mapping[str, Tensor], trouble: Trouble, loss: Tensor, evaluate: Evaluation | None = None
     ) -> StepStatus:
-        optimizer, scale = self.inventory.optimizer, self.session.controls.scale
-        optim.check_groups(optimizer)
-        optim.drop_step_counts(optimizer)
+        optimizers, scale = self.inventory.optimizers, self.session.controls.scale
+        optim.check_groups(optimizers)
         try:
             norm = self._offer(gradients)
             applies = trouble is Trouble.NONE and math.isfinite(norm)
-            if applies and evaluate is not None and optim.needs_closure(optimizer):
-                self._step_with_closure(loss, evaluate)
-            elif applies:
-                with torch.autocast(self.inventory.device.type, enabled=False):
-                    optimizer.step()
+            for optimizer in optimizers if applies else ():
+                self._step(optimizer, loss, evaluate)
         finally:
             set_grads(self.inventory.grouped, {})
         if applies:
-            _torch_private.optimizers.note_optimizer_stepped(optimizer)
             self._grow()
         elif trouble is Trouble.OVERFLOWED:
             self.back_off()

@@ -49,14 +49,14 @@ class Loop:
         self,
         loss_fn: Callable[..., Any],
         model: nn.Module,
-        optimizer: Optimizer,
-        scheduler: LRScheduler | None,
+        optimizers: Sequence[Optimizer],
+        schedulers: Sequence[LRScheduler],
         settings: Settings,
         replica: Replica | None,
     ) -> None:
         self.loss_fn, self.settings, self.replica = loss_fn, settings, replica
-        self.model = Follower(model, optimizer, settings, replica is not None or settings.keeps_f16_weights)
-        self.statuses = Statuses(scheduler, settings.repair, replica.ranks if replica else None)
+        self.model = Follower(model, optimizers, settings, replica is not None or settings.keeps_f16_weights)
+        self.statuses = Statuses(schedulers, settings.repair, replica.ranks if replica else None)
         self.report = ShareReport("the step")
         self.initial_controls = checkpoint.initial_controls()
         if replica is not None:

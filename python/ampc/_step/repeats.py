@@ -59,7 +59,8 @@ class _Repeat:
             raise NotProvenError
         self._positions = [positions[id(x)] for x in planned.loose]
         self._operands = replace(Operands.of(call, ()), loose=[])
-        self._call, self._plan, self._guards, self._setting = call, planned.plan, guards, self._read_setting(loop)
+        self._planned = replace(planned, loose=[], batch=())
+        self._call, self._guards, self._setting = call, guards, self._read_setting(loop)
         call.recorder.tape.externals.clear()
 
     @staticmethod
@@ -75,11 +76,13 @@ class _Repeat:
         # An object of another type differs before its own `==` is asked.
         if structure != self._structure or _metas(tensors, loop) != self._metas or _is_watched():
             return None
-        inventory, plan = self._call.inventory, self._plan
-        if not self._guards.hold() or optim.refusal(inventory.optimizer):
+        inventory, plan = self._call.inventory, self._planned.plan
+        if not self._guards.hold() or optim.refusal(inventory.optimizers):
+            return None
+        if not loop.whole.is_current(self._planned, inventory):
             return None
         self._call.batch, loop.whole.latest = batch, (plan.trace.source, plan.sizes)
-        planned = Planned(plan, [tensors[position] for position in self._positions], batch, inventory.signature)
+        planned = replace(self._planned, loose=[tensors[position] for position in self._positions], batch=batch)
         return run_planned(loop, self._call, planned, self._operands, ())
 
 

@@ -1,4 +1,4 @@
-"""One trainer, kept in step with the user's model and optimizer."""
+"""One trainer, kept in step with the user's model and optimizers."""
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
@@ -18,6 +18,7 @@ from ampc._model.overlap import Extents
 from ampc._native.library import Role
 from ampc._native.runtime import Program, Slot, Timing, Trainer, dense_copy, is_dense
 from ampc._step.controls import Controls
+from ampc._update.rule import BoundRule, Rule
 
 ACCUMULATED = ":accumulated"
 # Surrounds a step that nothing can refuse any more.
@@ -37,6 +38,12 @@ class Bindings:
     trained: frozenset[str]
     # The moments that the optimizer is yet to have, each with its parameter and its key.
     unpublished: list[tuple[Tensor, str, Tensor]]
+    rules: list[BoundRule]
+
+    @property
+    def has_news(self) -> bool:
+        """Whether an applied update leaves something to put into an optimizer's state."""
+        return bool(self.unpublished) or any(rule.is_first or rule.numbers for rule in self.rules)
 
 
 class Session:
@@ -55,7 +62,8 @@ class Session:
         # Counts the times that the model or the moments were found to be others.
         self.changes = 0
         self._program: Program | None = None
-        self._hyperparameters: list[dict[str, float]] = []
+        # The numbers that `_program` has been given, under the prefix that makes their keys the states' names.
+        self._hyperparameters: dict[str, dict[str, float]] = {}
 
     def fits(self, inventory: Inventory) -> bool:
         """Whether the trainer can serve this model: a state of a trainer never changes its shape or type."""
@@ -78,7 +86,8 @@ class Session:
 
     def _moment(self, slot: Slot, inventory: Inventory, unpublished: list[tuple[Tensor, str, Tensor]]) -> Tensor:
         name, _, key = slot.name.rpartition(":")
-        parameter, optimizer = inventory.states[name].tensor, inventory.optimizer
+        parameter = inventory.states[name].tensor
+        optimizer = inventory.optimizer_of[id(parameter)]
         state = optimizer.state.get(parameter, {})
         if state.get(key) is not None:
             state[key] = moment = optim.moment(state, key, slot, inventory.device)
@@ -96,8 +105,9 @@ class Session:
             self.sums[name] = slot.zeros(device) if held is None else dense_copy(held.to_dense(), slot.dtype, device)
         return self.sums[name]
 
-    def _load(self, program: Program, inventory: Inventory) -> Bindings:
-        optim.drop_step_counts(inventory.optimizer)
+    def _load(self, program: Program, inventory: Inventory, rules: Sequence[Rule]) -> Bindings:
+        for optimizer in inventory.optimizers:
+            optim.drop_step_counts(optimizer)
         bound: dict[Slot, Tensor] = {}
         shadows = []
         for slot in program.slots[Role.PARAMETER] + program.slots[Role.BUFFER]:
@@ -109,7 +119,10 @@ class Session:
                 shadows.append((tensor.data, bound[slot], slot.written))
         written = {slot: inventory.states[slot.name].tensor for slot in bound if slot.written}
         unpublished: list[tuple[Tensor, str, Tensor]] = []
-        bound |= {slot: self._moment(slot, inventory, unpublished) for slot in program.slots[Role.MOMENT]}
+        bound_rules = [rule.bind(self._own) for rule in rules]
+        traced = {name: tensor for rule in bound_rules for name, tensor in rule.tensors.items()}
+        for slot in program.slots[Role.MOMENT]:
+            bound[slot] = traced[slot.name] if slot.name in traced else self._moment(slot, inventory, unpublished)
         bound |= {slot: self._sum(slot) for slot in program.slots[Role.CONTROL] if slot.name.endswith(ACCUMULATED)}
         for slot, tensor in bound.items():
             self._bind(slot.name, tensor)
@@ -123,35 +136,41 @@ class Session:
             shadows=shadows,
             trained=frozenset(slot.name for slot in written if slot.role is Role.PARAMETER),
             unpublished=unpublished,
+            rules=bound_rules,
         )
 
     @staticmethod
     def _marks_of_moments(inventory: Inventory) -> list[Any]:
         """It runs in every call, so its loops are those of C, unless a state holds more than tensors."""
-        moments = list(chain.from_iterable(map(dict.values, inventory.optimizer.state.values())))
+        states = chain.from_iterable(optimizer.state.values() for optimizer in inventory.optimizers)
+        moments = list(chain.from_iterable(map(dict.values, states)))
         try:
             return list(map(Tensor.data_ptr, moments))
         except TypeError:
             return [value.data_ptr() if isinstance(value, Tensor) else value for value in moments]
 
-    def prepare(self, program: Program, inventory: Inventory) -> Bindings:
-        """Loads the program and binds all that it needs, unless that still holds."""
+    def prepare(self, program: Program, inventory: Inventory, rules: Sequence[Rule] = ()) -> Bindings:
+        """Loads the program, which holds those traced rules, and binds all that it needs, unless that still holds."""
         self.trainer.follow_stream()
         if self._marks_of_moments(inventory) != self._moment_marks:
             self.forget_bindings()
         bindings = self._prepared.get(program)
         if bindings is None:
             with torch.inference_mode(False):
-                bindings = self._prepared[program] = self._load(program, inventory)
+                bindings = self._prepared[program] = self._load(program, inventory, rules)
             self._moment_marks = self._marks_of_moments(inventory)
         return bindings
 
     def publish_moments(self, bindings: Bindings, inventory: Inventory) -> None:
         """After an applied update. Before its first one, a parameter has no state in PyTorch either."""
         for parameter, key, moment in bindings.unpublished:
-            inventory.optimizer.state[parameter][key] = moment
-        if bindings.unpublished:
+            inventory.optimizer_of[id(parameter)].state[parameter][key] = moment
+        for rule in bindings.rules:
+            rule.publish()
+        if bindings.unpublished or any(rule.is_first for rule in bindings.rules):
             self.forget_bindings()
+        elif bindings.has_news:
+            self._moment_marks = self._marks_of_moments(inventory)
 
     def unload(self, program: Program) -> None:
         self._prepared.pop(program, None)
@@ -164,16 +183,23 @@ class Session:
 
     def _write_hyperparameters(self, program: Program, inventory: Inventory) -> None:
         if program is not self._program:
-            self._program, self._hyperparameters = program, [{} for _ in inventory.optimizer.param_groups]
-        for index, group in enumerate(inventory.optimizer.param_groups):
-            numbers, before = optim.hyperparameters(inventory.optimizer, group), self._hyperparameters[index]
-            if numbers != before:
-                optim.check_hyperparameters(index, numbers)
-                for key, number in numbers.items():
-                    name = f"{optim.group_name(index)}:{key}"
-                    if number != before.get(key) and name in program.names[Role.HYPERPARAMETER]:
-                        self.trainer.write_float(name, number)
-                self._hyperparameters[index] = numbers
+            self._program, self._hyperparameters = program, {}
+        rules = [bound.rule for bound in self._prepared[program].rules]
+        traced = {id(rule.subject.optimizer) for rule in rules}
+        for index, (optimizer, group) in enumerate(inventory.groups):
+            if id(optimizer) not in traced:
+                numbers, prefix = optim.hyperparameters(optimizer, group), f"{optim.group_name(index)}:"
+                if numbers != self._hyperparameters.get(prefix):
+                    optim.check_hyperparameters(index, numbers)
+                    self._write_changes(program, prefix, numbers)
+        self._write_changes(program, "", {name: x for rule in rules for name, x in rule.hyperparameters().items()})
+
+    def _write_changes(self, program: Program, prefix: str, numbers: dict[str, float]) -> None:
+        before = self._hyperparameters.get(prefix, {})
+        for key, number in numbers.items():
+            if number != before.get(key) and prefix + key in program.names[Role.HYPERPARAMETER]:
+                self.trainer.write_float(prefix + key, number)
+        self._hyperparameters[prefix] = numbers
 
     def fill_shadows(self, program: Program) -> None:
         for tensor, shadow, _ in self._prepared[program].shadows:
@@ -187,8 +213,7 @@ class Session:
         inputs: Mapping[Slot, Tensor],
         backups: Mapping[str, Tensor],
     ) -> None:
-        """For a program that stages its buffers, and so keeps in each buffer the value of its backup."""
-        self.prepare(program, inventory)
+        """For a prepared program that stages its buffers, and so keeps in each buffer the value of its backup."""
         self._write_hyperparameters(program, inventory)
         self.fill_shadows(program)
         try:
@@ -206,7 +231,7 @@ class Session:
         self, program: Program, inventory: Inventory, inputs: Sequence[Tensor], around: Around
     ) -> list[Timing]:
         """Times a step's commands, and puts back all that it wrote. The copies lie in the host's memory."""
-        tensors = [*self.prepare(program, inventory).written, *(x for x in self.sums.values() if not x.is_sparse)]
+        tensors = [*self._prepared[program].written, *(x for x in self.sums.values() if not x.is_sparse)]
         written = [(tensor.data, tensor.detach().to("cpu", copy=True)) for tensor in tensors]
         controls = self.controls.read_all()
         timings: list[Timing] = []
@@ -239,5 +264,6 @@ class Session:
                 tensor.copy_(shadow)
         if timings is None:
             torch.autograd.graph.increment_version(bindings.written)
-            _torch_private.optimizers.note_optimizer_stepped(inventory.optimizer)
+            for optimizer in inventory.optimizers:
+                _torch_private.optimizers.note_optimizer_stepped(optimizer)
         return outputs

@@ -33,6 +33,7 @@ from ampc._step.loss_call import LossCall
 from ampc._step.scaled_run import ScaledRun
 from ampc._step.statuses import REMEDIES
 from ampc._step.whole import Operands, obstacle
+from ampc._update.rule import Rule
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Standalone:
 
 def lone_call(loop: Loop, kind: type[LossCall] = LossCall, scale: float = 1) -> LossCall:
     """A call that shares no recording, program or repair with the step's own."""
-    inventory = Inventory(loop.model.inventory.model, loop.model.inventory.optimizer, gives_gradients=False)
+    inventory = Inventory(loop.model.inventory.model, loop.model.inventory.optimizers, gives_gradients=False)
     triage = Triage(new_log(), REMEDIES, may_repair=False, is_quiet=True)
     triage.repairs = loop.pieces.triage.repairs
     seed = functools.partial(piece_seed, loop.model.session.controls, 0)
@@ -111,8 +112,8 @@ def _for_export() -> Iterator[None]:
         raise Error(f"{error}. An exported step must be one program, which runs without Python") from None
 
 
-def exported_module(loop: Loop, batch: tuple[Any, ...]) -> tuple[str, list[Tensor]]:
-    """Its text, and the values of the inputs that follow the batch's."""
+def exported_module(loop: Loop, batch: tuple[Any, ...]) -> tuple[str, list[Tensor], tuple[Rule, ...]]:
+    """Its text, the values of the inputs that follow the batch's, and its traced rules."""
     call = lone_call(loop, _ExportedCall)
     assert isinstance(call, _ExportedCall)
     inventory, tensors = call.inventory, list[Tensor]()
@@ -139,20 +140,22 @@ def exported_module(loop: Loop, batch: tuple[Any, ...]) -> tuple[str, list[Tenso
             raise cause
         standalone = capture_alone(call, len(arguments))
         _require_no_carried_tensor(call, standalone, held)
-    source = module_text(standalone.forward.lines, inventory.optimizer, loop.settings)
-    return source, standalone.forward.inputs(standalone.loose)[len(arguments) :]
+    rules = loop.whole.rules.find(inventory, standalone.forward.trained)
+    source = module_text(standalone.forward.lines, inventory.optimizers, rules, loop.settings)
+    return source, standalone.forward.inputs(standalone.loose)[len(arguments) :], rules
 
 
 def export(loop: Loop, batch: tuple[Any, ...], place: Path) -> None:
-    source, outside = exported_module(loop, batch)
+    source, outside, rules = exported_module(loop, batch)
     session, program = loop.model.session, Program(source, loop.lone_options)
-    inventory = Inventory(loop.model.inventory.model, loop.model.inventory.optimizer, gives_gradients=False)
+    inventory = Inventory(loop.model.inventory.model, loop.model.inventory.optimizers, gives_gradients=False)
     slots = program.slots[Role.INPUT]
     partial = place / "model.mlir.partial"
     place.mkdir(parents=True, exist_ok=True)
     partial.write_text(source, encoding="utf-8")
     try:
         inputs = dict(zip(slots[len(slots) - len(outside) :], outside, strict=True))
+        session.prepare(program, inventory, rules)
         session.save(program, inventory, place / "state.safetensors", inputs, loop.model.window.backups.values())
     finally:
         session.unload(program)

@@ -1,7 +1,7 @@
 """Reads each call's status when it is needed, and does what follows: diagnosis, repairs and the schedule."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -33,12 +33,12 @@ class Replay:
 
 
 class Statuses:
-    def __init__(self, scheduler: LRScheduler | None, may_repair: bool, ranks: Ranks | None) -> None:
+    def __init__(self, schedulers: Sequence[LRScheduler], may_repair: bool, ranks: Ranks | None) -> None:
         self.triage, self.history = Triage(new_log(), REMEDIES, may_repair), History()
         self.scheduler_is_due = False
         # What tells the latest loaded state from another, which other ranks might have loaded.
         self.loaded: object = None
-        self._scheduler, self._ranks = scheduler, ranks
+        self._schedulers, self._ranks = schedulers, ranks
         self._unread: tuple[Outcome, Replay | None, bool] | None = None
         self._unapplied: tuple[Outcome, Replay | None] | None = None
 
@@ -54,7 +54,7 @@ class Statuses:
             return
         outcome, replay, is_call = self._unread
         status = outcome.status()
-        self.scheduler_is_due = bool(status.applied) and self._scheduler is not None
+        self.scheduler_is_due = bool(status.applied and self._schedulers)
         self._unread = None
         self.history.note(status, is_call)
         if status.applied:
@@ -73,8 +73,8 @@ class Statuses:
 
     def advance_scheduler(self) -> None:
         is_due, self.scheduler_is_due = self.scheduler_is_due, False
-        if is_due and self._scheduler is not None:
-            self._scheduler.step()
+        for scheduler in self._schedulers if is_due else ():
+            scheduler.step()
 
     def _handle_failure(self) -> None:
         if self._unapplied is None:

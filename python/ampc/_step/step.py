@@ -1,5 +1,6 @@
 """The step that `compile_step` returns."""
 
+import dataclasses
 import functools
 import os
 import re
@@ -136,9 +137,10 @@ class Step:
         loop.follow()
         loop.whole.plans.set_options(loop.options)
         latest = None if batch else loop.latest
-        if isinstance(latest, Planned) and latest.signature == loop.model.inventory.signature:
+        inventory = loop.model.inventory
+        if isinstance(latest, Planned) and loop.whole.is_current(latest, inventory):
             plan = loop.whole.plans.plan_of(latest.plan.trace, shapes_of(latest.loose))
-            planned: Planned | Error = Planned(plan, latest.loose, latest.batch, latest.signature)
+            planned: Planned | Error = dataclasses.replace(latest, plan=plan)
         else:
             batch, call = self._given_or_latest(batch, complaint), loop.new_call()
             with call.changing_nothing(), loop.peers.norms():
@@ -146,7 +148,7 @@ class Step:
                 planned = obstacle(call) or loop.plan(call, kept_bases(call))[0]
         if isinstance(planned, Error):
             raise Error(f"{planned}. So the step runs in pieces, and there is no one program to measure")
-        loop.model.session.prepare(planned.plan.program, loop.model.inventory)
+        loop.model.session.prepare(planned.plan.program, loop.model.inventory, planned.rules)
         return planned
 
     @_one_at_a_time

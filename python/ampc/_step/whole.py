@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 from torch import Tensor
 
 from ampc import _torch_private
-from ampc._capture.cache import Plan, Plans, shapes_of
+from ampc._capture.cache import MAX_TRACES, Plan, Plans, shapes_of
 from ampc._capture.forward import Forward, capture
 from ampc._capture.ir.graph import Site
 from ampc._capture.module_text import module_text
@@ -21,13 +21,15 @@ from ampc._model.inventory import Inventory, State
 from ampc._settings import Settings
 from ampc._step.loss_call import LossCall
 from ampc._step.session import Session
+from ampc._update.cache import Rules
+from ampc._update.rule import Rule
 
 
 def obstacle(call: LossCall) -> Error | None:
     """Why no one program can run the rest of this call, if that shows without compiling it."""
     recorder, inventory = call.recorder, call.inventory
     tape = recorder.tape
-    reason = optim.refusal(inventory.optimizer) or inventory.refusal
+    reason = optim.refusal(inventory.optimizers) or inventory.refusal
     if reason is None:
         loose = (slot for slot, tensor in tape.externals.items() if id(tensor) not in inventory.by_identity)
         if not isinstance(call.loss, int) or call.has_run_backward or call.pieces.has_overflowed:
@@ -93,6 +95,7 @@ class Planned:
     loose: list[Tensor]
     batch: tuple[object, ...]
     signature: str
+    rules: tuple[Rule, ...]
 
     @property
     def inputs(self) -> list[Tensor]:
@@ -111,19 +114,42 @@ class WholePrograms:
         # The text and the size option of the latest module that was traced or used, even if it did not compile.
         self.latest: tuple[str, str] | None = None
         self._failures: WeakKeyDictionary[Script, tuple[object, str]] = WeakKeyDictionary()
+        self.rules = Rules()
+        # The parameters to which a script gives gradients, for each key under which it has been captured.
+        self._trained: WeakKeyDictionary[Script, list[tuple[object, frozenset[str]]]] = WeakKeyDictionary()
+
+    def is_current(self, planned: Planned, inventory: Inventory) -> bool:
+        """Whether the program still suits the model and the optimizers."""
+        if planned.signature != inventory.signature:
+            return False
+        try:
+            return not planned.rules or self.rules.find(inventory, planned.plan.trace.captured.trained) == planned.rules
+        except Error:
+            return False
 
     def plan(self, call: LossCall, operands: Operands, settings: Settings) -> Planned | Error:
         """Gives an error in place of raising it, since the call can still run in pieces."""
         inventory, script, loose = call.inventory, operands.script, operands.loose
 
+        names = [state and state.name for state in operands.states]
+        forward_key = inventory.signature, settings, names, [(type(x), x.requires_grad) for x in loose]
+        # The rules depend on which parameters get gradients. For a new script, its capture fills them in.
+        rules: list[Rule | None] = [None]
+        key, known = (forward_key, rules), self._trained.setdefault(script, [])
+
         def trace(symbols: Symbols) -> tuple[Forward, str]:
             forward = operands.capture(inventory, symbols)
-            source = module_text(forward.lines, inventory.optimizer, settings)
+            known[:] = [(forward_key, forward.trained), *(x for x in known if x[0] != forward_key)][:MAX_TRACES]
+            rules[:] = found = self.rules.find(inventory, forward.trained)
+            source = module_text(forward.lines, inventory.optimizers, found, settings)
             self.latest = source, symbols.conditions().option(shapes_of(loose))
             return forward, source
 
-        names = [state and state.name for state in operands.states]
-        key = inventory.signature, settings, names, [(type(x), x.requires_grad) for x in loose]
+        if trained := next((names for earlier, names in known if earlier == forward_key), None):
+            try:
+                rules[:] = self.rules.find(inventory, trained)
+            except Error as error:
+                return Error(str(error))
         if (failure := self._failures.get(script)) and failure[0] == (key, shapes_of(loose)):
             return Error(failure[1])
         varying = [
@@ -134,9 +160,9 @@ class WholePrograms:
         except Warning:
             raise
         except Exception as error:  # Whatever it is, the tape may run in pieces or in PyTorch.
-            optim.check_groups(inventory.optimizer)
+            optim.check_groups(inventory.optimizers)
             cause = error if isinstance(error, Error) else error_at_user_line(f"the step could not be traced: {error}")
             self._failures[script] = (key, shapes_of(loose)), str(cause)
             return Error(str(cause))
         self.latest = plan.trace.source, plan.sizes
-        return Planned(plan, loose, call.batch, inventory.signature)
+        return Planned(plan, loose, call.batch, inventory.signature, tuple(filter(None, rules)))

@@ -33,7 +33,7 @@ class _WholeCall:
     def __init__(self, loop: Loop, call: LossCall, planned: Planned, operands: Operands, kept: Sequence[int]) -> None:
         self._loop, self._call, self._planned, self._operands, self._kept = loop, call, planned, operands, kept
         self._program, self._forward = planned.plan.program, planned.plan.trace.captured
-        self._bindings: Bindings = loop.session.prepare(self._program, call.inventory)
+        self._bindings: Bindings = loop.session.prepare(self._program, call.inventory, planned.rules)
         self._window = window = loop.model.window
         is_last = window.position + 1 == loop.settings.accumulate
         # A program updates only its own parameters. If the window has others, the host makes the update.
@@ -87,7 +87,7 @@ class _WholeCall:
         slots = *self._kept, *(self._operands.slots[position] for position in self._forward.written)
         values = dict(zip(slots, (*results[count:], *written), strict=True))
         delivers = gradients or loop.peers.averages_others
-        may_take_back = call.backups or (self._commits and (self._window.backups or self._bindings.unpublished))
+        may_take_back = call.backups or (self._commits and (self._window.backups or self._bindings.has_news))
         is_healthy = not (values or delivers or may_take_back) or outcome.is_healthy(loop.session.trainer)
         if values and not is_healthy and outcome.fault is None and loop.settings.can_overflow:
             values = _in_float32(call.recorder.tape, values)

@@ -24,6 +24,18 @@ without_dispatch_modes: Callable[[], contextlib.AbstractContextManager[object]] 
 without_function_modes: Callable[[], contextlib.AbstractContextManager[object]] = torch._C.DisableTorchFunction
 
 
+@contextlib.contextmanager
+def without_modes() -> Iterator[None]:
+    """Takes all modes off their stacks, so that others can be entered."""
+    stack = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
+    try:
+        with _disable_current_modes():
+            yield
+    finally:
+        for mode in reversed(stack):
+            torch._C._push_on_torch_function_stack(mode)
+
+
 def decomposition_of(op: Any) -> Callable[..., Any] | None:
     """PyTorch's spelling of an op in simpler ones. It was written for values, and may have another gradient."""
     from torch._decomp import decomposition_table

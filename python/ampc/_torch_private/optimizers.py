@@ -7,6 +7,11 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 
+def is_initialized(optimizer: Optimizer) -> bool:
+    """A wrapper of another optimizer commonly does not call `Optimizer.__init__`."""
+    return vars(optimizer).keys() >= {"state", "param_groups", "defaults", "_optimizer_step_pre_hooks"}
+
+
 def step_hooks(optimizer: Optimizer) -> list[Callable[..., Any]]:
     """The hooks that run around `optimizer.step`: its own, and those for every optimizer."""
     return [

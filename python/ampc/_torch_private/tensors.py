@@ -19,6 +19,19 @@ def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def new_fake(
+    mode: FakeTensorMode, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    """Several times as quick as a factory within the mode."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        return FakeTensor(mode, torch.empty_strided(shape, strides, dtype=dtype, device="meta"), device)
+
+
+def mark_as_parameter(fake: Tensor) -> None:
+    """For `isinstance`."""
+    vars(fake)["_is_param"] = True
+
+
 def versions_of(parameters: Sequence[Tensor]) -> list[int]:
     return [tensor._version for tensor in parameters]
 

@@ -63,12 +63,12 @@ class FusedUpdate:
         self._programs: dict[tuple[Any, ...], Program] = {}
 
     def knows_the_rule(self) -> bool:
-        return optim.refusal(self._optimizer) is None
+        return optim.is_built_in(self._optimizer) and optim.refusal([self._optimizer]) is None
 
     def _follow_optimizer(self) -> tuple[Inventory, Session]:
         inventory, session = self._inventory, self._session
         if inventory is None or session is None or not inventory.is_current():
-            inventory = Inventory(_NO_MODEL, self._optimizer)
+            inventory = Inventory(_NO_MODEL, [self._optimizer])
             if session is None or not session.fits(inventory):
                 session, self._programs = Session(inventory.device, {}), {}
             session.forget_bindings()
@@ -78,7 +78,7 @@ class FusedUpdate:
     def _program_for(self, inventory: Inventory, states: Sequence[State]) -> Program | None:
         key = inventory.signature, *(state.name for state in states)
         if key not in self._programs and len(self._programs) < _MAX_PROGRAMS:
-            source = module_text(_update_lines(states), self._optimizer, _SETTINGS)
+            source = module_text(_update_lines(states), [self._optimizer], (), _SETTINGS)
             self._programs[key] = Program(source, _SETTINGS.pipeline_options(target_of(inventory.device)))
         return self._programs.get(key)
 

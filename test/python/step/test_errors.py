@@ -107,17 +107,15 @@ def test_optimizers_and_schedulers():
     class Inherits(torch.optim.AdamW):
         pass
 
-    class Overrides(torch.optim.SGD):
-        def step(self, closure=None):
-            return super().step(closure)
-
     model = mlp("cpu")
     optimizer, hooked = Inherits(model.parameters()), torch.optim.SGD(model.parameters())
     hooked.register_step_post_hook(print)
+    patched = torch.optim.SGD(model.parameters())
+    patched.step = lambda: None
     assert not ampc.compile_step(classify, model, optimizer)(*make_batch("cpu")).skipped
     for refused, scheduler, message in [
-        (torch.optim.Adagrad(model.parameters()), None, r"test_errors.py:\d+: .*optimizer Adagrad"),
-        (Overrides(model.parameters()), None, "Overrides overrides SGD.step"),
+        (torch.optim.LBFGS(model.parameters()), None, r"test_errors.py:\d+: LBFGS evaluates the loss"),
+        (patched, None, "the step of this SGD has been patched"),
         (hooked, None, "hook"),
         (optimizer, torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer), "needs a metric"),
         (optimizer, torch.optim.lr_scheduler.StepLR(hooked, 1), "this step's optimizer"),

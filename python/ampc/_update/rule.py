@@ -1,0 +1,122 @@
+"""A traced update: its IR, the guards under which it holds, and its moments' places in the optimizer's state."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ampc._capture.ir import text
+from ampc._model import optim
+from ampc._native.runtime import dense_copy, is_dense
+from ampc._update import groups, pairs
+from ampc._update.groups import HostNumbers
+from ampc._update.layout import Constant, Layout, Moment, layout_of, moments_in
+from ampc._update.run import Subject
+from ampc._update.surroundings import Surroundings
+
+
+def started_flag(lazy: Mapping[str, Layout]) -> str:
+    """The moment that tells a first step from later ones."""
+    return f"{next(iter(lazy))}:started"
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    subject: Subject
+    # The declarations of the moments and the optimizer, and the function.
+    body: list[str]
+    # By parameter, the layout after any step. `lazy` has the layout before the first, where that is another.
+    layouts: dict[str, Layout]
+    lazy: dict[str, Layout]
+    forms: list[dict[str, Any]]
+    surroundings: Surroundings
+    host: HostNumbers
+    # By hyperparameter, the host's number that it holds, and which part of its pair.
+    inputs: dict[str, tuple[int, int]]
+
+    def _has_layouts(self, layouts: Mapping[str, Layout]) -> bool:
+        return all(layout_of(self.subject.state_of(name)) == layout for name, layout in layouts.items())
+
+    @property
+    def has_started(self) -> bool:
+        return self._has_layouts({name: self.layouts[name] for name in self.lazy})
+
+    def holds(self) -> bool:
+        """Whether the optimizer's `step` would still do this. Every step asks."""
+        now = self.subject.optimizer.param_groups
+        return (
+            [*map(groups.form_of, now)] == self.forms
+            and (self._has_layouts(self.layouts) or self._has_layouts(self.layouts | self.lazy))
+            and self.surroundings.are_unchanged()
+            and self.host.update(now)
+        )
+
+    def hyperparameters(self) -> dict[str, float]:
+        found = {name: pairs.split(self.host.values[at])[part] for name, (at, part) in self.inputs.items()}
+        for index, group in enumerate(self.subject.optimizer.param_groups):
+            if groups.kind_of(rate := group.get("lr")) or groups.is_scalar_tensor(rate):
+                found[self.subject.rate_name(index)] = number = float(group["lr"])
+                optim.check_hyperparameters(self.subject.first_group + index, {"lr": number})
+        return found
+
+    def lines(self) -> list[str]:
+        declarations = (
+            f"amp.state hyperparameter {text.symbol(name)} : tensor<f32> = "
+            f"dense<{text.literal(number, torch.float32)}> : tensor<f32>"
+            for name, number in self.hyperparameters().items()
+        )
+        return [*declarations, *self.body]
+
+    def _moments(self) -> list[tuple[str, str, str, Moment]]:
+        """Each with its name, its parameter's, and its key."""
+        layouts = ((name, layout) for name, layout in self.layouts.items() if name in self.subject.trained)
+        return [(x.name(name, key), name, key, x) for name, layout in layouts for key, x in moments_in(layout)]
+
+    def bind(self, own: dict[str, Tensor]) -> "BoundRule":
+        """`own` has, and gets, the tensors for what the optimizer does not hold as one."""
+        device, tensors = self.subject.device, {}
+        for name, parameter, key, moment in self._moments():
+            state = self.subject.state_of(parameter)
+            held = state.get(key)
+            if isinstance(held, Tensor):
+                if held.device != device or not is_dense(held):
+                    state[key] = dense_copy(held, held.dtype, device)
+                tensors[name] = state[key]
+                continue
+            if name not in own:
+                own[name] = torch.zeros(moment.shape, dtype=moment.dtype, device=device)
+                if held is not None and groups.kind_of(held):
+                    own[name].copy_(torch.tensor(held if moment.kind is int else pairs.split(held), dtype=moment.dtype))
+            tensors[name] = own[name]
+        if self.lazy:
+            flag = torch.tensor(int(self.has_started), device=device)
+            tensors[started_flag(self.lazy)] = own.setdefault(started_flag(self.lazy), flag)
+        numbers = [each for each in self._moments() if each[3].kind is not Tensor]
+        return BoundRule(self, tensors, not self.has_started, numbers)
+
+
+@dataclass(frozen=True)
+class BoundRule:
+    rule: Rule
+    # By the moment's name.
+    tensors: dict[str, Tensor]
+    is_first: bool
+    # The moments that are Python numbers in the optimizer's state.
+    numbers: list[tuple[str, str, str, Moment]]
+
+    def publish(self) -> None:
+        """After an applied update, gives the optimizer the state that its own `step` would have left."""
+        subject = self.rule.subject
+        for name in self.rule.lazy if self.is_first else ():
+            state = subject.optimizer.state[subject.parameters[name]]
+            state.clear()
+            for key, entry in self.rule.layouts[name].items():
+                assert entry is not None
+                state[key] = entry.value if isinstance(entry, Constant) else self.tensors[entry.name(name, key)]
+        for kind in (int, float):
+            if numbers := [each for each in self.numbers if each[3].kind is kind]:
+                values = torch.stack([self.tensors[name] for name, *_ in numbers]).tolist()
+                for (_, parameter, key, _), value in zip(numbers, values, strict=True):
+                    subject.state_of(parameter)[key] = value if kind is int else sum(value)
