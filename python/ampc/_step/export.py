@@ -15,7 +15,6 @@ from torch import Tensor
 
 from ampc._capture.cache import shapes_of
 from ampc._capture.ir.text import Shape
-from ampc._capture.module_text import module_text
 from ampc._capture.named_symbols import NamedSymbols
 from ampc._errors import Error, user_line
 from ampc._lazy.scripts import Script
@@ -28,7 +27,7 @@ from ampc._native.runtime import Program
 from ampc._step.batch_sizes import OpenSizes, Shapes
 from ampc._step.loop import Loop
 from ampc._step.schedule import tabulate
-from ampc._step.standalone import exported_call, exported_module, lone_operands
+from ampc._step.standalone import Exported, exported_call, exported_module, lone_operands
 
 
 @dataclass(frozen=True)
@@ -71,7 +70,7 @@ def _probe(loop: Loop, batch: tuple[Any, ...], sizes: OpenSizes, shapes: Shapes,
         return _Probe(sizes.values_in(shapes), tape.end, list(tape.numbers), dict(enumerate(tape.metas)), outside)
 
 
-def _symbolic_module(loop: Loop, batch: tuple[Any, ...], sizes: OpenSizes) -> tuple[str, list[Tensor]]:
+def _symbolic_module(loop: Loop, batch: tuple[Any, ...], sizes: OpenSizes) -> Exported:
     tree, probes = Tree(), []
     for shapes in sizes.probes():
         try:
@@ -89,33 +88,32 @@ def _symbolic_module(loop: Loop, batch: tuple[Any, ...], sizes: OpenSizes) -> tu
         dims = {name: [(call.positions.index(at), dim) for at, dim in dims] for name, dims in sizes.dims.items()}
         symbols = NamedSymbols(shapes_of(operands.loose), dims)
         forward = operands.capture(call.inventory, symbols, list(assigned), count)
-    source = module_text(symbols.complete(forward.lines), call.inventory.optimizer, loop.settings)
-    return source, forward.inputs(operands.loose)[count:]
+    return Exported.of(loop, call, replace(forward, lines=symbols.complete(forward.lines)), operands.loose)
 
 
-def _compile(loop: Loop, batch: tuple[Any, ...], sizes: OpenSizes) -> tuple[Program, list[Tensor]]:
-    """The program, and the values of its inputs after the batch's."""
-    source, outside = exported_module(loop, batch)
+def _compile(loop: Loop, batch: tuple[Any, ...], sizes: OpenSizes) -> tuple[Program, Exported]:
+    fixed = exported_module(loop, batch)
     if sizes.dims:
         try:
-            symbolic, its_outside = _symbolic_module(loop, batch, sizes)
-            return Program(symbolic, loop.lone_options), its_outside
+            symbolic = _symbolic_module(loop, batch, sizes)
+            return Program(symbolic.source, loop.lone_options), symbolic
         except Exception as error:  # Code that needs a plain number fails in many ways.
             warnings.warn_explicit(f"the export takes only this batch's shapes: {error}", UserWarning, *user_line())
-    return Program(source, loop.lone_options), outside
+    return Program(fixed.source, loop.lone_options), fixed
 
 
 def export(loop: Loop, batch: tuple[Any, ...], sizes: OpenSizes, updates: int, place: Path) -> None:
-    program, outside = _compile(loop, batch, sizes)
+    program, (source, outside, rules) = _compile(loop, batch, sizes)
     session, slots = loop.model.session, program.slots[Role.INPUT]
-    inventory = Inventory(loop.model.inventory.model, loop.model.inventory.optimizer, gives_gradients=False)
+    inventory = Inventory(loop.model.inventory.model, loop.model.inventory.optimizers, gives_gradients=False)
     extras = dict(zip(slots[len(slots) - len(outside) :], outside, strict=True))
-    for slot, table in tabulate(loop.schedulers, inventory, program, updates).items():
+    for slot, table in tabulate(loop.schedulers, inventory, rules, program, updates).items():
         extras[replace(slot, name=f"{slot.name}:schedule", shape=tuple(table.shape))] = table
     partial = place / "model.mlir.partial"
     place.mkdir(parents=True, exist_ok=True)
-    partial.write_text(program.source, encoding="utf-8")
+    partial.write_text(source, encoding="utf-8")
     try:
+        session.prepare(program, inventory, rules)
         session.save(program, inventory, place / "state.safetensors", extras, loop.model.window.backups.values())
     finally:
         session.unload(program)

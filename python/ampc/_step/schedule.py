@@ -17,6 +17,7 @@ from ampc._model.dry_run import dry_run
 from ampc._model.inventory import Inventory
 from ampc._native.library import Role
 from ampc._native.runtime import Program, Slot
+from ampc._update.rule import Rule
 
 
 @contextlib.contextmanager
@@ -36,20 +37,23 @@ def _restoring_groups(optimizers: Sequence[Optimizer]) -> Iterator[None]:
 class _Hyperparameters:
     """Reads the values that the session would write to a program's hyperparameters."""
 
-    def __init__(self, inventory: Inventory) -> None:
-        self.optimizers = [inventory.optimizer]
-        self._groups = [(optimizer, group) for optimizer in self.optimizers for group in optimizer.param_groups]
-        self._structure = [optim.structure(*each) for each in self._groups]
+    def __init__(self, inventory: Inventory, rules: Sequence[Rule]) -> None:
+        self._rules = rules
+        self._built_in = {index: each for index, each in enumerate(inventory.groups) if optim.is_built_in(each[0])}
+        self._structure = self._read_structure()
+
+    def _read_structure(self) -> list[object]:
+        return [optim.structure(*each) for each in self._built_in.values()]
 
     def read(self) -> dict[str, float] | None:
         """By the slot's name. None once an optimizer needs another program."""
-        if [optim.structure(*each) for each in self._groups] != self._structure:
+        if self._read_structure() != self._structure or not all(rule.follow_groups() for rule in self._rules):
             return None
         return {
             f"{optim.group_name(index)}:{key}": number
-            for index, each in enumerate(self._groups)
+            for index, each in self._built_in.items()
             for key, number in optim.hyperparameters(*each).items()
-        }
+        } | {name: number for rule in self._rules for name, number in rule.hyperparameters().items()}
 
 
 def _run_ahead(
@@ -71,11 +75,11 @@ def _run_ahead(
 
 
 def tabulate(
-    schedulers: Sequence[LRScheduler], inventory: Inventory, program: Program, updates: int
+    schedulers: Sequence[LRScheduler], inventory: Inventory, rules: Sequence[Rule], program: Program, updates: int
 ) -> dict[Slot, Tensor]:
     """The tables of the hyperparameters that change. It leaves the schedulers and the optimizers as they are."""
-    numbers, scheduled = _Hyperparameters(inventory), [scheduler.optimizer for scheduler in schedulers]
-    if any("initial_lr" in each.param_groups[0] for each in numbers.optimizers if each not in scheduled):
+    numbers, scheduled = _Hyperparameters(inventory, rules), [scheduler.optimizer for scheduler in schedulers]
+    if any("initial_lr" in each.param_groups[0] for each in inventory.optimizers if each not in scheduled):
         message = "an optimizer has a scheduler that compile_step was not given, so its rate is constant in the export"
         warnings.warn_explicit(message, UserWarning, *user_line())
     if not schedulers:
@@ -89,6 +93,8 @@ def tabulate(
         for values in _run_ahead(copy.deepcopy(schedulers, shared), numbers, updates):
             for name, table in tables.items():
                 table.append(values[name])
+    # A traced rule keeps the numbers that it has last computed from the groups.
+    numbers.read()
     found = {slots[name]: torch.frombuffer(table, dtype=torch.float32) for name, table in tables.items()}
     # A schedule that overflows ends there, as the step would with an error.
     length = min((int(table.isfinite().cumprod(0).sum()) for table in found.values()), default=0)

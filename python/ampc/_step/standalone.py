@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -31,6 +31,7 @@ from ampc._step.loss_call import LossCall
 from ampc._step.scaled_run import ScaledRun
 from ampc._step.statuses import REMEDIES
 from ampc._step.whole import Operands, obstacle
+from ampc._update.rule import Rule
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Standalone:
 
 def lone_call(loop: Loop, kind: type[LossCall] = LossCall, scale: float = 1, tree: Tree | None = None) -> LossCall:
     """A call that shares no recording, program or repair with the step's own."""
-    inventory = Inventory(loop.model.inventory.model, loop.model.inventory.optimizer, gives_gradients=False)
+    inventory = Inventory(loop.model.inventory.model, loop.model.inventory.optimizers, gives_gradients=False)
     triage = Triage(new_log(), REMEDIES, may_repair=False, is_quiet=True)
     triage.repairs = loop.pieces.triage.repairs
     seed = functools.partial(piece_seed, loop.model.session.controls, 0)
@@ -148,10 +149,22 @@ def exported_call(loop: Loop, batch: tuple[Any, ...], tree: Tree | None = None) 
         yield call
 
 
-def exported_module(loop: Loop, batch: tuple[Any, ...]) -> tuple[str, list[Tensor]]:
-    """Its text for just these shapes, and the values of the inputs that follow the batch's."""
+class Exported(NamedTuple):
+    source: str
+    # The values of the inputs that follow the batch's.
+    outside: list[Tensor]
+    rules: tuple[Rule, ...]
+
+    @staticmethod
+    def of(loop: Loop, call: ExportedCall, forward: Forward, loose: list[Tensor]) -> "Exported":
+        rules = loop.whole.rules.find(call.inventory, forward.trained)
+        source = module_text(forward.lines, call.inventory.optimizers, rules, loop.settings)
+        return Exported(source, forward.inputs(loose)[len(call.positions) :], rules)
+
+
+def exported_module(loop: Loop, batch: tuple[Any, ...]) -> Exported:
+    """For just these shapes."""
     with exported_call(loop, batch) as call:
         standalone = capture_alone(call, len(call.positions))
         _require_no_carried_tensor(call, standalone)
-    source = module_text(standalone.forward.lines, call.inventory.optimizer, loop.settings)
-    return source, standalone.forward.inputs(standalone.loose)[len(call.positions) :]
+    return Exported.of(loop, call, standalone.forward, standalone.loose)

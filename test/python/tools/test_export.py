@@ -83,6 +83,29 @@ def test_a_schedule_goes_on_from_the_export_and_from_a_checkpoint(batches):
     assert_identical(weights_in(state, model), dict(model.state_dict()))
 
 
+def test_traced_optimizers_follow_their_own_schedules_at_another_batch_size(batches):
+    def optimizers_for(model):
+        first, *others = model.parameters()
+        optimizers = [torch.optim.RAdam([first], eps=1e-4), torch.optim.Adagrad(others, 0.05, eps=1e-4)]
+        cycle = lr_scheduler.OneCycleLR(optimizers[0], 0.1, total_steps=12)
+        return optimizers, [cycle, SCHEDULERS["warm-up"](optimizers[1])]
+
+    twin = copy.deepcopy(model := mlp("cpu"))
+    optimizers, schedulers = optimizers_for(model)
+    batch = [tensor[:3] for tensor in batches[0]]
+    for tensor in batch:
+        torch._dynamo.mark_dynamic(tensor, 0)
+    ampc.compile_step(classify, model, optimizers, scheduler=schedulers, opt_level="O0").export("exported", *batch)
+    state = trained(*RUN, "--epochs", 3, "--sizes", f"batch={ROWS}")
+    optimizers, schedulers = optimizers_for(twin)
+    for batch in [*batches[:2], batches[3]] * 3:
+        twin.zero_grad()
+        classify(twin, *batch).backward()
+        for each in (*optimizers, *schedulers):
+            each.step()
+    torch.testing.assert_close(weights_in(state, twin), dict(twin.state_dict()), rtol=1e-3, atol=1e-4)
+
+
 def test_a_run_beyond_the_schedule_is_refused_before_it_starts(batches):
     scheduled_step()[0].export("exported", *batches[0], updates=2)
     assert "3 updates to go, but the exported schedule has only 2" in amp_run(*RUN, "--steps", 3, status=1)
