@@ -193,7 +193,7 @@ def test_a_skipped_first_step_leaves_no_state(name):
 def test_an_export_trains_in_amp_run(name, warm_up, target, tmp_path):
     twins, batch = Twins((HEADLINE | OTHERS)[name]), make_batch("cpu")
     twins.train(warm_up)
-    twins.step.export(tmp_path, *batch)
+    twins.step.export(tmp_path, *batch, updates=1)
     for index, tensor in enumerate(batch):
         np.save(tmp_path / f"{index}.npy", tensor.numpy())
     options = ["--steps", "8", "--no-shuffle", "--lr", "0.03", "--device", target, "--opt-level", "O0"]
