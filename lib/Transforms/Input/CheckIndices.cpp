@@ -36,7 +36,7 @@ struct CheckIndicesPass : impl::CheckIndicesBase<CheckIndicesPass> {
     getOperation().walk([](Operation *op) {
       // Only the forward pass can assert.
       if (auto function = dyn_cast_if_present<func::FuncOp>(op->getParentOp());
-          function && isHelper(function))
+          (function && isHelper(function)) || op->hasAttr(names::kClamps))
         return;
       TypeSwitch<Operation *>(op)
           .Case<GatherOp, ScatterAddOp>([](auto op) {

@@ -27,6 +27,9 @@ inline constexpr llvm::StringLiteral kBatchSize = "amp.batch";
 /// section that it comes from, or one of the two that follow.
 inline constexpr llvm::StringLiteral kSections = "amp.sections";
 inline constexpr int64_t kKeptSection = -1, kBackwardSection = -2;
+/// Attribute of a gather or a scatter: a gradient rule made it, and may rely on
+/// its indices being clamped.
+inline constexpr llvm::StringLiteral kClamps = "amp.clamps";
 /// Attribute of a matrix op: it works on gradients that have no loss scale.
 inline constexpr llvm::StringLiteral kUnscaled = "amp.unscaled";
 /// Attributes of a matrix op, from --amp-choose-precision: the name that
