@@ -97,6 +97,8 @@ int main(int argc, char **argv) {
     check(ampc_trainer_bind(trainer, name, &tensor));
   }
   check(ampc_trainer_load(trainer, program));
+  ampc_overflow_policy *policy = nullptr;
+  check(ampc_overflow_policy_create(nullptr, &policy));
 
   Floats points{kBatch, kFeatures}, logits{kBatch, kClasses};
   Labels labels{kBatch};
@@ -111,6 +113,12 @@ int main(int argc, char **argv) {
     check(ampc_trainer_step(trainer, program, inputs, 2, outputs, 2));
     ampc_verdict status;
     check(ampc_trainer_verdict(trainer, &status));
+    // Finds the cause of a skip, and widens any op that f16 cannot hold.
+    ampc_overflow_report report;
+    check(ampc_trainer_handle_overflow(trainer, program, policy, nullptr,
+                                       &report));
+    for (size_t i = 0; i < report.message_count; ++i)
+      std::fprintf(stderr, "%s\n", report.messages[i].text);
 
     updates += status.applied;
     if (status.skipped || updates == 1 || step % 100 == 0)
@@ -122,6 +130,7 @@ int main(int argc, char **argv) {
   std::printf("%d updates; %d of %d points of the last batch are right\n",
               updates, countCorrect(logits, labels), int(kBatch));
 
+  ampc_overflow_policy_destroy(policy);
   ampc_trainer_destroy(trainer);
   ampc_program_destroy(program);
 }

@@ -17,7 +17,7 @@ extern "C" {
 #define AMPC_API __attribute__((visibility("default")))
 
 /* Rises when functions are added. Existing ones never change. */
-#define AMPC_API_VERSION 6
+#define AMPC_API_VERSION 7
 AMPC_API uint32_t ampc_api_version(void);
 
 /* Errors */
@@ -324,7 +324,8 @@ ampc_trainer_backward(ampc_trainer *trainer, const ampc_program *program,
 
 /* Overflows
  *
- * docs/precision.md explains the causes and the repairs. */
+ * docs/precision.md explains the causes and the repairs. Most hosts need only
+ * ampc_trainer_handle_overflow, further down, which is built on these. */
 
 /* What the latest step, or the latest forward pass of a region, noticed. */
 typedef enum ampc_symptom {
@@ -382,6 +383,137 @@ AMPC_API ampc_error *ampc_trainer_diagnose(ampc_trainer *trainer,
 /* Says that the latest step's gradient was not the loss scale's fault. A
  * dynamic scale and its count of clean updates go back to what they were. */
 AMPC_API ampc_error *ampc_trainer_excuse_scale(ampc_trainer *trainer);
+
+/* The overflow policy
+ *
+ * It decides when to replay, what to widen, whether a back-off stands and what
+ * to tell the user. A policy serves one model, and one thread at a time. */
+
+typedef struct ampc_overflow_policy ampc_overflow_policy;
+
+typedef struct ampc_repair {
+  const char *op;   /* a matrix op's name, such as "head#0" */
+  const char *kind; /* the pipeline option: "widen" or "widen-result" */
+} ampc_repair;
+
+typedef enum ampc_repair_mode {
+  /* The trainer compiles and loads each of its steps again, and the host goes
+   * on with the same ampc_program. A region is still the host's to compile. */
+  AMPC_REPAIR_AND_RELOAD = 0,
+  /* The host compiles again, with the option KIND=OP of each repair. */
+  AMPC_REPAIR_BY_HOST = 1,
+  AMPC_REPAIR_NEVER = 2
+} ampc_repair_mode;
+
+/* Zeros are the defaults. */
+typedef struct ampc_overflow_settings {
+  ampc_repair_mode repair;
+  /* Set it if the updates and the loss scale are not this host's, so that no
+   * message claims to have skipped one or lowered the other. */
+  int32_t is_advisory;
+  const ampc_repair *repairs; /* those of an earlier run */
+  size_t repair_count;
+} ampc_overflow_settings;
+
+/* `settings` may be NULL. */
+AMPC_API ampc_error *
+ampc_overflow_policy_create(const ampc_overflow_settings *settings,
+                            ampc_overflow_policy **policy);
+AMPC_API void ampc_overflow_policy_destroy(ampc_overflow_policy *policy);
+
+/* As MPI_Allgather, on host memory: `all_gather` fills `all` with the `bytes`
+ * of each rank in order, and returns whether it succeeded. It is called only
+ * after a failure, by all ranks alike, and must make no call on the trainer. */
+typedef struct ampc_gather {
+  void *context;
+  size_t ranks;
+  int32_t (*all_gather)(void *context, const void *own, size_t bytes,
+                        void *all);
+} ampc_gather;
+
+/* Whether an overflow can still lower the loss scale. A fixed scale is at its
+ * floor. */
+typedef enum ampc_scale_level {
+  AMPC_SCALE_UNKNOWN = 0,
+  AMPC_SCALE_ABOVE_FLOOR = 1,
+  AMPC_SCALE_AT_FLOOR = 2
+} ampc_scale_level;
+
+/* What only the host knows. Each pointer may be NULL. */
+typedef struct ampc_overflow_context {
+  int64_t step; /* its number, for messages and for pacing the replays */
+  const char *const *input_names; /* what messages call each input */
+  const ampc_gather *gather;      /* a step with several ranks needs it */
+  const ampc_batch *batch; /* as in ampc_trainer_diagnose; a region needs it */
+
+  /* The rest is for regions. */
+  const ampc_tensor *outputs; /* of a forward pass that failed */
+  size_t output_count;
+  ampc_scale_level scale_level; /* of a backward pass */
+  /* No message for what is not finite in fp32 too, as the host asks again if
+   * that reaches a gradient. */
+  int32_t is_quiet_about_fp32;
+} ampc_overflow_context;
+
+typedef enum ampc_message_kind {
+  AMPC_MESSAGE_REPAIR = 0,
+  AMPC_MESSAGE_NEW_PLACE = 1, /* the first unrepaired failure of an op */
+  AMPC_MESSAGE_STALL = 2      /* after 50 skips in a row, then 500, and so on */
+} ampc_message_kind;
+
+typedef struct ampc_message {
+  ampc_message_kind kind;
+  const char *text;
+} ampc_message;
+
+typedef struct ampc_overflow {
+  ampc_finding finding;
+  int64_t step;
+  int32_t rank;       /* whose batch showed it, or -1 */
+  int32_t replayed;   /* if not, it is taken to be as the latest one like it */
+  const char *place;  /* such as "the matmul in head (model.py:41)" */
+  const char *action; /* such as "widened the op to f32" */
+  const char *text;   /* all of this as one line */
+} ampc_overflow;
+
+/* Its arrays and texts last until the next call on the policy. */
+typedef struct ampc_overflow_report {
+  const ampc_message *messages; /* what the user should see; usually none */
+  size_t message_count;
+  /* One for each op that was repaired, or else one if the call failed. */
+  const ampc_overflow *overflows;
+  size_t overflow_count;
+  const ampc_repair *repairs; /* all that the policy has, old and new */
+  size_t repair_count;
+  int32_t repaired; /* whether any is new */
+  /* A gradient failed, but not because of the loss scale. A step's back-off has
+   * been undone, and a region's host should keep its own scale as it was. */
+  int32_t undo_backoff;
+} ampc_overflow_report;
+
+/* Call it once after each step, or after each pass of a region that was not
+ * finite. It waits for the step's status, and if that is healthy only counts
+ * it. A replay that fails is reported as undecided, and is no error. With no
+ * `context`, steps are numbered from the policy's first. */
+AMPC_API ampc_error *
+ampc_trainer_handle_overflow(ampc_trainer *trainer, const ampc_program *program,
+                             ampc_overflow_policy *policy,
+                             const ampc_overflow_context *context,
+                             ampc_overflow_report *report);
+
+/* For a host that makes its own updates: counts one, for the stall warning. A
+ * NULL `status` stands for a finite forward pass that has no backward pass.
+ * `latest`, if not NULL, is the overflow's text for that warning to quote. */
+AMPC_API ampc_error *
+ampc_overflow_policy_note_status(ampc_overflow_policy *policy,
+                                 const ampc_verdict *status, const char *latest,
+                                 ampc_overflow_report *report);
+
+/* Reports a failure in the host's own f32 code, which no replay can see. */
+AMPC_API ampc_error *
+ampc_overflow_policy_note_finding(ampc_overflow_policy *policy, int64_t step,
+                                  const ampc_finding *finding,
+                                  ampc_overflow_report *report);
 
 /* Explaining
  *

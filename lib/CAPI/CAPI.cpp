@@ -21,16 +21,20 @@ struct ampc_program : std::enable_shared_from_this<ampc_program> {
   /// The host's share. Each trainer that loads the program holds another.
   std::shared_ptr<ampc_program> hostShare;
 
-  /// Gives the program as compiled with more options, which is done only once.
-  const ampc::runtime::Program &recompile(const std::string &more) const;
+  /// Compiles each variant once, for all trainers.
+  const ampc::runtime::Program &recompile(const ampc::Variant &variant) const;
 
   std::string source, name, options;
-  mutable std::mutex formsMutex;
-  mutable std::map<std::string, ampc::runtime::Program> forms;
+  mutable std::mutex variantsMutex;
+  mutable std::map<ampc::Variant, ampc::runtime::Program> variants;
 };
 
 struct ampc_trainer : ampc::runtime::Trainer {
   using Trainer::Trainer;
+};
+
+struct ampc_overflow_policy : ampc::runtime::OverflowPolicy {
+  using OverflowPolicy::OverflowPolicy;
 };
 
 /// Reporting this error allocates nothing, and destroying it frees nothing.
@@ -84,11 +88,14 @@ static T unwrap(ampc::Compiled<T> compiled) {
 }
 
 const ampc::runtime::Program &
-ampc_program::recompile(const std::string &more) const {
-  std::scoped_lock lock(formsMutex);
-  if (!forms.contains(more))
-    forms.emplace(more, unwrap(ampc::compile({source, name, options + more})));
-  return forms.at(more);
+ampc_program::recompile(const ampc::Variant &variant) const {
+  if (variant == ampc::Variant())
+    return program;
+  std::scoped_lock lock(variantsMutex);
+  if (!variants.contains(variant))
+    variants.emplace(variant,
+                     unwrap(ampc::compile({source, name, options, variant})));
+  return variants.at(variant);
 }
 
 uint32_t ampc_api_version() { return AMPC_API_VERSION; }
@@ -262,7 +269,7 @@ ampc_error *ampc_trainer_save(ampc_trainer *trainer,
   return guarded([&] {
     required(program, "program");
     ampc::storage::saveCheckpoint(
-        *required(trainer, "trainer"), program->program, program->options,
+        *required(trainer, "trainer"), program->program,
         requiredSpan(extras, extraCount, "extras"), required(path, "path"));
   });
 }
@@ -416,7 +423,79 @@ ampc_error *ampc_trainer_diagnose(ampc_trainer *trainer,
 }
 
 ampc_error *ampc_trainer_excuse_scale(ampc_trainer *trainer) {
-  return guarded([&] { required(trainer, "trainer")->excuseScale(); });
+  return guarded([&] { required(trainer, "trainer")->undoBackoff(); });
+}
+
+ampc_error *ampc_overflow_policy_create(const ampc_overflow_settings *given,
+                                        ampc_overflow_policy **policy) {
+  return guarded([&] {
+    *required(policy, "policy") = nullptr;
+    ampc_overflow_settings settings = given ? *given : ampc_overflow_settings();
+    requiredSpan(settings.repairs, settings.repair_count, "settings->repairs");
+    if (unsigned(settings.repair) > AMPC_REPAIR_NEVER)
+      throw Error("`settings->repair` is no ampc_repair_mode");
+    *policy = new ampc_overflow_policy(settings);
+  });
+}
+
+void ampc_overflow_policy_destroy(ampc_overflow_policy *policy) {
+  delete policy;
+}
+
+/// Gives the host all that `body` adds to the policy's report.
+template <typename Body>
+static ampc_error *giveReport(ampc_overflow_policy *policy,
+                              ampc_overflow_report *report, Body body) {
+  return guarded([&] {
+    *required(report, "report") = {};
+    required(policy, "policy")->startReport();
+    body();
+    *report = policy->finishReport();
+  });
+}
+
+ampc_error *ampc_trainer_handle_overflow(ampc_trainer *trainer,
+                                         const ampc_program *program,
+                                         ampc_overflow_policy *policy,
+                                         const ampc_overflow_context *given,
+                                         ampc_overflow_report *report) {
+  return giveReport(policy, report, [&] {
+    ampc_overflow_context context = given ? *given : ampc_overflow_context();
+    if (!given)
+      context.step = policy->statusCount();
+    checkedBatch(context.batch);
+    requiredSpan(context.outputs, context.output_count, "context->outputs");
+    if (context.gather &&
+        (!context.gather->all_gather || context.gather->ranks == 0))
+      throw Error("`context->gather` needs a function, and at least one rank");
+    required(trainer, "trainer")
+        ->handleOverflow(required(program, "program")->program, *policy,
+                         context);
+  });
+}
+
+ampc_error *ampc_overflow_policy_note_status(ampc_overflow_policy *policy,
+                                             const ampc_verdict *status,
+                                             const char *latest,
+                                             ampc_overflow_report *report) {
+  // `latest` may be a text of the report that this one replaces.
+  std::optional<std::string> quoted;
+  if (ampc_error *error = latest ? guarded([&] { quoted = latest; }) : nullptr)
+    return error;
+  return giveReport(policy, report, [&] {
+    policy->noteStatus(status, quoted ? quoted->c_str() : nullptr);
+  });
+}
+
+ampc_error *ampc_overflow_policy_note_finding(ampc_overflow_policy *policy,
+                                              int64_t step,
+                                              const ampc_finding *finding,
+                                              ampc_overflow_report *report) {
+  return giveReport(policy, report, [&] {
+    if (required(finding, "finding")->cause != AMPC_NOT_FINITE_IN_FP32)
+      throw Error("`finding->cause` must be AMPC_NOT_FINITE_IN_FP32");
+    policy->noteFinding(step, ampc::runtime::Finding::copyOf(*finding));
+  });
 }
 
 ampc_error *ampc_trainer_measure(ampc_trainer *trainer,

@@ -65,34 +65,36 @@ static Compiled<T> inNewContext(function_ref<FailureOr<T>(MLIRContext &)> run) {
   return compiled;
 }
 
-/// Runs the pipeline, and hands the module and its target to `finish`.
+/// Runs the pipeline, and hands the module and its options to `finish`.
 template <typename T>
-static Compiled<T>
-runPipeline(const CompileRequest &request, Through through,
-            function_ref<FailureOr<T>(ModuleOp, Target)> finish) {
+static Compiled<T> runPipeline(
+    const CompileRequest &request, Through through,
+    function_ref<FailureOr<T>(ModuleOp, const PipelineChoices &)> finish) {
   return inNewContext<T>([&](MLIRContext &context) -> FailureOr<T> {
     auto passes = PassManager::on<ModuleOp>(&context);
-    FailureOr<Target> target = buildPipeline(
+    FailureOr<PipelineChoices> choices = buildPipeline(
         passes, request.options,
         [&](const Twine &message) {
           return LogicalResult(emitError(UnknownLoc::get(&context), message));
         },
-        through);
-    if (failed(target))
+        through, request.variant);
+    if (failed(choices))
       return failure();
     OwningOpRef<ModuleOp> module = parse(request, context);
     if (!module || failed(passes.run(*module)))
       return failure();
-    return finish(*module, *target);
+    return finish(*module, *choices);
   });
 }
 
 Compiled<runtime::Program> compile(const CompileRequest &request) {
   return runPipeline<runtime::Program>(
       request, Through::Graph,
-      [](ModuleOp module, Target target) -> FailureOr<runtime::Program> {
+      [](ModuleOp module,
+         const PipelineChoices &choices) -> FailureOr<runtime::Program> {
         runtime::Program program;
-        program.target = target;
+        program.target = choices.target;
+        program.precision = choices.precision;
         if (failed(buildProgram(module, program)) ||
             failed(emitKernels(module, program)))
           return failure();
@@ -102,7 +104,7 @@ Compiled<runtime::Program> compile(const CompileRequest &request) {
 
 Compiled<std::string> lower(const CompileRequest &request) {
   return runPipeline<std::string>(
-      request, Through::Kernels, [](ModuleOp module, Target) {
+      request, Through::Kernels, [](ModuleOp module, const PipelineChoices &) {
         std::string text;
         llvm::raw_string_ostream out(text);
         module.print(out, OpPrintingFlags().enableDebugInfo().assumeVerified());

@@ -156,10 +156,36 @@ static Passes graphPasses(const Options &options) {
   return passes;
 }
 
-FailureOr<Target>
+static void applyVariant(const Variant &variant, Options &options) {
+  constexpr std::array kProbeNames{"none", "matrix", "samples", "every"};
+  if (variant.probes != Probes::None) {
+    options.probes = kProbeNames[size_t(variant.probes)];
+    options.probeInF32 = variant.probeInF32;
+  }
+  for (const auto &[op, repair] : variant.repairs)
+    (repair == Repair::Widen ? options.widen : options.widenResult)
+        .push_back(op);
+  for (int64_t output : variant.unusedOutputs)
+    options.unusedOutputs.push_back(output);
+  if (variant.avoidedCalls.contains(FusedCall::Epilogue))
+    options.epilogues = false;
+  if (variant.avoidedCalls.contains(FusedCall::Attention))
+    options.attention = "generated";
+}
+
+static PipelineChoices choicesOf(const Options &options) {
+  PipelineChoices choices{options.target(), {options.level, options.dtype, {}}};
+  for (const std::string &op : options.widen)
+    choices.precision.repairs.add(op, Repair::Widen);
+  for (const std::string &op : options.widenResult)
+    choices.precision.repairs.add(op, Repair::WidenResult);
+  return choices;
+}
+
+FailureOr<PipelineChoices>
 ampc::buildPipeline(OpPassManager &passes, StringRef text,
                     function_ref<LogicalResult(const Twine &)> onError,
-                    Through through) {
+                    Through through, const Variant &variant) {
   Options options;
   std::string problem;
   llvm::raw_string_ostream problems(problem);
@@ -190,21 +216,21 @@ ampc::buildPipeline(OpPassManager &passes, StringRef text,
   if (options.bucketBytes < 1)
     return onError("expected bucket-bytes to be positive, found " +
                    Twine(options.bucketBytes));
-  Target target = options.target();
+  applyVariant(variant, options);
 
   SetVector<StringRef> names;
   for (std::unique_ptr<Pass> &pass : graphPasses(options)) {
     names.insert(pass->getArgument());
     passes.addPass(std::move(pass));
     if (names.back() == options.stopAfter)
-      return target;
+      return choicesOf(options);
   }
   if (!options.stopAfter.empty())
     return onError("no pass is named \"" + options.stopAfter +
                    "\"; expected one of " + llvm::join(names, ", "));
   if (through == Through::Kernels)
-    addKernelLowering(passes, target);
-  return target;
+    addKernelLowering(passes, options.target());
+  return choicesOf(options);
 }
 
 void ampc::registerDialects(DialectRegistry &registry) {

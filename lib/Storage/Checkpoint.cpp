@@ -1,14 +1,17 @@
 #include "ampc/Storage/Checkpoint.h"
 
 #include "Formats.h"
+#include "ampc/ABI/StateNames.h"
 #include "llvm/ADT/StringExtras.h"
+#include "llvm/Support/FormatVariadic.h"
+#include "llvm/Support/JSON.h"
 
 #include <deque>
 
 namespace ampc::storage {
 
 static constexpr const char *kFormat = "ampc.state";
-static constexpr int kVersion = 1;
+static constexpr int kVersion = 2;
 
 static bool isSaved(const runtime::Slot &slot) {
   return slot.role != AMPC_ROLE_INPUT && slot.role != AMPC_ROLE_OUTPUT &&
@@ -19,15 +22,28 @@ static StoredTensor describedAs(const runtime::Slot &slot) {
   return {slot.name, Element::of(slot.type), slot.shape, {}};
 }
 
-/// The options that belong to the run, and not to a machine or a batch.
-static std::string precisionOptions(llvm::StringRef options) {
-  llvm::SmallVector<llvm::StringRef> words;
-  llvm::SplitString(options, words);
-  llvm::erase_if(words, [](llvm::StringRef word) {
-    return !llvm::is_contained({"opt-level", "dtype", "widen", "widen-result"},
-                               word.split('=').first);
-  });
-  return llvm::join(words, " ");
+/// The one stored form of repairs: {"head#0": "widen", ...}.
+static std::string repairsToJson(const Repairs &repairs) {
+  llvm::json::Object object;
+  for (const auto &[op, repair] : repairs)
+    if (isMatrixOpName(op))
+      object[op] = nameOf(repair);
+  return llvm::formatv("{0}", llvm::json::Value(std::move(object)));
+}
+
+static std::optional<Repairs> repairsFromJson(llvm::StringRef text) {
+  // The parser recurses, and the form has no nesting.
+  if (text.count('{') > 1 || text.contains('['))
+    return std::nullopt;
+  auto kinds = llvm::expectedToOptional(
+      llvm::json::parse<std::map<std::string, std::string>>(text));
+  if (!kinds)
+    return std::nullopt;
+  Repairs repairs;
+  for (const auto &[op, kind] : *kinds)
+    if (!isMatrixOpName(op) || !repairs.add(op, repairNamed(kind)))
+      return std::nullopt;
+  return repairs;
 }
 
 static StoredTensor describeExtra(const ampc_named_tensor &extra) {
@@ -44,10 +60,10 @@ static StoredTensor describeExtra(const ampc_named_tensor &extra) {
 }
 
 void saveCheckpoint(runtime::Trainer &trainer, const runtime::Program &program,
-                    std::string_view options,
                     std::span<const ampc_named_tensor> extras,
                     const std::string &path) {
-  trainer.requireLoaded(program);
+  const runtime::PrecisionOptions &precision =
+      trainer.loadedVariant(program).precision;
   std::vector<StoredTensor> tensors;
   std::deque<std::string> contents;
   for (const runtime::Slot &slot : program.slots) {
@@ -64,7 +80,9 @@ void saveCheckpoint(runtime::Trainer &trainer, const runtime::Program &program,
                    {{"format", kFormat},
                     {"version", std::to_string(kVersion)},
                     {"accumulate", std::to_string(program.window)},
-                    {"options", precisionOptions(options)}});
+                    {"opt-level", precision.optLevel},
+                    {"dtype", precision.dtype},
+                    {"repairs", repairsToJson(precision.repairs)}});
 }
 
 static TensorFile openCheckpoint(const std::string &path) {
@@ -80,8 +98,33 @@ static TensorFile openCheckpoint(const std::string &path) {
   return file;
 }
 
+/// Version 1 has one text of pipeline options, with the repairs among them.
+static std::string optionsOfVersion1(llvm::StringRef options) {
+  llvm::SmallVector<llvm::StringRef> words;
+  llvm::SplitString(options, words);
+  llvm::erase_if(words, [](llvm::StringRef word) {
+    return !llvm::is_contained({"opt-level", "dtype", "widen", "widen-result"},
+                               word.split('=').first);
+  });
+  return llvm::join(words, " ");
+}
+
 std::string optionsOfCheckpoint(const std::string &path) {
-  return precisionOptions(openCheckpoint(path).metadata["options"]);
+  TensorFile file = openCheckpoint(path);
+  if (file.metadata["version"] == "1")
+    return optionsOfVersion1(file.metadata["options"]);
+  std::string level = file.metadata["opt-level"],
+              dtype = file.metadata["dtype"];
+  if (level.empty() || dtype.empty() ||
+      !llvm::all_of(level + dtype, llvm::isAlnum))
+    throw Error(path + " has a damaged opt-level or dtype in its metadata");
+  std::optional<Repairs> repairs = repairsFromJson(file.metadata["repairs"]);
+  if (!repairs)
+    throw Error(path + " has damaged repairs in its metadata");
+  std::string options = "opt-level=" + level + " dtype=" + dtype;
+  for (const auto &[op, repair] : *repairs)
+    options += llvm::formatv(" {0}={1}", nameOf(repair), op);
+  return options;
 }
 
 void restoreCheckpoint(runtime::Trainer &trainer,
@@ -92,7 +135,7 @@ void restoreCheckpoint(runtime::Trainer &trainer,
   auto refusal = [&](const std::string &reason) {
     return Error(path + " does not fit the program: " + reason);
   };
-  const StoredTensor *position = file.find("amp:window");
+  const StoredTensor *position = file.find(control::kWindow);
   if (position && position->data.find_first_not_of('\0') != std::string::npos &&
       file.metadata["accumulate"] != std::to_string(program.window))
     throw refusal("it was saved within a window of accumulate = " +

@@ -62,7 +62,7 @@ int main(int argc, char **argv) {
 
   char *options = nullptr;
   check(ampc_checkpoint_options(path, &options));
-  EXPECT(options == std::string("dtype=f16 widen=a#0"));
+  EXPECT(options == std::string("opt-level=O2 dtype=f16 widen=a#0"));
   Run second(options + std::string(" sizes=n=8"));
   ampc_text_destroy(options);
   EXPECT(second.restore(path) == "no error");

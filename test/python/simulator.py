@@ -223,20 +223,22 @@ class Library:
         read = (*inputs, *output_gradients)
         self._pass(self._library.ampc_trainer_backward, trainer, read, input_gradients, *arguments)
 
-    def _replay(self, function, trainer, program, batch, *arguments):
+    def _replay(self, name, batch, outputs, *arguments):
         given = batch.inputs[: batch.input_count] + batch.output_gradients[: batch.output_count] if batch else []
-        loans = [self._lend(tensor) for tensor in given if tensor.data]
+        loans = [self._lend(tensor) for tensor in (*given, *outputs) if tensor.data]
         try:
-            function(trainer, program, batch, *arguments)
+            self.__getattr__(name)(*arguments)
         finally:
             self._card.finish()
             loans.clear()
 
-    def ampc_trainer_diagnose(self, *arguments):
-        self._replay(self.__getattr__("ampc_trainer_diagnose"), *arguments)
+    def ampc_trainer_handle_overflow(self, *arguments):
+        *_, context, _ = arguments
+        batch, outputs = context.batch and context.batch.contents, context.outputs[: context.output_count]
+        self._replay("ampc_trainer_handle_overflow", batch, outputs, *arguments)
 
-    def ampc_trainer_measure(self, *arguments):
-        self._replay(self.__getattr__("ampc_trainer_measure"), *arguments)
+    def ampc_trainer_measure(self, trainer, program, batch, *rest):
+        self._replay("ampc_trainer_measure", batch, (), trainer, program, batch, *rest)
 
     def ampc_trainer_destroy(self, trainer):
         self._library.ampc_trainer_destroy(trainer)

@@ -5,6 +5,7 @@
 #define AMPC_ABI_PROGRAM_H
 
 #include "ampc-c/ampc.h"
+#include "ampc/ABI/Repairs.h"
 #include "ampc/ABI/Target.h"
 
 #include <array>
@@ -200,13 +201,13 @@ enum class StatusField {
   Skipped,
   Fault,
   Symptom,
-  /// "amp:growth_tracker" as the step found it.
+  /// `control::kGrowthTracker` as the step found it.
   Streak,
   Size
 };
 
-/// The values of the state "amp:spoiled". An unsound window is skipped, and is
-/// not the scale's fault.
+/// The values of `control::kWindowCondition`. A window that is not clean is
+/// skipped, and only one that overflowed backs the loss scale off.
 enum class WindowCondition : int64_t { Clean, NonFiniteForward, Overflowed };
 
 /// Makes the status visible to the host without waiting for later commands.
@@ -333,8 +334,18 @@ struct Probe {
   int64_t sampleSize = 0;
 };
 
+/// The options that decide a program's types, and so belong in a checkpoint.
+struct PrecisionOptions {
+  /// Such as "O2" and "f16".
+  std::string optLevel, dtype;
+  Repairs repairs;
+};
+
 struct Program {
   Target target;
+  PrecisionOptions precision;
+  /// The floor of a dynamic loss scale. A fixed scale has none.
+  std::optional<double> minScale;
   /// The inputs in order, then the outputs in order, then the state.
   std::vector<Slot> slots;
   std::vector<std::vector<std::byte>> constants;

@@ -15,6 +15,7 @@ struct CompileRequest {
   std::string_view name;
   /// The options of --amp-pipeline.
   std::string_view options;
+  Variant variant{};
 };
 
 /// A value, or else the diagnostics that say why there is none.

@@ -3,7 +3,8 @@
 #ifndef AMPC_JIT_PIPELINE_H
 #define AMPC_JIT_PIPELINE_H
 
-#include "ampc/ABI/Target.h"
+#include "ampc/ABI/Program.h"
+#include "ampc/ABI/Variant.h"
 #include "mlir/IR/DialectRegistry.h"
 #include "mlir/Pass/PassManager.h"
 
@@ -18,12 +19,18 @@ void registerPasses();
 /// The JIT stops at the graph, and then lowers only the kernels that it lacks.
 enum class Through { Graph, Kernels };
 
-/// Fills a module pass manager from the text of --amp-pipeline's options, and
-/// returns the target that they name. A bad option goes to `onError`.
-mlir::FailureOr<Target> buildPipeline(
+/// The options that outlast the pipeline, as it has read them.
+struct PipelineChoices {
+  Target target;
+  runtime::PrecisionOptions precision;
+};
+
+/// Fills a module pass manager from the text of --amp-pipeline's options, as
+/// `variant` changes them. A bad option goes to `onError`.
+mlir::FailureOr<PipelineChoices> buildPipeline(
     mlir::OpPassManager &passes, llvm::StringRef options,
     llvm::function_ref<mlir::LogicalResult(const llvm::Twine &)> onError,
-    Through through = Through::Kernels);
+    Through through = Through::Kernels, const Variant &variant = {});
 
 } // namespace ampc
 

@@ -5,6 +5,7 @@
 #ifndef AMPC_RUNTIME_BACKEND_H
 #define AMPC_RUNTIME_BACKEND_H
 
+#include "ampc/ABI/Variant.h"
 #include "ampc/Runtime/Ranks.h"
 
 #include <algorithm>
@@ -24,11 +25,10 @@ inline Error outOfMemory(const std::string &device, size_t bytes) {
 
 /// A library's refusal of a call that the compiler can do without.
 struct Refusal : Error {
-  Refusal(const std::string &message, const char *option)
-      : Error(message), option(option) {}
+  Refusal(const std::string &message, FusedCall call)
+      : Error(message), call(call) {}
 
-  /// The pipeline option that avoids the call, such as "epilogues=false".
-  const char *option;
+  FusedCall call;
 };
 
 /// The slower paths that a trainer has had to take, each with its cause.

@@ -4,6 +4,8 @@
 #define AMPC_RUNTIME_DIAGNOSIS_H
 
 #include "ampc/ABI/Program.h"
+#include "ampc/ABI/Variant.h"
+#include "ampc/Runtime/Overflow.h"
 
 #include <functional>
 
@@ -22,9 +24,9 @@ struct Readings {
   std::vector<Reading> all;
 };
 
-/// Runs the batch with more pipeline options, which name the probes, and at a
-/// loss scale.
-using Replay = std::function<Readings(const std::string &options, float scale)>;
+/// Runs the batch at a loss scale, with the probes and any further repairs of
+/// `probing`.
+using Replay = std::function<Readings(const Variant &probing, float scale)>;
 
 struct Failure {
   bool isInGradient = false;
@@ -33,9 +35,8 @@ struct Failure {
   float scale = 1;
 };
 
-/// Never empty. The texts live as long as the programs that `replay` ran.
-std::vector<ampc_finding> diagnose(const Failure &failure,
-                                   const Replay &replay);
+/// Gives at least one finding, in the order of the ops.
+std::vector<Finding> diagnose(const Failure &failure, const Replay &replay);
 
 } // namespace ampc::runtime
 

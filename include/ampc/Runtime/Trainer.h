@@ -5,6 +5,7 @@
 
 #include "ampc/Runtime/Device.h"
 #include "ampc/Runtime/Diagnosis.h"
+#include "ampc/Runtime/OverflowPolicy.h"
 
 #include <functional>
 #include <map>
@@ -16,9 +17,9 @@ namespace ampc::runtime {
 /// method that refuses its arguments throws `Error` and changes nothing.
 class Trainer {
 public:
-  /// Gives a program compiled again with more pipeline options. The result
-  /// lives as long as that program.
-  using Recompile = std::function<const Program &(const std::string &options)>;
+  /// Gives a variant of a program, which lives as long as that program. The
+  /// default variant is the program itself.
+  using Recompile = std::function<const Program &(const Variant &)>;
 
   explicit Trainer(std::string_view device) : device(device) {}
 
@@ -31,6 +32,10 @@ public:
             const Recompile &recompile);
   void unload(const Program &program) noexcept;
   void requireLoaded(const Program &program) { findLoaded(program); }
+  /// The variant that runs in place of the host's program.
+  const Program &loadedVariant(const Program &program) {
+    return *findLoaded(program).program;
+  }
   void stage(std::span<const ampc_tensor> tensors,
              std::span<ampc_tensor> staged);
   void write(std::string_view name, const void *data, size_t bytes);
@@ -56,19 +61,15 @@ public:
                 std::span<const std::byte> saved);
 
   ampc_symptom awaitSymptom();
-  void excuseScale();
+  void undoBackoff();
+  void handleOverflow(const Program &program, OverflowPolicy &policy,
+                      const ampc_overflow_context &context);
   std::span<const ampc_finding> diagnose(const Program &program,
                                          const ampc_batch *batch);
   Readings measure(const Program &program, const ampc_batch *batch,
                    bool everyOp);
 
 private:
-  static constexpr std::string_view kWindow = "amp:window",
-                                    kWindowCondition = "amp:spoiled",
-                                    kCounter = "amp:counter",
-                                    kScale = "amp:scale",
-                                    kGrowthTracker = "amp:growth_tracker";
-
   struct State {
     ampc_type type = AMPC_F32;
     std::vector<int64_t> shape;
@@ -84,8 +85,9 @@ private:
   using States = std::map<std::string, State, std::less<>>;
 
   struct LoadedProgram {
-    /// The host's program, or the form of it that the libraries accept.
+    /// The host's program, as repaired and as the libraries accept it.
     std::shared_ptr<const Program> program;
+    Variant variant;
     std::unique_ptr<Executable> train, accumulate, refresh, forward, backward;
     std::vector<Memory> constants;
     /// The state of each slot that follows the inputs and outputs.
@@ -93,27 +95,36 @@ private:
     size_t inputCount = 0, outputCount = 0;
     /// Indexed by `Address::base`.
     std::vector<std::byte *> bases;
-    /// Compiles `program` itself with more options.
     Recompile recompile;
-    /// The forms whose backward pass leaves out outputs, by their numbers.
-    std::map<std::string, std::unique_ptr<LoadedProgram>> partialForms;
+    /// The variants whose backward pass leaves out outputs.
+    std::map<Variant, std::unique_ptr<LoadedProgram>> partialVariants;
   };
 
   /// A batch that can be replayed. The inputs of a region's backward pass end
-  /// in the outputs' gradients, and the options name the outputs that have
-  /// none.
+  /// in the outputs' gradients, and `variant` names the outputs that have none.
   struct Rerun {
     const LoadedProgram &loaded;
     std::vector<std::byte *> inputs;
-    std::string options;
+    Variant variant;
   };
 
   Rerun prepareRerun(const Program &program, const ampc_batch *batch);
-  Readings replay(const Rerun &rerun, const std::string &options, float scale);
+  Readings replay(const Rerun &rerun, const Variant &probing, float scale);
+  std::vector<Finding> findCauses(const Program &program,
+                                  const ampc_batch *batch);
+  FailedCall describeFailure(const Program &program,
+                             const ampc_overflow_context &context,
+                             std::span<std::byte *const> inputs);
+  void handleFailedPass(const Program &program, OverflowPolicy &policy,
+                        const ampc_overflow_context &context);
+  void reloadWith(const Repairs &added);
+  void install(const Program &key, LoadedProgram prepared);
+  void dropUnusedCaches() noexcept;
+  static ampc_verdict statusOf(const StepStatus &published);
   States createMissingStates(const Program &program);
   LoadedProgram prepare(std::shared_ptr<const Program> program);
   LoadedProgram prepareAccepted(const std::shared_ptr<const Program> &program,
-                                const Recompile &recompile);
+                                const Recompile &recompile, Variant variant);
   void grow(Memory &memory, size_t bytes);
   void makeRoomFor(const LoadedProgram &loaded);
   LoadedProgram &findLoaded(const Program &program);
@@ -140,6 +151,8 @@ private:
   std::vector<Memory> staging;
   States states;
   std::map<const Program *, LoadedProgram> programs;
+  /// Every step that is loaded, now or later, gets these.
+  Repairs repairs;
   /// The program whose status is the latest.
   std::shared_ptr<const Program> latest;
   /// Where that step's inputs are, or empty if they have been overwritten.
@@ -148,12 +161,11 @@ private:
   std::optional<bool> latestRegionPublished;
   /// Rises whenever a parameter may have changed.
   uint64_t parameterVersion = 1;
-  /// Mirrors "amp:window", so that choosing an entry waits for no device.
+  /// Mirrors `control::kWindow`, so that choosing an entry waits for no device.
   std::optional<int64_t> windowPosition;
   std::vector<ampc_timing> timings;
-  std::vector<ampc_finding> findings;
-  /// Keeps the findings' texts alive.
-  std::shared_ptr<const Program> diagnosed;
+  std::vector<Finding> findings;
+  std::vector<ampc_finding> findingViews;
 };
 
 } // namespace ampc::runtime

@@ -7,9 +7,8 @@
 
 namespace ampc::storage {
 
-/// ampc.h says what these do. `options` are those that compiled the program.
+/// ampc.h says what these do.
 void saveCheckpoint(runtime::Trainer &trainer, const runtime::Program &program,
-                    std::string_view options,
                     std::span<const ampc_named_tensor> extras,
                     const std::string &path);
 void restoreCheckpoint(runtime::Trainer &trainer,

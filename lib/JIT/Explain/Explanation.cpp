@@ -11,16 +11,20 @@ using namespace mlir;
 
 namespace ampc {
 
-static OwningOpRef<ModuleOp> runOnCopy(ModuleOp module, const Twine &options) {
+static OwningOpRef<ModuleOp> runOnCopy(ModuleOp module, const Twine &options,
+                                       std::string *optLevel = nullptr) {
   OwningOpRef<ModuleOp> copy = module.clone();
   auto passes = PassManager::on<ModuleOp>(module.getContext());
   auto report = [&](const Twine &message) {
     return LogicalResult(
         emitError(UnknownLoc::get(module.getContext()), message));
   };
-  if (failed(buildPipeline(passes, options.str(), report, Through::Graph)) ||
-      failed(passes.run(*copy)))
+  FailureOr<PipelineChoices> choices =
+      buildPipeline(passes, options.str(), report, Through::Graph);
+  if (failed(choices) || failed(passes.run(*copy)))
     return nullptr;
+  if (optLevel)
+    *optLevel = choices->precision.optLevel;
   return copy;
 }
 
@@ -99,12 +103,13 @@ FailureOr<Explanation> explainModule(ModuleOp module, StringRef options) {
   if (failed(mixed))
     return failure();
   FailureOr<runtime::Program> wide = plan(module, options + " opt-level=O0");
+  Explanation explanation;
   OwningOpRef<ModuleOp> typed =
-      runOnCopy(module, options + " stop-after=amp-assign-precision");
+      runOnCopy(module, options + " stop-after=amp-assign-precision",
+                &explanation.optLevel);
   if (failed(wide) || !typed)
     return failure();
 
-  Explanation explanation;
   typed->walk([&](MatrixOp op) {
     explanation.matrixOps.push_back(describeMatrixOp(op));
   });

@@ -19,6 +19,7 @@ struct Explanation {
     int64_t mixed, fp32;
   };
 
+  std::string optLevel;
   std::vector<MatrixOp> matrixOps;
   /// Those of a step that updates, or of both passes of a region.
   std::vector<runtime::Note> commands;

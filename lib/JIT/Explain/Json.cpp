@@ -38,7 +38,8 @@ std::string toJson(const Explanation &explanation) {
   for (auto [part, mixed, fp32] : explanation.memory)
     memory.push_back(
         json::Object{{"part", part}, {"bytes", mixed}, {"fp32_bytes", fp32}});
-  return print(json::Object{{"matrix_ops", std::move(matrixOps)},
+  return print(json::Object{{"opt_level", explanation.optLevel},
+                            {"matrix_ops", std::move(matrixOps)},
                             {"commands", std::move(commands)},
                             {"memory", std::move(memory)}});
 }

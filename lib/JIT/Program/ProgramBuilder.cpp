@@ -301,6 +301,9 @@ LogicalResult buildProgram(ModuleOp module, Program &program) {
                        module.lookupSymbol<func::FuncOp>(names::kBackward),
                        numbering, program);
 
+  for (LossScaleOp rule : module.getOps<LossScaleOp>())
+    if (!rule.getFixed())
+      program.minScale = rule.getMin().convertToDouble();
   auto buildStep = [&](func::FuncOp step, runtime::Entry &entry) {
     return success(succeeded(markWritten(step, numbering, program)) &&
                    succeeded(buildEntry(step, numbering, entry)));

@@ -1,6 +1,10 @@
 ampc_plain_library(ampc-runtime
   Device.cpp
   Diagnosis.cpp
+  Gather.cpp
+  HandleOverflow.cpp
+  Overflow.cpp
+  OverflowPolicy.cpp
   Regions.cpp
   Replay.cpp
   Tensors.cpp

@@ -1,7 +1,26 @@
-// A replay in f32 settles nearly every case: it shows whether f32 fails too,
-// and else which of the values that the step narrows are too large. Only if
-// none is does a replay in 16 bits look for the first failure, and try repairs
-// on it.
+// Finds why a step was not finite. It replays the batch with probes, each of
+// which gives the least and greatest element of one value.
+//
+//  1. Replay in f32, probing the matrix ops, the loss and the gradients.
+//  2. If f32 fails too, no type would help. Replay with a probe on every op,
+//     and follow the NaN back to where it began (`blameF32`).
+//  3. Otherwise report each value that the step stores in 16 bits and that is
+//     too large for them (`findTooLarge`). That settles nearly every failure.
+//  4. If none is, rounding or underflow led to the NaN. Replay in 16 bits to
+//     find it, and try repairs of the matrix ops before it (`blameRounding`).
+//
+// For example, take loss = sum(sqrt(tanh(x @ w))) in f16, whose limit is 65504,
+// where w is 2 by 2 and all 300:
+//
+//   x = [200, 200]  In f32 all is finite, and x @ w is 120000. Step 3 reports a
+//                   forward overflow of the matmul, to be mended by widening
+//                   its result.
+//   x = [0, 0]      In f32 the gradient of w is NaN. Step 2 follows that back
+//                   through the matmul and the tanh to the gradient of sqrt(0),
+//                   the first value to be infinite though its operands are not.
+//
+// With loss = 3 * sum(x @ w) at a loss scale of 65536, the gradient of x @ w is
+// 3 in f32 and 196608 once scaled. Step 3 reports a gradient overflow.
 
 #include "ampc/Runtime/Diagnosis.h"
 
@@ -14,9 +33,7 @@ namespace ampc::runtime {
 namespace {
 
 using Role = Probe::Role;
-using Findings = std::vector<ampc_finding>;
-
-constexpr const char *kWiden = "widen", *kWidenResult = "widen-result";
+using Findings = std::vector<Finding>;
 
 double magnitudeOf(const Reading &reading) {
   return std::isnan(reading.greatest)
@@ -28,16 +45,10 @@ bool isFinite(const Reading &reading) {
   return std::isfinite(magnitudeOf(reading));
 }
 
-ampc_finding findingAt(const Probe &probe, ampc_cause cause, double magnitude,
-                       const char *repair = "") {
-  return {cause,
-          probe.isGradient,
-          probe.op.c_str(),
-          probe.name.c_str(),
-          probe.module.c_str(),
-          probe.source.c_str(),
-          magnitude,
-          repair};
+Finding findingAt(const Probe &probe, ampc_cause cause, double magnitude,
+                  Repair repair = Repair::None) {
+  return {cause,        probe.isGradient, probe.op,  probe.name,
+          probe.module, probe.source,     magnitude, repair};
 }
 
 /// The probe at which the failure of `last` began. Masks put -inf into many
@@ -68,7 +79,7 @@ size_t findCulprit(const Readings &readings, size_t last) {
 }
 
 /// The results of the matrix ops that a value is computed from, the latest
-/// first. Beyond the nearest few, only those so small that f16 loses digits.
+/// first: the nearest few, and any so small that f16 loses digits of them.
 std::vector<const Reading *> findSuspects(const Readings &readings,
                                           size_t culprit) {
   constexpr size_t kNearest = 4;
@@ -95,17 +106,18 @@ class Diagnosis {
 public:
   Diagnosis(const Failure &failure, const Replay &replay)
       : failure(failure), replay(replay),
-        wide(replay(" probes=matrix probe-in-f32=true", 1)) {}
+        wide(replay({.probes = Probes::Matrix, .probeInF32 = true}, 1)) {}
 
   Findings run() const {
     Findings forward = findTooLarge(/*inGradient=*/false);
-    // A region goes on with its results, so it repairs what it can.
+    // A region's outputs are used even if some are NaN in f32 too, so a value
+    // that is merely too large is repaired regardless.
     bool repairsFirst =
         failure.isRegion && std::ranges::any_of(forward, [](auto &finding) {
           return std::isfinite(finding.magnitude);
         });
-    // A loss that is not finite fails no step by itself, so it must not stand
-    // in the way of a repair.
+    // A step is not skipped for a non-finite loss alone. If the gradients and
+    // buffers are finite in f32, a repair saves the update.
     if (!failure.isRegion && !forward.empty())
       repairsFirst = std::ranges::none_of(wide.all, [](const Reading &reading) {
         const Probe &probe = *reading.probe;
@@ -132,8 +144,8 @@ public:
     if (huge) {
       if (backward.empty())
         return {blameNorm()};
-      for (ampc_finding &finding : backward)
-        finding.repair = "";
+      for (Finding &finding : backward)
+        finding.repair = Repair::None;
     }
     return backward.empty() ? blameRounding() : backward;
   }
@@ -154,7 +166,8 @@ private:
     for (size_t index = 0; index < readings.all.size(); ++index) {
       const Reading &reading = readings.all[index];
       const Probe &probe = *reading.probe;
-      // What a step hides in f32 is the model's own business.
+      // An inner value that is not finite in f32 fails a step only if it
+      // reaches a gradient or a buffer.
       bool isChecked =
           probe.isNarrow && !probe.isGradient && (failure.isRegion || !isInF32);
       if ((probe.role == Role::Outcome || isChecked) && !isFinite(reading))
@@ -163,8 +176,8 @@ private:
     return std::nullopt;
   }
 
-  ampc_finding blameF32() const {
-    Readings every = replay(" probes=every probe-in-f32=true", 1);
+  Finding blameF32() const {
+    Readings every = replay({.probes = Probes::Every, .probeInF32 = true}, 1);
     std::optional<size_t> last = findFailure(every, /*isInF32=*/true);
     if (!last)
       return undecided();
@@ -175,8 +188,8 @@ private:
 
   /// One finding for each op that narrows a value which does not fit.
   Findings findTooLarge(bool inGradient) const {
-    // The step's own value has been through rounding, and may be a little
-    // larger.
+    // Rounding to 16 bits may have made the step's value a little larger than
+    // the replay's.
     constexpr double kMargin = 1 - 1.0 / 64;
     Findings findings;
     std::set<std::string_view> named;
@@ -188,13 +201,13 @@ private:
           !named.insert(probe.name).second)
         continue;
       bool isResult = probe.role == Role::Product && !inGradient;
-      // A NaN that the model masks out is harmless, but f16 has to check for
-      // it.
+      // A NaN that the model masks out later still trips f16's overflow check,
+      // so its op is widened too.
       ampc_cause cause = inGradient            ? AMPC_GRADIENT_OVERFLOW
                          : std::isfinite(size) ? AMPC_FORWARD_OVERFLOW
                                                : AMPC_NOT_FINITE_IN_FP32;
-      findings.push_back(
-          findingAt(probe, cause, size, isResult ? kWidenResult : kWiden));
+      findings.push_back(findingAt(
+          probe, cause, size, isResult ? Repair::WidenResult : Repair::Widen));
     }
     return findings;
   }
@@ -209,11 +222,12 @@ private:
     return float(scale);
   }
 
-  /// The findings, if their repairs mend the step, and else none.
+  /// Replays with that repair of each suspect. Gives a finding for each if the
+  /// step is then finite, and otherwise none.
   Findings tryRepairs(std::span<const Reading *const> suspects,
-                      const char *repair) const {
+                      Repair repair) const {
     Findings findings;
-    std::string options = " probes=matrix";
+    Variant trial{.probes = Probes::Matrix};
     for (const Reading &reading : wide.all) {
       const Probe &probe = *reading.probe;
       auto isThisOp = [&](auto *each) {
@@ -222,17 +236,17 @@ private:
       if (probe.role != Role::Product || probe.isGradient ||
           std::ranges::none_of(suspects, isThisOp))
         continue;
-      options += std::string(" ") + repair + "=" + probe.name;
+      trial.repairs.add(probe.name, repair);
       findings.push_back(findingAt(probe, AMPC_FORWARD_OVERFLOW,
                                    magnitudeOf(reading), repair));
     }
-    if (findFailure(replay(options, safeScale()), /*isInF32=*/false))
+    if (findFailure(replay(trial, safeScale()), /*isInF32=*/false))
       findings.clear();
     return findings;
   }
 
   Findings blameRounding() const {
-    Readings narrow = replay(" probes=every", failure.scale);
+    Readings narrow = replay({.probes = Probes::Every}, failure.scale);
     std::optional<size_t> last = findFailure(narrow, /*isInF32=*/false);
     if (!last)
       return {undecided()};
@@ -241,28 +255,28 @@ private:
     double magnitude = magnitudeOf(narrow.all[index]);
     // A recurrent layer or an attention narrows gradients that no probe sees.
     if (culprit.isGradient && culprit.role == Role::Operand)
-      return {findingAt(culprit, AMPC_GRADIENT_OVERFLOW, magnitude, kWiden)};
+      return {
+          findingAt(culprit, AMPC_GRADIENT_OVERFLOW, magnitude, Repair::Widen)};
 
     std::vector<const Reading *> suspects = findSuspects(narrow, index);
     std::span nearest = std::span(suspects).first(suspects.empty() ? 0 : 1);
     Findings findings;
     if (!nearest.empty() && nearest.front()->probe->isNarrow)
-      findings = tryRepairs(nearest, kWidenResult);
+      findings = tryRepairs(nearest, Repair::WidenResult);
     if (findings.empty() && !nearest.empty())
-      findings = tryRepairs(nearest, kWiden);
+      findings = tryRepairs(nearest, Repair::Widen);
     if (findings.empty() && suspects.size() > 1)
-      findings = tryRepairs(suspects, kWiden);
+      findings = tryRepairs(suspects, Repair::Widen);
     if (findings.empty())
       findings = {findingAt(culprit, AMPC_UNDECIDED, magnitude)};
     return findings;
   }
 
-  ampc_finding undecided() const {
-    return {AMPC_UNDECIDED, failure.isInGradient, "", "", "", "", NAN, ""};
-  }
+  Finding undecided() const { return {.inGradient = failure.isInGradient}; }
 
   const Failure &failure;
   const Replay &replay;
+  /// The replay in f32.
   Readings wide;
 };
 

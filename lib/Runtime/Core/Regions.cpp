@@ -13,25 +13,26 @@ Trainer::LoadedProgram &Trainer::findRegion(const Program &program) {
   return findLoaded(program);
 }
 
-/// Zeros in place of a missing gradient would cost their work, and would turn
-/// an infinity in an unused branch into NaN everywhere.
+/// Each set of unused outputs has a backward pass of its own. Zeros in place of
+/// their gradients would waste work, and would turn an infinity in an unused
+/// branch into NaN everywhere.
 Trainer::LoadedProgram &
 Trainer::findBackward(const Program &program,
                       std::span<const int32_t> outputIsUsed) {
   LoadedProgram &whole = findRegion(program);
   if (!outputIsUsed.empty())
     checkCount(whole.outputCount, outputIsUsed.size(), "output(s)");
-  std::string unused;
+  Variant variant = whole.variant;
   for (size_t i = 0; i < outputIsUsed.size(); ++i)
     if (!outputIsUsed[i] && whole.program->region->outputHasGradient[i])
-      unused += (unused.empty() ? "" : ",") + std::to_string(i);
-  if (unused.empty())
+      variant.unusedOutputs.push_back(int64_t(i));
+  if (variant.unusedOutputs.empty())
     return whole;
 
-  std::unique_ptr<LoadedProgram> &partial = whole.partialForms[unused];
+  std::unique_ptr<LoadedProgram> &partial = whole.partialVariants[variant];
   if (!partial) {
     LoadedProgram prepared =
-        prepare({whole.program, &whole.recompile(" unused-outputs=" + unused)});
+        prepare({whole.program, &whole.recompile(variant)});
     prepared.forward.reset();
     prepared.states = whole.states;
     makeRoomFor(prepared);
@@ -89,7 +90,7 @@ void Trainer::forward(const Program &program,
       loaded.program->region->forward.commands, [](const Command &command) {
         return std::holds_alternative<Publish>(command);
       });
-  // The device holds one status.
+  // The device holds one status, so this pass overwrites the latest step's.
   if (*latestRegionPublished)
     latest.reset();
   loaded.forward->run(loaded.bases, workspace.get());

@@ -4,41 +4,20 @@
 // it changes no state, and healthy steps keep their memory and their graphs.
 
 #include "Tensors.h"
+#include "ampc/ABI/StateNames.h"
 #include "ampc/Runtime/Trainer.h"
 
 #include <cstring>
 
 namespace ampc::runtime {
 
-/// What kernels ask of any operand.
+/// The alignment that kernels assume of any operand.
 static constexpr size_t kAlignment = 16;
-
-ampc_symptom Trainer::awaitSymptom() {
-  if (!latest && !latestRegionPublished)
-    throw Error("there is no symptom, because no step or pass has run");
-  if (latestRegionPublished == false)
-    return AMPC_HEALTHY;
-  return ampc_symptom(
-      device.backend().awaitStatus()[size_t(StatusField::Symptom)]);
-}
-
-void Trainer::excuseScale() {
-  if (!latest)
-    throw Error("there is nothing to excuse, because no step has run");
-  auto set = [&](std::string_view name, auto value) {
-    if (states.contains(name))
-      write(name, &value, sizeof(value));
-  };
-  StepStatus status = device.backend().awaitStatus();
-  if (latest->window > 1 && getWindowPosition() > 0)
-    return set(kWindowCondition, WindowCondition::NonFiniteForward);
-  set(kScale, status[size_t(StatusField::Scale)]);
-  set(kGrowthTracker, int64_t(status[size_t(StatusField::Streak)]));
-}
 
 Trainer::Rerun Trainer::prepareRerun(const Program &program,
                                      const ampc_batch *batch) {
-  Rerun rerun{.loaded = findLoaded(program), .inputs = {}, .options = {}};
+  const LoadedProgram &loaded = findLoaded(program);
+  Rerun rerun{.loaded = loaded, .inputs = {}, .variant = loaded.variant};
   if (!batch) {
     if (latest != rerun.loaded.program ||
         latestInputs.size() != rerun.loaded.inputCount)
@@ -62,18 +41,19 @@ Trainer::Rerun Trainer::prepareRerun(const Program &program,
           checkedGradient(device, program.slots[batch->input_count + i],
                           batch->output_gradients[i]));
     else
-      rerun.options += " unused-outputs=" + std::to_string(i);
+      rerun.variant.unusedOutputs.push_back(int64_t(i));
   }
   return rerun;
 }
 
-Readings Trainer::replay(const Rerun &rerun, const std::string &options,
+Readings Trainer::replay(const Rerun &rerun, const Variant &probing,
                          float scale) {
-  auto recompile = [&](const std::string &more) -> const Program & {
-    return rerun.loaded.recompile(rerun.options + options + more);
-  };
+  Variant variant = rerun.variant;
+  variant.probes = probing.probes;
+  variant.probeInF32 = probing.probeInF32;
+  variant.repairs.add(probing.repairs);
   LoadedProgram probed =
-      prepareAccepted({rerun.loaded.program, &recompile("")}, recompile);
+      prepareAccepted(rerun.loaded.program, rerun.loaded.recompile, variant);
   const Program &program = *probed.program;
 
   std::vector<Memory> own;
@@ -106,11 +86,12 @@ Readings Trainer::replay(const Rerun &rerun, const std::string &options,
       base = rerun.inputs.at(i);
     } else if (slot.role == AMPC_ROLE_OUTPUT) {
       base = outputs + offsets[i - probed.inputCount];
-    } else if (slot.name == kScale) {
+    } else if (slot.name == control::kScale) {
       base = holding(scale);
-    } else if (slot.name == kCounter) {
+    } else if (slot.name == control::kCounter) {
+      // The step has counted itself, and the replay needs its random numbers.
       int64_t counter = 0;
-      read(kCounter, &counter, sizeof(counter));
+      read(control::kCounter, &counter, sizeof(counter));
       base = holding(counter - 1);
     } else {
       base =
@@ -136,8 +117,8 @@ Readings Trainer::replay(const Rerun &rerun, const std::string &options,
   return readings;
 }
 
-std::span<const ampc_finding> Trainer::diagnose(const Program &program,
-                                                const ampc_batch *batch) {
+std::vector<Finding> Trainer::findCauses(const Program &program,
+                                         const ampc_batch *batch) {
   Rerun rerun = prepareRerun(program, batch);
   Failure failure{.isRegion = program.region.has_value()};
   if (failure.isRegion) {
@@ -148,18 +129,25 @@ std::span<const ampc_finding> Trainer::diagnose(const Program &program,
   } else {
     throw Error("the latest step was not one of this program");
   }
-  findings = runtime::diagnose(
+  return runtime::diagnose(
       failure, std::bind_front(&Trainer::replay, this, std::cref(rerun)));
-  diagnosed = rerun.loaded.program;
-  return findings;
+}
+
+std::span<const ampc_finding> Trainer::diagnose(const Program &program,
+                                                const ampc_batch *batch) {
+  findings = findCauses(program, batch);
+  findingViews.clear();
+  for (const Finding &finding : findings)
+    findingViews.push_back(finding.view());
+  return findingViews;
 }
 
 Readings Trainer::measure(const Program &program, const ampc_batch *batch,
                           bool everyOp) {
-  return replay(prepareRerun(program, batch),
-                everyOp ? " probes=every probe-in-f32=true"
-                        : " probes=samples probe-in-f32=true",
-                1);
+  return replay(
+      prepareRerun(program, batch),
+      {.probes = everyOp ? Probes::Every : Probes::Samples, .probeInF32 = true},
+      1);
 }
 
 } // namespace ampc::runtime

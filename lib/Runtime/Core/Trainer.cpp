@@ -1,5 +1,6 @@
 #include "ampc/Runtime/Trainer.h"
 #include "Tensors.h"
+#include "ampc/ABI/StateNames.h"
 
 #include <algorithm>
 
@@ -54,7 +55,7 @@ void Trainer::read(std::string_view name, void *data, size_t bytes) {
 void Trainer::noteHostChange(std::string_view name, const State &state) {
   if (state.isParameter || state.isCache)
     ++parameterVersion;
-  if (name == kWindow)
+  if (name == control::kWindow)
     windowPosition.reset();
 }
 
@@ -119,24 +120,21 @@ Trainer::prepare(std::shared_ptr<const Program> program) {
 
 Trainer::LoadedProgram
 Trainer::prepareAccepted(const std::shared_ptr<const Program> &program,
-                         const Recompile &recompile) {
-  const Program *form = program.get();
-  for (std::string options;; form = &recompile(options)) {
+                         const Recompile &recompile, Variant variant) {
+  while (true) {
     try {
-      LoadedProgram loaded = prepare({program, form});
-      loaded.recompile = [=](const std::string &more) -> const Program & {
-        return recompile(options + more);
-      };
-      for (const std::string &reason : form->fallbacks)
+      LoadedProgram loaded = prepare({program, &recompile(variant)});
+      loaded.recompile = recompile;
+      loaded.variant = variant;
+      for (const std::string &reason : loaded.program->fallbacks)
         device.backend().fallbacks.add(reason);
       return loaded;
     } catch (const Refusal &refusal) {
-      if (options.find(refusal.option) != std::string::npos)
+      if (!variant.avoidedCalls.insert(refusal.call).second)
         throw;
-      options += std::string(" ") + refusal.option;
-      device.backend().fallbacks.add(std::string(refusal.what()) +
-                                     ". So the program is compiled with " +
-                                     refusal.option + ", which is slower");
+      device.backend().fallbacks.add(
+          std::string(refusal.what()) + ". So the program is compiled with " +
+          optionAvoiding(refusal.call) + ", which is slower");
     }
   }
 }
@@ -170,17 +168,36 @@ void Trainer::load(const std::shared_ptr<const Program> &given,
                    const Recompile &recompile) {
   if (programs.contains(given.get()))
     return;
-
-  // All that can fail comes first, so that a failure leaves no trace.
   device.checkTarget(*given);
   for (const auto &[other, unused] : programs)
     checkWindowsAgree(*other, *given);
-  LoadedProgram prepared = prepareAccepted(given, recompile);
+  install(*given,
+          prepareAccepted(given, recompile,
+                          {.repairs = given->region ? Repairs() : repairs}));
+}
+
+/// A region keeps its types, since backward passes may still be waiting for
+/// what its forward passes saved.
+void Trainer::reloadWith(const Repairs &added) {
+  repairs.add(added);
+  for (auto &[given, loaded] : programs) {
+    if (given->region || loaded.variant.repairs == repairs)
+      continue;
+    Variant variant = loaded.variant;
+    variant.repairs = repairs;
+    latestInputs.clear();
+    install(*given, prepareAccepted(loaded.program, loaded.recompile, variant));
+    dropUnusedCaches();
+  }
+}
+
+void Trainer::install(const Program &key, LoadedProgram prepared) {
+  // All that can fail comes first, so that a failure leaves no trace.
   const Program &program = *prepared.program;
   States created = createMissingStates(program);
   makeRoomFor(prepared);
   LoadedProgram &loaded =
-      programs.emplace(given.get(), std::move(prepared)).first->second;
+      programs.insert_or_assign(&key, std::move(prepared)).first->second;
 
   states.merge(created);
   for (const Slot &slot : program.slots) {
@@ -196,7 +213,11 @@ void Trainer::load(const std::shared_ptr<const Program> &given,
 
 void Trainer::unload(const Program &program) noexcept {
   programs.erase(&program);
-  // Other state is progress, and stays. A cache can always be made again.
+  dropUnusedCaches();
+}
+
+/// A cache can always be made again. All other state is progress, and stays.
+void Trainer::dropUnusedCaches() noexcept {
   std::erase_if(states, [&](const auto &named) {
     const State &state = named.second;
     auto usesState = [&](const auto &loaded) {
@@ -292,7 +313,8 @@ void Trainer::refreshStaleCaches(LoadedProgram &loaded) {
     state->version = parameterVersion;
 }
 
-/// A program keeps its own caches current, and knows of no others.
+/// An update rewrites the program's own caches. Those of other programs go
+/// stale.
 void Trainer::noteUpdate(const LoadedProgram &loaded) {
   auto slots = std::span(loaded.program->slots).last(loaded.states.size());
   for (size_t i = 0; i < slots.size(); ++i)
@@ -304,7 +326,7 @@ void Trainer::noteUpdate(const LoadedProgram &loaded) {
 int64_t Trainer::getWindowPosition() {
   if (!windowPosition) {
     int64_t position = 0;
-    read(kWindow, &position, sizeof(position));
+    read(control::kWindow, &position, sizeof(position));
     windowPosition = position;
   }
   return *windowPosition;
@@ -332,7 +354,7 @@ void Trainer::advance(const Program &program,
     run(updates ? loaded.program->train : loaded.program->accumulate,
         executable, loaded.bases);
   } catch (...) {
-    // There is no telling how far the device got.
+    // The step may have stopped anywhere, so the host's mirrors are in doubt.
     ++parameterVersion;
     windowPosition.reset();
     latest.reset();
@@ -376,17 +398,21 @@ Trainer::profile(const Program &program, std::span<const ampc_tensor> inputs,
   return timings;
 }
 
+ampc_verdict Trainer::statusOf(const StepStatus &published) {
+  auto get = [&](StatusField field) { return published[size_t(field)]; };
+  return {.loss = get(StatusField::Loss),
+          .scale = get(StatusField::Scale),
+          .grad_norm = get(StatusField::GradNorm),
+          .applied = get(StatusField::Applied) != 0,
+          .skipped = get(StatusField::Skipped) != 0};
+}
+
 void Trainer::awaitStatus(ampc_verdict &status) {
   if (!latest)
     throw Error("there is no status, because no step has run");
   StepStatus published = device.backend().awaitStatus();
-  auto get = [&](StatusField field) { return published[size_t(field)]; };
-  status = {.loss = get(StatusField::Loss),
-            .scale = get(StatusField::Scale),
-            .grad_norm = get(StatusField::GradNorm),
-            .applied = get(StatusField::Applied) != 0,
-            .skipped = get(StatusField::Skipped) != 0};
-  if (float fault = get(StatusField::Fault); fault >= 1)
+  status = statusOf(published);
+  if (float fault = published[size_t(StatusField::Fault)]; fault >= 1)
     throw Error(latest->faults.at(size_t(fault) - 1));
 }
 

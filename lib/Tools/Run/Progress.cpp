@@ -20,15 +20,11 @@ std::string Progress::summary() const {
 }
 
 void Progress::note(const ampc_verdict &status) {
-  constexpr int64_t kStepsAveraged = 20, kLongRun = 50, kBarWidth = 24,
-                    kLines = 10;
+  constexpr int64_t kStepsAveraged = 20, kBarWidth = 24, kLines = 10;
   constexpr auto kRedraw = std::chrono::milliseconds(100);
   ++done;
   applied += status.applied;
   skipped += status.skipped;
-  skippedInARow = status.applied ? 0 : skippedInARow + status.skipped;
-  if (status.skipped && skippedInARow == kLongRun)
-    say("training has stalled: the last 50 updates were all skipped");
   if (!status.skipped && std::isfinite(status.loss))
     recentLoss +=
         (status.loss - recentLoss) / double(std::min(++losses, kStepsAveraged));

@@ -26,7 +26,7 @@ public:
 private:
   using Clock = std::chrono::steady_clock;
 
-  int64_t first, total, done, applied = 0, skipped = 0, skippedInARow = 0;
+  int64_t first, total, done, applied = 0, skipped = 0;
   double recentLoss = 0;
   int64_t losses = 0;
   Clock::time_point start = Clock::now(), drawn;

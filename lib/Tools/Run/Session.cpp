@@ -1,7 +1,7 @@
 #include "Session.h"
 #include "Progress.h"
 
-#include "llvm/Support/FormatVariadic.h"
+#include "ampc/ABI/StateNames.h"
 
 #include <algorithm>
 #include <cmath>
@@ -10,9 +10,6 @@
 namespace ampc::run {
 
 using storage::Error;
-
-/// Failures get this many replays at once, and then one in so many steps.
-static constexpr double kBurst = 8, kStepsPerReplay = 32;
 
 void check(ampc_error *error) {
   std::unique_ptr<ampc_error, void (*)(ampc_error *)> owned(error,
@@ -26,22 +23,24 @@ static size_t countOf(const ampc_slot &slot) {
                          std::multiplies());
 }
 
-Session::Session(Settings given)
-    : settings(std::move(given)), replaysLeft(kBurst) {
+Session::Session(Settings given) : settings(std::move(given)) {
   ampc_trainer *created = nullptr;
   check(ampc_trainer_create(settings.device.c_str(), &created));
   trainer.reset(created);
-  compile();
-}
 
-void Session::compile() {
   ampc_program *compiled = nullptr;
   check(ampc_compile(settings.source.data(), settings.source.size(),
                      settings.name.c_str(), settings.options.c_str(),
                      &compiled));
-  ampc_trainer_unload(trainer.get(), program.get());
   program.reset(compiled);
   check(ampc_trainer_load(trainer.get(), program.get()));
+
+  ampc_overflow_settings overflows{};
+  overflows.repair =
+      settings.repairs ? AMPC_REPAIR_AND_RELOAD : AMPC_REPAIR_NEVER;
+  ampc_overflow_policy *made = nullptr;
+  check(ampc_overflow_policy_create(&overflows, &made));
+  policy.reset(made);
 }
 
 std::vector<ampc_slot> Session::slotsWith(ampc_role role) const {
@@ -73,7 +72,7 @@ void Session::loadWeights(const storage::TensorFile &file,
 }
 
 void Session::randomizeWeights(uint64_t seed) {
-  check(ampc_trainer_write(trainer.get(), "amp:seed", &seed, sizeof(seed)));
+  check(ampc_trainer_write(trainer.get(), control::kSeed, &seed, sizeof(seed)));
   int64_t stream = 0;
   for (const ampc_slot &slot : slotsWith(AMPC_ROLE_PARAMETER)) {
     if (slot.rank < 2 || slot.type != AMPC_F32)
@@ -123,89 +122,22 @@ ampc_verdict Session::step(int64_t number, std::span<const ampc_tensor> batch) {
     ++fallbacksReported;
   }
   ampc_verdict status;
-  check(ampc_trainer_verdict(trainer.get(), &status));
-  ampc_symptom symptom = AMPC_HEALTHY;
-  check(ampc_trainer_symptom(trainer.get(), &symptom));
-  if (symptom != AMPC_HEALTHY)
-    blamesScale = symptom == AMPC_GRADIENT_NOT_FINITE;
-  // Only a window's end shows whether its overflow could lower the scale.
-  if (status.skipped && blamesScale && status.scale != floor &&
-      scaleStaysAt(status.scale)) {
-    floor = status.scale;
-    owesReplay = true;
-  }
-  if (symptom != AMPC_HEALTHY)
-    examine(number, status, blamesScale);
-  blamesScale &= !status.skipped;
+  Handle<ampc_error> fault(ampc_trainer_verdict(trainer.get(), &status),
+                           ampc_error_destroy);
+  ampc_overflow_context context{};
+  context.step = number;
+  ampc_overflow_report report;
+  check(ampc_trainer_handle_overflow(trainer.get(), program.get(), policy.get(),
+                                     &context, &report));
+  for (const ampc_message &message :
+       std::span(report.messages, report.message_count))
+    settings.report(message.text);
+  // An assertion that a value is finite may have failed only because of f16.
+  if (fault && report.repaired)
+    settings.report(ampc_error_message(fault.get()));
+  else
+    check(fault.release());
   return status;
-}
-
-bool Session::mayReplay(int64_t number) {
-  auto since = double(number - std::exchange(latestFailure, number));
-  replaysLeft = std::min(replaysLeft + since / kStepsPerReplay, kBurst);
-  if (replaysLeft < 1)
-    return false;
-  replaysLeft -= 1;
-  return true;
-}
-
-bool Session::scaleStaysAt(float scale) const {
-  for (const ampc_slot &slot : slotsWith(AMPC_ROLE_CONTROL)) {
-    if (slot.name != std::string_view("amp:scale"))
-      continue;
-    float next = 0;
-    check(ampc_trainer_read(trainer.get(), slot.name, &next, sizeof(next)));
-    return next == scale;
-  }
-  return true;
-}
-
-static std::string describe(const ampc_finding &finding) {
-  constexpr std::array kCauses{"gradient overflow", "forward overflow",
-                               "non-finite in fp32 too", "undecided"};
-  if (!*finding.op)
-    return "undecided: no replay of the batch showed the failure";
-  return llvm::formatv("{0}: {1}the {2}{3}{4} at {5}", kCauses[finding.cause],
-                       finding.in_gradient ? "the gradient of " : "",
-                       finding.op, *finding.name ? " " : "", finding.name,
-                       finding.source);
-}
-
-void Session::examine(int64_t number, const ampc_verdict &status,
-                      bool inGradient) {
-  bool isAtFloor = status.scale == floor;
-  const ampc_finding *first = nullptr;
-  size_t count = 0;
-  if (std::exchange(owesReplay, false) || mayReplay(number)) {
-    check(ampc_trainer_diagnose(trainer.get(), program.get(), nullptr, &first,
-                                &count));
-    excusesScale = first->cause == AMPC_FORWARD_OVERFLOW ||
-                   first->cause == AMPC_NOT_FINITE_IN_FP32;
-  }
-  if (inGradient && excusesScale) {
-    check(ampc_trainer_excuse_scale(trainer.get()));
-    blamesScale = false;
-  }
-
-  std::string before = settings.options;
-  for (const ampc_finding &finding : std::span(first, count)) {
-    if (finding.cause == AMPC_GRADIENT_OVERFLOW && !isAtFloor)
-      continue;
-    std::string text = describe(finding);
-    bool repairs = settings.repairs && *finding.repair;
-    if (!reported.insert(text + finding.repair).second)
-      continue;
-    if (repairs)
-      settings.options +=
-          std::string(" ") + finding.repair + "=" + finding.name;
-    settings.report(llvm::formatv(
-        "step {0}: {1} reaches {2:e2}; {3}", number, text, finding.magnitude,
-        repairs ? "widened it to f32" : "skipped the update"));
-  }
-  if (settings.options != before) {
-    replaysLeft += 1;
-    compile();
-  }
 }
 
 } // namespace ampc::run

@@ -6,7 +6,6 @@
 #include "ampc/Storage/TensorFile.h"
 
 #include <functional>
-#include <set>
 
 namespace ampc::run {
 
@@ -24,7 +23,6 @@ public:
 
   explicit Session(Settings settings);
 
-  /// They last until the next step.
   std::vector<ampc_slot> slotsWith(ampc_role role) const;
   /// Each parameter and buffer must be in the file.
   void loadWeights(const storage::TensorFile &file, const std::string &path);
@@ -42,20 +40,10 @@ private:
   template <typename T>
   using Handle = std::unique_ptr<T, void (*)(T *)>;
 
-  void compile();
-  bool mayReplay(int64_t number);
-  void examine(int64_t number, const ampc_verdict &status, bool inGradient);
-  bool scaleStaysAt(float scale) const;
-
   Settings settings;
   Handle<ampc_trainer> trainer{nullptr, ampc_trainer_destroy};
   Handle<ampc_program> program{nullptr, ampc_program_destroy};
-  double replaysLeft;
-  int64_t latestFailure = 0;
-  bool excusesScale = false, blamesScale = false, owesReplay = false;
-  /// The scale that an overflow has failed to lower, or zero.
-  float floor = 0;
-  std::set<std::string> reported;
+  Handle<ampc_overflow_policy> policy{nullptr, ampc_overflow_policy_destroy};
   size_t fallbacksReported = 0;
 };
 

@@ -115,7 +115,7 @@ class Plans(Generic[_T]):
     def plan_of(self, trace: Trace[_T], shapes: tuple[Shape, ...]) -> Plan[_T]:
         if (trace, shapes) not in self.plans:
             sizes = trace.conditions.option(shapes)
-            self.plans[trace, shapes] = Plan(trace, sizes, Program(trace.source, self._options + sizes))
+            self.plans[trace, shapes] = Plan(trace, sizes, Program(trace.source, self._options, sizes))
         return self.plans[trace, shapes]
 
     def plan_for(

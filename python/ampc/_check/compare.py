@@ -173,7 +173,7 @@ class _InPieces:
 
     def compiled_at_o0(self) -> Values:
         call, settings = lone_call(self._loop), dataclasses.replace(self._loop.settings, opt_level="O0")
-        call.pieces.pieces = Pieces(settings, call.inventory.device, call.pieces.pieces.triage)
+        call.pieces.pieces = Pieces(settings, call.inventory.device, call.pieces.pieces.policy)
         return self._run(call, Arithmetic())
 
     def eager(self, arithmetic: Arithmetic) -> Values:

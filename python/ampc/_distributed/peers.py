@@ -15,7 +15,7 @@ from ampc._distributed.replica import Replica
 from ampc._distributed.sums import Sums
 from ampc._model.follower import Follower
 from ampc._native.runtime import Program
-from ampc._step.controls import Trouble
+from ampc._step.controls import WindowCondition
 
 # Leaves of autograd's graph, with their gradients.
 LeafGradients = list[tuple[Tensor, Tensor]]
@@ -55,12 +55,14 @@ class Peers:
             return contextlib.nullcontext()
         return synchronized_norms(norms, self._replica.ranks, self.meet)
 
-    def agree(self, own: Trouble) -> Trouble:
+    def agree(self, own: WindowCondition) -> WindowCondition:
         if self._replica is None:
             return own
-        flags = [own is Trouble.UNSOUND, own is Trouble.OVERFLOWED]
+        flags = [own is WindowCondition.NON_FINITE_FORWARD, own is WindowCondition.OVERFLOWED]
         found = self._replica.ranks.maximum(torch.tensor(flags, dtype=torch.int64, device=self._model.inventory.device))
-        return Trouble.UNSOUND if found[0] else Trouble.OVERFLOWED if found[1] else Trouble.NONE
+        if found[0]:
+            return WindowCondition.NON_FINITE_FORWARD
+        return WindowCondition.OVERFLOWED if found[1] else WindowCondition.CLEAN
 
     @property
     def averages_others(self) -> bool:

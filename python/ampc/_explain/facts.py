@@ -110,8 +110,9 @@ class Facts:
         explained = functools.cache(explain)
         for source, options in modules:
             self.program_count += 1
-            self.is_at_o0 &= "opt-level=O0" in options.split()
-            self._add(explained(source, options))
+            found = explained(source, options)
+            self.is_at_o0 &= found["opt_level"] == "O0"
+            self._add(found)
 
     def _add(self, found: Mapping[str, Any]) -> None:
         self.matrix_ops += [MatrixOp(**fields) for fields in found["matrix_ops"]]

@@ -22,7 +22,7 @@ from ampc._lazy.tree import Tree
 from ampc._model import pytree
 from ampc._native.runtime import Program, explain, target_of
 from ampc._overflows.overflow import Cause
-from ampc._overflows.triage import Triage
+from ampc._overflows.policy import OverflowPolicy
 from ampc._region.executor import Passes
 from ampc._region.region import write_back
 from ampc._region.watch import PROCESS, Call
@@ -45,16 +45,18 @@ def matrix_flops(program: Program) -> int:
 class Pieces:
     """The programs of one function's pieces."""
 
-    def __init__(self, settings: Settings, device: torch.device, triage: Triage, has_status: bool = True) -> None:
+    def __init__(
+        self, settings: Settings, device: torch.device, policy: OverflowPolicy, has_status: bool = True
+    ) -> None:
         """`has_status` says that a backward pass follows, whose gradients the caller judges."""
-        self.device, self.triage, self.settings, self.has_status = device, triage, settings, has_status
+        self.device, self.policy, self.settings, self.has_status = device, policy, settings, has_status
         self._dependencies: WeakKeyDictionary[Script, dict[Hashable, Dependencies]] = WeakKeyDictionary()
         self.is_watched = settings.can_overflow
         self._plans: WeakKeyDictionary[Script, Plans[Captured] | str] = WeakKeyDictionary()
         self._passes: WeakKeyDictionary[Plan[Captured], Passes] = WeakKeyDictionary()
 
     def _plans_of(self, script: Script) -> Plans[Captured]:
-        options = self.settings.pipeline_options(target_of(self.device)) + self.triage.repairs.options()
+        options = self.settings.pipeline_options(target_of(self.device)) + self.policy.options
         if script not in self._plans and len(self._plans) >= _MOST_SCRIPTS:
             raise NotCompiledError(f"the function has more than {_MOST_SCRIPTS} pieces")
         plans = self._plans.setdefault(script, Plans(options))
@@ -134,17 +136,12 @@ class PieceRun:
                 fault, outputs, kept, is_finite = as_assertion(error), [], [], False
             call = Call(self.number, passes, inputs, seed, is_finite)
             if not is_finite and self.pieces.is_watched:
-                ruling = self.pieces.triage.examine(call.case(outputs))
-                if ruling.is_repaired or (fault is None and ruling.events[0].cause is not Cause.FP32):
-                    self.pieces.triage.report(ruling)
-                    self.has_overflowed |= not ruling.is_repaired
-                elif self.pieces.has_status:
-                    # What is not finite in f32 too matters only if it reaches a gradient, and is logged then.
-                    self.pieces.triage.log.pop()
-                elif fault is None:
-                    self.pieces.triage.report(ruling)
-                if ruling.is_repaired:
+                # What is not finite in f32 too matters only if it reaches a gradient, and is reported then.
+                report = call.handle_forward(self.pieces.policy, outputs, is_quiet_about_fp32=self.pieces.has_status)
+                report.show()
+                if report.is_repaired:
                     continue
+                self.has_overflowed |= fault is None and report.cause is not Cause.FP32
             if fault is not None:
                 raise fault
             return captured, call, outputs, kept

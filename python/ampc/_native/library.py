@@ -32,6 +32,24 @@ class Symptom(enum.IntEnum):
     GRADIENT_NOT_FINITE = 2
 
 
+class RepairMode(enum.IntEnum):
+    AND_RELOAD = 0
+    BY_HOST = 1
+    NEVER = 2
+
+
+class ScaleLevel(enum.IntEnum):
+    UNKNOWN = 0
+    ABOVE_FLOOR = 1
+    AT_FLOOR = 2
+
+
+class MessageKind(enum.IntEnum):
+    REPAIR = 0
+    NEW_PLACE = 1
+    STALL = 2
+
+
 class CTensor(ctypes.Structure):
     _fields_ = (("data", c_void_p), ("type", c_int), ("rank", c_int32), ("shape", POINTER(c_int64)))
 
@@ -126,12 +144,69 @@ class CRanks(ctypes.Structure):
     _fields_ = (("context", c_void_p), ("start_sum", SUM_PHASE), ("finish_sum", SUM_PHASE))
 
 
+class CRepair(ctypes.Structure):
+    _fields_ = (("op", c_char_p), ("kind", c_char_p))
+
+
+class COverflowSettings(ctypes.Structure):
+    _fields_ = (("repair", c_int), ("is_advisory", c_int32), ("repairs", POINTER(CRepair)), ("repair_count", c_size_t))
+
+
+ALL_GATHER = CFUNCTYPE(c_int32, c_void_p, c_void_p, c_size_t, c_void_p)
+
+
+class CGather(ctypes.Structure):
+    _fields_ = (("context", c_void_p), ("ranks", c_size_t), ("all_gather", ALL_GATHER))
+
+
+class COverflowContext(ctypes.Structure):
+    _fields_ = (
+        ("step", c_int64),
+        ("input_names", POINTER(c_char_p)),
+        ("gather", POINTER(CGather)),
+        ("batch", POINTER(CBatch)),
+        ("outputs", POINTER(CTensor)),
+        ("output_count", c_size_t),
+        ("scale_level", c_int),
+        ("is_quiet_about_fp32", c_int32),
+    )
+
+
+class CMessage(ctypes.Structure):
+    _fields_ = (("kind", c_int), ("text", c_char_p))
+
+
+class COverflow(ctypes.Structure):
+    _fields_ = (
+        ("finding", CFinding),
+        ("step", c_int64),
+        ("rank", c_int32),
+        ("replayed", c_int32),
+        ("place", c_char_p),
+        ("action", c_char_p),
+        ("text", c_char_p),
+    )
+
+
+class COverflowReport(ctypes.Structure):
+    _fields_ = (
+        ("messages", POINTER(CMessage)),
+        ("message_count", c_size_t),
+        ("overflows", POINTER(COverflow)),
+        ("overflow_count", c_size_t),
+        ("repairs", POINTER(CRepair)),
+        ("repair_count", c_size_t),
+        ("repaired", c_int32),
+        ("undo_backoff", c_int32),
+    )
+
+
 _FALLIBLE = object()
 _SOURCE = (c_char_p, c_size_t, c_char_p, c_char_p)
 _TENSORS = (POINTER(CTensor), c_size_t)
 _STEP = (c_void_p, c_void_p, *_TENSORS, *_TENSORS)
 _SAVED = (c_void_p, c_size_t)
-_REPLAY = (c_void_p, c_void_p, POINTER(CBatch))
+_REPORT = POINTER(COverflowReport)
 _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "ampc_error_message": (c_char_p, c_void_p),
     "ampc_error_destroy": (None, c_void_p),
@@ -163,10 +238,13 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "ampc_trainer_backward": (_FALLIBLE, c_void_p, c_void_p, POINTER(CTensor), *_TENSORS, *_TENSORS, *_SAVED),
     "ampc_trainer_fallback": (c_char_p, c_void_p, c_size_t),
     "ampc_trainer_symptom": (_FALLIBLE, c_void_p, POINTER(c_int)),
-    "ampc_trainer_diagnose": (_FALLIBLE, *_REPLAY, POINTER(POINTER(CFinding)), POINTER(c_size_t)),
-    "ampc_trainer_excuse_scale": (_FALLIBLE, c_void_p),
+    "ampc_overflow_policy_create": (_FALLIBLE, POINTER(COverflowSettings), POINTER(c_void_p)),
+    "ampc_overflow_policy_destroy": (None, c_void_p),
+    "ampc_trainer_handle_overflow": (_FALLIBLE, c_void_p, c_void_p, c_void_p, POINTER(COverflowContext), _REPORT),
+    "ampc_overflow_policy_note_status": (_FALLIBLE, c_void_p, POINTER(StepStatus), c_char_p, _REPORT),
+    "ampc_overflow_policy_note_finding": (_FALLIBLE, c_void_p, c_int64, POINTER(CFinding), _REPORT),
     "ampc_explain": (_FALLIBLE, *_SOURCE, POINTER(c_void_p)),
-    "ampc_trainer_measure": (_FALLIBLE, *_REPLAY, c_int32, POINTER(c_void_p)),
+    "ampc_trainer_measure": (_FALLIBLE, c_void_p, c_void_p, POINTER(CBatch), c_int32, POINTER(c_void_p)),
     "ampc_random_uniform": (None, c_int64, c_int64, c_int64, c_void_p, c_size_t),
 }
 

@@ -19,7 +19,6 @@ from ampc._native import device as _backend
 from ampc._native.library import (
     DTYPES,
     CBatch,
-    CFinding,
     CNamedTensor,
     CRanks,
     CTensor,
@@ -32,7 +31,6 @@ from ampc._native.library import (
 )
 from ampc._native.pool import Pool
 from ampc._native.signals import DeferredSignals
-from ampc._overflows.overflow import Cause
 
 SOURCE_NAME = "step.mlir"
 
@@ -115,25 +113,6 @@ class Timing:
         return Timing(raw.kind.decode(), raw.name.decode(), raw.source.decode(), raw.bytes, raw.flops, raw.seconds)
 
 
-@dataclass(frozen=True)
-class Finding:
-    """Where a replay found a failure. ampc.h explains the fields."""
-
-    cause: Cause
-    in_gradient: bool
-    op: str
-    name: str
-    module: str
-    source: str
-    magnitude: float
-    repair: str
-
-    @staticmethod
-    def of(raw: CFinding) -> "Finding":
-        texts = raw.op.decode(), raw.name.decode(), raw.module.decode(), raw.source.decode()
-        return Finding(list(Cause)[raw.cause], bool(raw.in_gradient), *texts, raw.magnitude, raw.repair.decode())
-
-
 def describe(dtype: torch.dtype, shape: Sequence[int], data: int | None = None) -> CTensor:
     return CTensor(data, DTYPES.index(dtype), len(shape), (ctypes.c_int64 * len(shape))(*shape))
 
@@ -172,10 +151,11 @@ class Batch:
 class Program:
     """A compiled step."""
 
-    def __init__(self, source: str, options: str) -> None:
-        self.source, self.options = source, options
+    def __init__(self, source: str, options: str, sizes: str = "") -> None:
+        """`sizes` is the option that gives a module's symbolic sizes their values, if it has any."""
+        self.source, self.options, self.is_symbolic = source, options + sizes, bool(sizes)
         self.handle = ctypes.c_void_p()
-        library().ampc_compile(*_source_arguments(source, options), self.handle)
+        library().ampc_compile(*_source_arguments(source, self.options), self.handle)
         weakref.finalize(self, library().ampc_program_destroy, self.handle).atexit = False
         self.slots: dict[Role, list[Slot]] = {role: [] for role in Role}
         for index in range(library().ampc_program_slot_count(self.handle)):
@@ -301,7 +281,7 @@ class Trainer:
 
         `around` is entered once the batch has been accepted.
         """
-        # Those of the step before. A warning may be raised, which must not come between an update and its results.
+        # The previous step's fallbacks are reported now, since a warning that raises must not split an update.
         if self.is_asynchronous:
             self._report_fallbacks()
         batch = []
@@ -330,17 +310,6 @@ class Trainer:
         symptom = ctypes.c_int()
         library().ampc_trainer_symptom(self.handle, symptom)
         return Symptom(symptom.value)
-
-    def excuse_scale(self) -> None:
-        library().ampc_trainer_excuse_scale(self.handle)
-
-    def diagnose(self, program: Program, batch: Batch | None = None) -> list[Finding]:
-        """With no batch, of the latest step."""
-        first, count = ctypes.POINTER(CFinding)(), ctypes.c_size_t()
-        self.follow_stream()
-        with DeferredSignals():
-            library().ampc_trainer_diagnose(self.handle, program.handle, batch and batch.raw, first, count)
-        return [Finding.of(raw) for raw in first[: count.value]]
 
     def measure(self, program: Program, batch: Batch, every_op: bool = False) -> Any:
         self.follow_stream()

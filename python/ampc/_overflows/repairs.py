@@ -1,40 +1,48 @@
-"""The matrix ops that have been widened because they failed in 16 bits."""
+"""The stored form of repairs: a dict from a matrix op's name to "widen" or "widen-result"."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ampc._errors import error_at_user_line
 
-# The pipeline's options, which are also the stored form.
-WIDEN, WIDEN_RESULT = "widen", "widen-result"
-_NAME = re.compile(r"[\w.%]*#\d+", re.ASCII)
+Repairs = Mapping[str, str]
+_WIDEN, _WIDEN_RESULT = "widen", "widen-result"
+_OP_NAME = re.compile(r"[\w.%]*#\d+", re.ASCII)
 
 
-class Repairs:
-    def __init__(self) -> None:
-        self._by_op: dict[str, str] = {}
+def as_options(repairs: Repairs) -> str:
+    return "".join(f" {kind}={op}" for op, kind in sorted(repairs.items()))
 
-    def add(self, op: str, repair: str) -> bool:
-        """Returns whether the op is now wider than it was."""
-        if self._by_op.get(op) in (repair, WIDEN):
-            return False
-        self._by_op[op] = repair
-        return True
 
-    def options(self) -> str:
-        return "".join(f" {repair}={op}" for op, repair in sorted(self._by_op.items()))
+def merged(several: Iterable[Repairs]) -> Repairs:
+    """Where two differ on an op, the wider repair holds."""
+    pairs = [pair for repairs in several for pair in repairs.items()]
+    return dict(pairs) | {op: kind for op, kind in pairs if kind == _WIDEN}
 
-    def save(self) -> dict[str, str]:
-        return dict(self._by_op)
 
-    @staticmethod
-    def load(saved: Any) -> "Repairs":
-        if not isinstance(saved, Mapping):
-            raise error_at_user_line(f"cannot load this state: its repairs should be a dict, not {saved!r}")
-        repairs = Repairs()
-        for op, repair in saved.items():
-            if not isinstance(op, str) or not _NAME.fullmatch(op) or repair not in (WIDEN, WIDEN_RESULT):
-                raise error_at_user_line(f"cannot load this state: {op!r}: {repair!r} is not a repair")
-            repairs.add(op, repair)
-        return repairs
+def _items(saved: Any) -> Iterable[tuple[Any, Any]]:
+    if not isinstance(saved, Mapping):
+        raise error_at_user_line(f"cannot load this state: its repairs should be a dict, not {saved!r}")
+    return saved.items()
+
+
+def read_repairs(saved: Any) -> Repairs:
+    for op, kind in _items(saved):
+        if not isinstance(op, str) or not _OP_NAME.fullmatch(op) or kind not in (_WIDEN, _WIDEN_RESULT):
+            raise error_at_user_line(f"cannot load this state: {op!r}: {kind!r} is not a repair")
+    return dict(saved)
+
+
+def join_regions(by_region: Mapping[str, Repairs]) -> Repairs:
+    """Regions may have ops of one name, so each op is stored as REGION/OP."""
+    return {f"{region}/{op}": kind for region, repairs in by_region.items() for op, kind in repairs.items()}
+
+
+def read_region_repairs(saved: Any) -> dict[str, Repairs]:
+    """The inverse of `join_regions`."""
+    by_region: dict[str, dict[str, Any]] = {}
+    for name, kind in _items(saved):
+        region, _, op = str(name).rpartition("/")
+        by_region.setdefault(region, {})[op] = kind
+    return {region: read_repairs(repairs) for region, repairs in by_region.items()}

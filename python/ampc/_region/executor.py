@@ -1,6 +1,7 @@
 """Runs the forward and backward passes of regions. All those on one device share a trainer, and so an arena."""
 
 import ctypes
+import dataclasses
 import functools
 import threading
 import weakref
@@ -11,7 +12,8 @@ import torch
 from torch import Tensor
 
 from ampc._native.library import BackwardPlan, CTensor, Role, Symptom, library
-from ampc._native.runtime import Batch, Finding, Program, Slot, Trainer, dense_copy, describe, usable
+from ampc._native.runtime import Batch, Program, Slot, Trainer, dense_copy, describe, usable
+from ampc._overflows.policy import Failure, OverflowPolicy, OverflowReport
 from ampc._step.controls import COUNTER, SEED
 
 
@@ -123,14 +125,21 @@ class Passes:
     def _to_replay(self, inputs: Sequence[Tensor], seed: Tensor | None, gradients: Sequence[Tensor | None]) -> Batch:
         self._shared.trainer.follow_stream()
         self._seed(seed, 1)
-        return Batch(self.program, self._device, inputs, gradients)
+        gradients = [x if x is None else with_memory(x) for x in gradients]
+        return Batch(self.program, self._device, [*map(with_memory, inputs)], gradients)
 
-    def diagnose(
-        self, inputs: Sequence[Tensor], seed: Tensor | None, gradients: Sequence[Tensor | None]
-    ) -> list[Finding]:
-        """Of the forward pass, or given the outputs' gradients, of both."""
+    def handle_overflow(
+        self,
+        policy: OverflowPolicy,
+        failure: Failure,
+        inputs: Sequence[Tensor],
+        seed: Tensor | None,
+        gradients: Sequence[Tensor | None] = (),
+    ) -> OverflowReport:
+        """Of the forward pass, or given the outputs' gradients, of the backward pass."""
         with self._shared.lock:
-            return self._shared.trainer.diagnose(self.program, self._to_replay(inputs, seed, gradients))
+            failure = dataclasses.replace(failure, batch=self._to_replay(inputs, seed, gradients))
+            return policy.handle(self._shared.trainer, self.program, failure)
 
     def measure(self, inputs: Sequence[Tensor], seed: Tensor | None, gradients: Sequence[Tensor | None]) -> Any:
         with self._shared.lock:

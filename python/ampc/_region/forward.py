@@ -91,7 +91,7 @@ class Forward:
         try:
             return self._idle[device].pop()
         except IndexError:
-            pieces = Pieces(self._settings, device, self.watch.triage, has_status=False)
+            pieces = Pieces(self._settings, device, self.watch.policy, has_status=False)
             return Tree(Loops(True, _LONGEST_UNROLLED)), pieces
 
     def _recorder(self, survey: _Survey, batch: list[Tensor]) -> Recorder:
@@ -135,6 +135,6 @@ class Forward:
         # A reentrant checkpoint's first pass has no gradients.
         self.has_trained |= bool(run.programs) and _torch_private.autograd.is_within_custom_function()
         if run.programs and not run.has_overflowed and not run.has_gradients:
-            self.watch.triage.note_success()
+            self.watch.policy.note_status(None)
         self._report.note(recorder, run.programs, recorder.cause)
         return result

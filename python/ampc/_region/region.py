@@ -145,7 +145,7 @@ class Region:
         self._passes: WeakKeyDictionary[Plan[Captured], Passes] = WeakKeyDictionary()
 
     def _plans_on(self, device: torch.device) -> Plans[Captured]:
-        options = self._settings.pipeline_options(target_of(device)) + self._watch.triage.repairs.options()
+        options = self._settings.pipeline_options(target_of(device)) + self._watch.policy.options
         if device not in self.plans:
             self.plans[device] = Plans(options)
         self.plans[device].set_options(options)
@@ -200,7 +200,7 @@ class Region:
                 break
         if not any(captured.differentiable_outputs):
             if is_healthy:
-                self._watch.triage.note_success()
+                self._watch.policy.note_status(None)
             return outputs, kept, call
         return outputs, kept, Call(number, call.passes, inputs, seed, is_healthy)
 

@@ -1,9 +1,7 @@
 """Notices, explains and repairs overflows in regions, whose loss, scale and update are someone else's."""
 
-import functools
 import itertools
 import threading
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -12,14 +10,13 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, nn
 
-from ampc._errors import OverflowWarning, user_line
-from ampc._overflows.history import LONG_RUN
+from ampc._native.library import ScaleLevel, StepStatus
 from ampc._overflows.overflow import Cause, Overflow
-from ampc._overflows.repairs import Repairs
-from ampc._overflows.triage import Case, Remedies, Ruling, Triage, new_log
+from ampc._overflows.policy import Failure, OverflowPolicy, OverflowReport, new_log
+from ampc._overflows.repairs import Repairs, merged
 from ampc._region.executor import Passes
 
-_REMEDIES = Remedies(overflowed_gradient="left it to the loss scaler", otherwise="left the values as they are")
+_SCALE_LEVELS = {None: ScaleLevel.UNKNOWN, False: ScaleLevel.ABOVE_FLOOR, True: ScaleLevel.AT_FLOOR}
 
 
 class Scaling(Protocol):
@@ -30,8 +27,8 @@ class Scaling(Protocol):
 
     def is_at_floor(self) -> bool: ...
     def is_all_f32_outside_regions(self) -> bool: ...
-    def excuse(self) -> None: ...
-    def blame(self) -> None: ...
+    def undo_backoff(self) -> None: ...
+    def confirm_backoff(self) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -44,16 +41,26 @@ class Call:
     seed: Tensor | None
     is_finite: bool = True
 
-    def case(
-        self, results: Sequence[Tensor], gradients: Sequence[Tensor | None] = (), is_at_floor: bool | None = None
-    ) -> Case:
-        diagnose = functools.partial(self.passes.diagnose, self.inputs, self.seed, gradients)
+    def _input_names(self) -> list[str]:
         kinds = ("parameter" if isinstance(x, nn.Parameter) else "tensor" for x in self.inputs)
-        names = [f"a {kind} of shape {tuple(x.shape)}" for kind, x in zip(kinds, self.inputs, strict=True)]
-        return Case(self.number, bool(gradients), self.inputs, names, diagnose, results, is_at_floor)
+        return [f"a {kind} of shape {tuple(x.shape)}" for kind, x in zip(kinds, self.inputs, strict=True)]
+
+    def handle_forward(
+        self, policy: OverflowPolicy, outputs: Sequence[Tensor], is_quiet_about_fp32: bool = False
+    ) -> OverflowReport:
+        """Hands a forward pass that was not finite to the policy."""
+        failure = Failure(self.number, self._input_names(), outputs=outputs, is_quiet_about_fp32=is_quiet_about_fp32)
+        return self.passes.handle_overflow(policy, failure, self.inputs, self.seed)
+
+    def handle_backward(
+        self, policy: OverflowPolicy, gradients: Sequence[Tensor | None], is_at_floor: bool | None
+    ) -> OverflowReport:
+        """Likewise for a backward pass. `is_at_floor` is None if the loss scale is not ampc's."""
+        failure = Failure(self.number, self._input_names(), scale_level=_SCALE_LEVELS[is_at_floor])
+        return self.passes.handle_overflow(policy, failure, self.inputs, self.seed, gradients)
 
     def is_finite_at_a_lower_scale(self, gradients: Sequence[Tensor | None]) -> bool:
-        """The backward pass is linear, so that holds if it takes zeros to zeros, and not to 0 * inf or 0 * NaN."""
+        """The backward pass is linear, so some scale is low enough unless zero gradients give a NaN, as 0 * inf."""
         kept = self.passes.forward(self.inputs, self.seed)[1]
         zeros = [None if gradient is None else torch.zeros_like(gradient) for gradient in gradients]
         return bool(norm_of(self.passes.backward(kept, zeros)).isfinite())
@@ -65,8 +72,8 @@ class _Process:
     def __init__(self) -> None:
         self.log = new_log()
         self.watches: WeakSet[RegionWatch] = WeakSet()
-        # Those of a checkpoint, by the key of their region, which may be yet to come.
-        self.loaded_repairs: dict[str, dict[str, str]] = {}
+        # A checkpoint's repairs, by the key of their region, which may not have been compiled yet.
+        self.loaded_repairs: dict[str, Repairs] = {}
         self.scaling: Scaling | None = None
         # Hears of each pass that runs, with the outputs' gradients if it is a backward one.
         self.observer: Callable[[Call, Sequence[Tensor | None]], None] | None = None
@@ -84,12 +91,12 @@ class _Process:
             while self.unsettled:
                 self.unsettled.pop(0)()
 
-    def save_repairs(self) -> dict[str, dict[str, str]]:
+    def save_repairs(self) -> dict[str, Repairs]:
         self.settle()
-        saved = {key: dict(repairs) for key, repairs in self.loaded_repairs.items()}
+        saved = dict(self.loaded_repairs)
         for watch in self.watches:
-            if repairs := watch.triage.repairs.save():
-                saved.setdefault(watch.key, {}).update(repairs)
+            if watch.policy.repairs:
+                saved[watch.key] = merged([saved.get(watch.key, {}), watch.policy.repairs])
         return saved
 
     def forget_loaded_repairs(self) -> None:
@@ -97,9 +104,9 @@ class _Process:
 
     def load_repairs(self, repairs: Mapping[str, Repairs]) -> None:
         self.settle()
-        self.loaded_repairs = {key: each.save() for key, each in repairs.items()}
+        self.loaded_repairs = dict(repairs)
         for watch in self.watches:
-            watch.take_loaded_repairs()
+            watch.policy.restart(repairs.get(watch.key, {}))
 
 
 PROCESS = _Process()
@@ -115,81 +122,70 @@ def norm_of(tensors: Sequence[Tensor | None]) -> Tensor:
     return torch.nn.utils.get_total_norm([tensor for tensor in tensors if tensor is not None])
 
 
-def _tell_whether_at_fault(
-    scaling: Scaling, call: Call, given: Sequence[Tensor | None], ruling: Ruling | None, is_first: bool
+def _judge_backoff(
+    scaling: Scaling, call: Call, given: Sequence[Tensor | None], report: OverflowReport | None, is_first: bool
 ) -> None:
-    """Says nothing if it cannot tell, as when an earlier piece of this backward pass handed on bad gradients."""
-    if ruling is not None:
-        if ruling.excuses_scale:
-            scaling.excuse()
-        elif ruling.events[0].cause is Cause.GRADIENT:
-            scaling.blame()
+    """Tells the scaler whether its scale caused a bad gradient, unless an earlier piece handed that gradient on."""
+    if report is not None:
+        if report.undo_backoff:
+            scaling.undo_backoff()
+        elif report.cause is Cause.GRADIENT:
+            scaling.confirm_backoff()
     elif not call.is_finite:
         # A NaN among the outputs, such as the loss of a head with no labels, need not reach any gradient.
         if not call.is_finite_at_a_lower_scale(given):
-            scaling.excuse()
+            scaling.undo_backoff()
         elif norm_of(given).isfinite():
-            scaling.blame()
+            scaling.confirm_backoff()
         elif is_first and scaling.is_all_f32_outside_regions():
-            scaling.excuse()
+            scaling.undo_backoff()
 
 
 class RegionWatch:
     def __init__(self, key: str, may_repair: bool) -> None:
         """`key` names the region in a checkpoint. With none, it is in no checkpoint."""
-        self.key, self.triage = key, Triage(PROCESS.log, _REMEDIES, may_repair)
+        repairs = PROCESS.loaded_repairs.get(key) if key else None
+        self.key, self.policy = key, OverflowPolicy(PROCESS.log, may_repair, repairs, is_advisory=True)
         self.numbers = itertools.count()
-        self._failures_in_a_row = 0
         if key:
             PROCESS.watches.add(self)
-            self.take_loaded_repairs()
-
-    def take_loaded_repairs(self) -> None:
-        self.triage.repairs = Repairs.load(PROCESS.loaded_repairs.get(self.key, {}))
 
     def repair_forward(self, call: Call, outputs: Sequence[Tensor]) -> bool:
         """For a forward pass that was not finite. Returns whether it is worth running again."""
-        ruling = self.triage.examine(call.case(outputs))
-        self.triage.report(ruling)
-        return ruling.is_repaired
+        report = call.handle_forward(self.policy, outputs)
+        report.show()
+        return report.is_repaired
 
     def note_backward(self, call: Call, given: Sequence[Tensor | None], found: Sequence[Tensor | None]) -> None:
-        """On CUDA the gradients are judged after the next forward pass, which has waited for them anyway."""
+        """On CUDA the gradients are checked after the next forward pass, which has waited for them anyway."""
         norm, scaling = norm_of(found), PROCESS.scaling
 
-        def judge() -> None:
-            if norm.isfinite():
-                self._failures_in_a_row = 0
-                self.triage.note_success()
-            else:
-                self._examine_backward(call, given, scaling)
+        def check() -> None:
+            is_finite = bool(norm.isfinite())
+            if not is_finite:
+                self._handle_bad_gradients(call, given, scaling)
+            report = self.policy.note_status(StepStatus(applied=is_finite, skipped=not is_finite))
+            # A model's regions all stall together, and one warning is enough.
+            if report.messages and not PROCESS.has_stalled:
+                PROCESS.has_stalled = True
+                report.show()
 
         with PROCESS.lock:
-            PROCESS.unsettled.append(judge)
+            PROCESS.unsettled.append(check)
         if not call.passes.is_asynchronous:
             PROCESS.settle()
 
-    def _examine_backward(self, call: Call, given: Sequence[Tensor | None], scaling: Scaling | None) -> None:
+    def _handle_bad_gradients(self, call: Call, given: Sequence[Tensor | None], scaling: Scaling | None) -> None:
         is_first = scaling is not None and not scaling.has_failed
         if scaling is not None:
             scaling.has_failed = True
-        ruling = None
+        report = None
         if call.is_finite and norm_of(given).isfinite():
-            ruling = self.triage.examine(call.case((), given, scaling.is_at_floor() if scaling else None))
+            report = call.handle_backward(self.policy, given, scaling.is_at_floor() if scaling else None)
         elif call.is_finite and scaling is not None and is_first and scaling.is_all_f32_outside_regions():
-            # No other piece and no 16-bit op can have spoilt what arrived.
-            size = float(norm_of(given))
-            ruling = Ruling(
-                [Overflow(call.number, Cause.FP32, "output", "", "", "", True, size, _REMEDIES.otherwise)], False
-            )
-            PROCESS.log.extend(ruling.events)
+            # The gradients arrived non-finite, and neither another piece nor a 16-bit op came before this one.
+            report = self.policy.note_bad_gradient(call.number, float(norm_of(given)))
         if scaling is not None:
-            _tell_whether_at_fault(scaling, call, given, ruling, is_first)
-        if ruling:
-            self.triage.report(ruling)
-        self._failures_in_a_row += 1
-        if self._failures_in_a_row == LONG_RUN and not PROCESS.has_stalled:
-            PROCESS.has_stalled = True
-            latest = f". The latest was {PROCESS.log[-1]}" if PROCESS.log else ""
-            text = f"training has stalled: the last {LONG_RUN} backward passes were not finite{latest}"
-            warnings.warn_explicit(text, OverflowWarning, *user_line())
+            _judge_backoff(scaling, call, given, report, is_first)
+        if report is not None:
+            report.show()

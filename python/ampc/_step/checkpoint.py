@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ampc._errors import Error, error_at_user_line
 from ampc._model.inventory import Inventory
-from ampc._overflows.repairs import Repairs
+from ampc._overflows.repairs import Repairs, read_repairs
 from ampc._settings import Settings
 from ampc._step.controls import COUNTER, COUNTS, GROWTH_TRACKER, SCALE, SEED, WINDOW
 from ampc._step.foreign_scalers import RULE_KEYS, SavedScaler, read_scalers
@@ -26,10 +26,10 @@ _SUM, _BACKUP, _RUNNING_VALUE = "accumulated", "backup", "staged"
 class Checkpoint:
     controls: dict[str, Tensor]
     window: Window = field(default_factory=Window)
-    # Those of the window's parameters.
+    # The gradient sums of the window's parameters.
     sums: dict[str, Tensor] = field(default_factory=dict)
     scheduler_is_due: bool = False
-    repairs: Repairs = field(default_factory=Repairs)
+    repairs: Repairs = field(default_factory=dict)
     # The parts of the scale's rule that came from a GradScaler's state.
     rule: dict[str, Any] = field(default_factory=dict)
 
@@ -63,7 +63,7 @@ def save(checkpoint: Checkpoint, settings: Settings) -> dict[str, Any]:
         "accumulate": int(settings.accumulate),
         "scheduler_is_due": checkpoint.scheduler_is_due,
         "controls": checkpoint.controls | held,
-        "repairs": checkpoint.repairs.save(),
+        "repairs": dict(checkpoint.repairs),
         "rule": dict(checkpoint.rule),
     }
 
@@ -130,5 +130,5 @@ def load(state: Any, settings: Settings, inventory: Inventory, initial: Mapping[
 
     sums = part(_SUM)
     window = Window(position, set(sums), loaded_backups=part(_BACKUP), loaded_running_values=part(_RUNNING_VALUE))
-    repairs = Repairs.load(state.get("repairs", {}))
+    repairs = read_repairs(state.get("repairs", {}))
     return Checkpoint(controls, window, sums, bool(state["scheduler_is_due"]), repairs, dict(rule))

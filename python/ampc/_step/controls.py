@@ -9,25 +9,27 @@ from torch import Tensor
 from ampc._native.library import Role
 from ampc._native.runtime import Program, Slot, Trainer
 
+# As in include/ampc/ABI/StateNames.h.
 SEED, COUNTER, SCALE, GROWTH_TRACKER = "amp:seed", "amp:counter", "amp:scale", "amp:growth_tracker"
-WINDOW, SPOILED = "amp:window", "amp:spoiled"
-COUNTS = (SEED, COUNTER, GROWTH_TRACKER, WINDOW, SPOILED)
+WINDOW, WINDOW_CONDITION = "amp:window", "amp:spoiled"
+COUNTS = (SEED, COUNTER, GROWTH_TRACKER, WINDOW, WINDOW_CONDITION)
 
 
-class Trouble(enum.IntEnum):
-    """The values of `SPOILED`: why an update will be skipped."""
+class WindowCondition(enum.IntEnum):
+    """The values of `WINDOW_CONDITION`: whether an update will be skipped, and why."""
 
-    NONE = 0
-    # No loss scale would have helped.
-    UNSOUND = 1
+    CLEAN = 0
+    # No loss scale would have helped, so the scale stays.
+    NON_FINITE_FORWARD = 1
     OVERFLOWED = 2
 
-    def then(self, later: "Trouble") -> "Trouble":
-        return later if later is Trouble.UNSOUND or self is Trouble.NONE else self
+    def then(self, later: "WindowCondition") -> "WindowCondition":
+        """The window's condition after one more micro-batch."""
+        return later if later is WindowCondition.NON_FINITE_FORWARD or self is WindowCondition.CLEAN else self
 
 
 class Controls:
-    """Each lies in the trainer once a program has declared it, and until then waits on the host."""
+    """A control lives in the trainer once a program has declared it. Until then its value is kept here."""
 
     def __init__(self, trainer: Trainer, values: Mapping[str, Tensor], initial_scale: float = 1) -> None:
         self._trainer, self._initial_scale = trainer, initial_scale
@@ -35,7 +37,7 @@ class Controls:
         self._slots: dict[str, Slot] = {}
 
     def hand_over(self, program: Program) -> None:
-        """Once the program is loaded."""
+        """Moves the controls that a newly loaded program declares into the trainer."""
         for slot in program.slots[Role.CONTROL]:
             if slot.name == SCALE or slot.name in COUNTS:
                 self._slots[slot.name] = slot
@@ -68,7 +70,7 @@ class Controls:
         return {name: value.clone() for name, value in found.items() if value is not None}
 
     def write_all(self, values: Mapping[str, Tensor]) -> None:
-        """Those that are not given start afresh."""
+        """The controls that are not given go back to their initial values."""
         self._waiting = {}
         for name in self._slots.keys() - values.keys():
             self.write(name, self._initial_scale if name == SCALE else 0)

@@ -1,4 +1,4 @@
-"""The backward pass of a loss that has run in pieces, and the status on its gradients."""
+"""The backward pass of a loss that has run in pieces, and the check that its gradients are finite."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -9,9 +9,7 @@ from torch import Tensor
 
 from ampc._errors import error_at_user_line
 from ampc._model.inventory import Inventory
-from ampc._overflows.overflow import Cause, Overflow
-from ampc._overflows.triage import Ruling
-from ampc._step.controls import Trouble
+from ampc._step.controls import WindowCondition
 from ampc._step.loss_call import LossCall
 
 
@@ -33,7 +31,7 @@ def _leaves(loss: Tensor) -> list[Tensor]:
 
 
 def require_training(loss: Tensor, inventory: Inventory) -> None:
-    """A call may leave every trained parameter idle, but not because the optimizer has lost touch with the model."""
+    """A call may use no trained parameter. It is an error only if the model no longer holds any of them either."""
     trained = {*map(id, inventory.trained.values())}
     if inventory.others and not inventory.holds_a_trained_parameter() and trained.isdisjoint(map(id, _leaves(loss))):
         raise error_at_user_line(
@@ -44,7 +42,7 @@ def require_training(loss: Tensor, inventory: Inventory) -> None:
 
 @dataclass(frozen=True)
 class Gradients:
-    """They are those of the loss times `factor`."""
+    """The gradients of the loss times the `factor` of `differentiate`."""
 
     trained: dict[str, Tensor]
     # Each leaf that the step's optimizer does not hold, with its gradient.
@@ -93,24 +91,24 @@ def set_grads(parameters: Mapping[str, Tensor], gradients: Mapping[str, Tensor])
         parameter.grad = gradients.get(name)
 
 
-def judge(call: LossCall, loss: float, gradients: Gradients, is_at_floor: bool) -> Trouble:
-    """By the rules of a compiled step. It logs the cause, and repairs what can be repaired."""
-    run, triage = call.pieces, call.pieces.pieces.triage
+def check_gradients(call: LossCall, loss: float, gradients: Gradients, is_at_floor: bool) -> WindowCondition:
+    """Whether the call must be skipped, as a compiled step would be. The policy logs the cause, and repairs it."""
+    run, policy = call.pieces, call.pieces.pieces.policy
     if run.has_overflowed:
-        return Trouble.UNSOUND
+        return WindowCondition.NON_FINITE_FORWARD
     norm = total_norm([*gradients.trained.values(), *(gradient for _, gradient in gradients.outside)])
-    spoiled = call.backups.first_spoiled(call.inventory.buffers)
-    if math.isfinite(norm) and spoiled is None:
-        return Trouble.NONE
-    trouble = Trouble.UNSOUND
-    if math.isfinite(loss) and spoiled is None and (overflowed := run.overflowed_piece()):
-        ruling = triage.examine(overflowed[0].case((), overflowed[1], is_at_floor))
-        trouble = Trouble.UNSOUND if ruling.excuses_scale else Trouble.OVERFLOWED
-    elif unsound := run.unsound_piece():
-        ruling = triage.examine(unsound[0].case(unsound[1]))
+    bad_buffer = call.backups.first_spoiled(call.inventory.buffers)
+    if math.isfinite(norm) and bad_buffer is None:
+        return WindowCondition.CLEAN
+    backs_off = False
+    if math.isfinite(loss) and bad_buffer is None and (overflowed := run.overflowed_piece()):
+        report = overflowed[0].handle_backward(policy, overflowed[1], is_at_floor)
+        backs_off = not report.undo_backoff
+    elif nonfinite := run.nonfinite_piece():
+        report = nonfinite[0].handle_forward(policy, nonfinite[1])
+    elif bad_buffer is None:
+        report = policy.note_bad_gradient(run.number, norm)
     else:
-        place = ("output", "", "", "", True, norm) if spoiled is None else ("buffer", spoiled, "", "", False, math.nan)
-        ruling = Ruling([Overflow(run.number, Cause.FP32, *place, triage.remedies.otherwise)], False)
-        triage.log.extend(ruling.events)
-    triage.report(ruling)
-    return trouble
+        report = policy.note_bad_buffer(run.number, bad_buffer)
+    report.show()
+    return WindowCondition.OVERFLOWED if backs_off else WindowCondition.NON_FINITE_FORWARD

@@ -13,7 +13,7 @@ from ampc._model import optim
 from ampc._model.inventory import Inventory
 from ampc._native.library import StepStatus
 from ampc._settings import Settings
-from ampc._step.controls import GROWTH_TRACKER, SCALE, Trouble
+from ampc._step.controls import GROWTH_TRACKER, SCALE, WindowCondition
 from ampc._step.gradients import set_grads, total_norm
 from ampc._step.session import Session
 
@@ -93,14 +93,18 @@ class HostUpdate:
             controls.write(GROWTH_TRACKER, 0 if grows else streak)
 
     def apply(
-        self, gradients: Mapping[str, Tensor], trouble: Trouble, loss: Tensor, evaluate: Evaluation | None = None
+        self,
+        gradients: Mapping[str, Tensor],
+        condition: WindowCondition,
+        loss: Tensor,
+        evaluate: Evaluation | None = None,
     ) -> StepStatus:
         optimizer, scale = self.inventory.optimizer, self.session.controls.scale
         optim.check_groups(optimizer)
         optim.drop_step_counts(optimizer)
         try:
             norm = self._offer(gradients)
-            applies = trouble is Trouble.NONE and math.isfinite(norm)
+            applies = condition is WindowCondition.CLEAN and math.isfinite(norm)
             if applies and evaluate is not None and optim.needs_closure(optimizer):
                 self._step_with_closure(loss, evaluate)
             elif applies:
@@ -111,6 +115,6 @@ class HostUpdate:
         if applies:
             _torch_private.optimizers.note_optimizer_stepped(optimizer)
             self._grow()
-        elif trouble is Trouble.OVERFLOWED:
+        elif condition is WindowCondition.OVERFLOWED:
             self.back_off()
         return StepStatus(float(loss), scale, norm, applies, not applies)

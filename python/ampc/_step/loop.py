@@ -19,15 +19,15 @@ from ampc._lazy.report import ShareReport
 from ampc._lazy.tree import Tree
 from ampc._model.follower import Follower
 from ampc._native.runtime import Program, target_of
-from ampc._overflows.triage import Triage
+from ampc._overflows.policy import OverflowPolicy
 from ampc._settings import Settings
 from ampc._step import checkpoint
-from ampc._step.controls import COUNTER, SEED, SPOILED, WINDOW, Controls, Trouble
+from ampc._step.controls import COUNTER, SEED, WINDOW, WINDOW_CONDITION, Controls, WindowCondition
 from ampc._step.host_update import Evaluation, HostUpdate
 from ampc._step.loss_call import LossCall
 from ampc._step.result import Outcome
 from ampc._step.scaled_run import ScaledRun
-from ampc._step.statuses import REMEDIES, Statuses
+from ampc._step.statuses import Statuses
 from ampc._step.whole import Operands, Planned, WholePrograms
 from ampc._step.window import Window
 
@@ -76,15 +76,15 @@ class Loop:
         session.unload_all()
         self._level_options = self.settings.pipeline_options(target_of(session.trainer.device))
         self.tree, self.whole = Tree(Loops(not self.settings.fullgraph)), WholePrograms(session, self.options)
-        # Ranks diagnose a whole program together, and so must keep that triage alike.
-        own = Triage(self.statuses.triage.log, REMEDIES, self.settings.repair)
-        self.pieces = Pieces(self.settings, session.trainer.device, own if self.replica else self.statuses.triage)
+        # The policy of whole programs must stay alike on all ranks, so a rank's own pieces need another.
+        own = OverflowPolicy(self.statuses.policy.log, self.settings.repair)
+        self.pieces = Pieces(self.settings, session.trainer.device, own if self.replica else self.statuses.policy)
         self.peers = Peers(self.replica, self.model, functools.partial(_progress, self.statuses))
 
     @property
     def lone_options(self) -> str:
         """Those of a process without ranks, and of a host that declares its writes."""
-        return self._level_options + self.statuses.triage.repairs.options()
+        return self._level_options + self.statuses.policy.options
 
     @property
     def options(self) -> str:
@@ -138,19 +138,22 @@ class Loop:
         return HostUpdate(self.model.inventory, self.session, self.settings, self.replica)
 
     def update(
-        self, gradients: dict[str, Tensor], trouble: Trouble, loss: Tensor, evaluate: Evaluation | None = None
+        self, gradients: dict[str, Tensor], condition: WindowCondition, loss: Tensor, evaluate: Evaluation | None = None
     ) -> Outcome:
         """Ends the window with the user's own optimizer."""
         status = None
         try:
-            status = self.host_update.apply(gradients, trouble, loss, evaluate)
+            status = self.host_update.apply(gradients, condition, loss, evaluate)
         finally:
             self.close_window(bool(status and status.applied))
         return Outcome(status, {})
 
     def update_from_sums(self, loss: Tensor) -> Outcome:
         window, controls = self.model.window, self.session.controls
-        means, trouble = self.host_update.take_means(window.trained, window.position), Trouble(controls.count(SPOILED))
+        means, condition = (
+            self.host_update.take_means(window.trained, window.position),
+            WindowCondition(controls.count(WINDOW_CONDITION)),
+        )
         controls.write(WINDOW, 0)
-        controls.write(SPOILED, 0)
-        return self.update(means, trouble, loss)
+        controls.write(WINDOW_CONDITION, 0)
+        return self.update(means, condition, loss)

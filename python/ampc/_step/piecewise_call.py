@@ -9,8 +9,8 @@ from torch import Tensor
 from ampc._errors import Error
 from ampc._native.library import StepStatus
 from ampc._native.signals import DeferredSignals
-from ampc._step.controls import COUNTER, SPOILED, WINDOW, Trouble
-from ampc._step.gradients import add_to_grads, differentiate, judge, require_training
+from ampc._step.controls import COUNTER, WINDOW, WINDOW_CONDITION, WindowCondition
+from ampc._step.gradients import add_to_grads, check_gradients, differentiate, require_training
 from ampc._step.host_update import Evaluation
 from ampc._step.loop import Loop
 from ampc._step.loss_call import LossCall
@@ -18,8 +18,8 @@ from ampc._step.result import Outcome, StepResult
 from ampc._torch_private.autograd import gradient_hooks
 
 
-def _backward(loop: Loop, call: LossCall, loss: Tensor) -> tuple[dict[str, Tensor], Trouble]:
-    """Gives the trained parameters' gradients. Other leaves get theirs, unless the call is in trouble."""
+def _backward(loop: Loop, call: LossCall, loss: Tensor) -> tuple[dict[str, Tensor], WindowCondition]:
+    """Gives the trained parameters' gradients. Other leaves get theirs, unless the call is skipped."""
     loop.peers.meet()
     # A hook that runs after accumulation sees the window's sum, and may change it.
     hooked = {name: x for name, x in call.inventory.trained.items() if gradient_hooks(x)[1]}
@@ -27,11 +27,11 @@ def _backward(loop: Loop, call: LossCall, loss: Tensor) -> tuple[dict[str, Tenso
     gradients = differentiate(call, loss, 1 / loop.settings.accumulate, sums)
     loop.host_update.clear_sums(sums.keys())
     is_at_floor = loop.settings.is_at_floor(call.pieces.scale())
-    trouble = loop.peers.agree(judge(call, float(loss.detach()), gradients, is_at_floor))
+    condition = loop.peers.agree(check_gradients(call, float(loss.detach()), gradients, is_at_floor))
     call.pieces.finish()
-    if trouble is Trouble.NONE:
+    if condition is WindowCondition.CLEAN:
         add_to_grads(loop.peers.average_others(gradients.outside))
-    return gradients.trained, trouble
+    return gradients.trained, condition
 
 
 def _evaluation(loop: Loop, batch: tuple[Any, ...]) -> Evaluation:
@@ -42,8 +42,8 @@ def _evaluation(loop: Loop, batch: tuple[Any, ...]) -> Evaluation:
             with loop.new_call(next(numbers)) as call:
                 loop.record(call, batch)
                 loss = call.run_rest()[0]
-                gradients, trouble = _backward(loop, call, loss)
-            if trouble is not Trouble.OVERFLOWED or loop.settings.is_at_floor(call.pieces.scale()):
+                gradients, condition = _backward(loop, call, loss)
+            if condition is not WindowCondition.OVERFLOWED or loop.settings.is_at_floor(call.pieces.scale()):
                 return loss.detach(), gradients
             # The optimizer is under way, and cannot skip.
             call.undo()
@@ -52,14 +52,14 @@ def _evaluation(loop: Loop, batch: tuple[Any, ...]) -> Evaluation:
     return evaluate
 
 
-def _accumulate(loop: Loop, gradients: dict[str, Tensor], trouble: Trouble, loss: Tensor) -> Outcome:
+def _accumulate(loop: Loop, gradients: dict[str, Tensor], condition: WindowCondition, loss: Tensor) -> Outcome:
     window, controls = loop.model.window, loop.session.controls
     loop.host_update.add_to_sums(gradients)
     window.trained |= gradients.keys()
     window.position += 1
     gradients.clear()
     controls.write(WINDOW, window.position)
-    controls.write(SPOILED, Trouble(controls.count(SPOILED)).then(trouble))
+    controls.write(WINDOW_CONDITION, WindowCondition(controls.count(WINDOW_CONDITION)).then(condition))
     if window.position == loop.settings.accumulate:
         return loop.update_from_sums(loss)
     return Outcome(StepStatus(float(loss), controls.scale, math.nan, False, False), {})
@@ -71,15 +71,15 @@ def run_in_pieces(loop: Loop, call: LossCall, cause: Error) -> StepResult:
     loss, extras = call.run_rest()
     require_training(loss, call.inventory)
     loop.report.note(call.recorder, call.pieces.programs, call.recorder.cause or cause)
-    gradients, trouble = _backward(loop, call, loss)
+    gradients, condition = _backward(loop, call, loss)
     loss = loss.detach().reshape(()).clone()
     with DeferredSignals():
         loop.latest, loop.latest_batch, loop.latest_loss = call.pieces.programs, call.batch, loss
-        loop.close_call(call, trouble is Trouble.NONE)
+        loop.close_call(call, condition is WindowCondition.CLEAN)
         if loop.settings.accumulate == 1:
-            outcome = loop.update(gradients, trouble, loss, _evaluation(loop, call.batch))
+            outcome = loop.update(gradients, condition, loss, _evaluation(loop, call.batch))
         else:
-            outcome = _accumulate(loop, gradients, trouble, loss)
+            outcome = _accumulate(loop, gradients, condition, loss)
         loop.statuses.expect(outcome)
         loop.session.controls.write(COUNTER, loop.session.controls.count(COUNTER) + 1)
         loop.peers.share_buffers()

@@ -43,7 +43,7 @@ class ScaledRun(PieceRun):
                 return call, given
         return None
 
-    def unsound_piece(self) -> tuple[Call, list[Tensor]] | None:
+    def nonfinite_piece(self) -> tuple[Call, list[Tensor]] | None:
         """The first forward pass whose outputs were not finite, with those. It runs the passes again."""
         for piece in self._done:
             outputs = piece.call.passes.forward(piece.call.inputs, piece.call.seed)[0]

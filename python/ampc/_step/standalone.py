@@ -27,11 +27,10 @@ from ampc._model import pytree
 from ampc._model.inventory import Inventory, State
 from ampc._native.library import Role
 from ampc._native.runtime import Program, dense_copy
-from ampc._overflows.triage import Triage, new_log
+from ampc._overflows.policy import OverflowPolicy, new_log
 from ampc._step.loop import Loop, piece_seed
 from ampc._step.loss_call import LossCall
 from ampc._step.scaled_run import ScaledRun
-from ampc._step.statuses import REMEDIES
 from ampc._step.whole import Operands, obstacle
 
 
@@ -46,10 +45,9 @@ class Standalone:
 def lone_call(loop: Loop, kind: type[LossCall] = LossCall, scale: float = 1) -> LossCall:
     """A call that shares no recording, program or repair with the step's own."""
     inventory = Inventory(loop.model.inventory.model, loop.model.inventory.optimizer, gives_gradients=False)
-    triage = Triage(new_log(), REMEDIES, may_repair=False, is_quiet=True)
-    triage.repairs = loop.pieces.triage.repairs
+    policy = OverflowPolicy(new_log(), may_repair=False, repairs=loop.pieces.policy.repairs, is_quiet=True)
     seed = functools.partial(piece_seed, loop.model.session.controls, 0)
-    run = ScaledRun(Pieces(loop.settings, inventory.device, triage), 0, seed, lambda: scale)
+    run = ScaledRun(Pieces(loop.settings, inventory.device, policy), 0, seed, lambda: scale)
     return kind(inventory, loop.model.catalog(inventory, is_trial=True), Tree(), run)
 
 

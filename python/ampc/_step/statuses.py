@@ -2,24 +2,19 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-import torch
 from torch.optim.lr_scheduler import LRScheduler
 
 from ampc._distributed.ranks import Ranks
-from ampc._errors import FailedAssertionError
-from ampc._native.library import StepStatus, Symptom
+from ampc._errors import Error, FailedAssertionError
+from ampc._native.library import Symptom
 from ampc._native.runtime import Program, Trainer
 from ampc._overflows.history import History
-from ampc._overflows.triage import Case, Remedies, Ruling, Triage, new_log
+from ampc._overflows.policy import Failure, Gather, OverflowPolicy, new_log
+from ampc._overflows.repairs import Repairs
 from ampc._settings import Settings
 from ampc._step.result import Outcome
-
-REMEDIES = Remedies(
-    overflowed_gradient="skipped the update, and backed the loss scale off",
-    otherwise="skipped the update, and left the loss scale alone",
-)
 
 
 @dataclass(frozen=True)
@@ -34,9 +29,9 @@ class Replay:
 
 class Statuses:
     def __init__(self, scheduler: LRScheduler | None, may_repair: bool, ranks: Ranks | None) -> None:
-        self.triage, self.history = Triage(new_log(), REMEDIES, may_repair), History()
+        self.policy, self.history = OverflowPolicy(new_log(), may_repair), History()
         self.scheduler_is_due = False
-        # What tells the latest loaded state from another, which other ranks might have loaded.
+        # Identifies the checkpoint that was loaded last, so that ranks can check that they loaded the same one.
         self.loaded: object = None
         self._scheduler, self._ranks = scheduler, ranks
         self._unread: tuple[Outcome, Replay | None, bool] | None = None
@@ -45,7 +40,8 @@ class Statuses:
     def expect(self, outcome: Outcome, replay: Replay | None = None, is_call: bool = True) -> None:
         self._unread = outcome, replay, is_call
 
-    def restart(self, calls: int, scheduler_is_due: bool) -> None:
+    def restart(self, calls: int, scheduler_is_due: bool, repairs: Repairs) -> None:
+        self.policy.restart(repairs)
         self.history, self.scheduler_is_due, self._unapplied = History(calls), scheduler_is_due, None
 
     def read(self) -> None:
@@ -58,17 +54,17 @@ class Statuses:
         self._unread = None
         self.history.note(status, is_call)
         if status.applied:
-            self.triage.note_success()
+            self.policy.note_status(status)
             return
         self._unapplied = outcome, replay
-        # Ranks raise and diagnose together, and so only within a call, which is the one thing that all are sure to do.
+        # A diagnosis needs every rank. One rank alone may be reading `overflows`, so it waits for the next call.
         if self._ranks is None:
-            self._handle_failure()
+            self._handle_unapplied()
 
     def settle(self) -> None:
-        """Does all that the latest call has left to do."""
+        """Finishes the latest call: reads its status, handles any overflow, and steps the scheduler."""
         self.read()
-        self._handle_failure()
+        self._handle_unapplied()
         self.advance_scheduler()
 
     def advance_scheduler(self) -> None:
@@ -76,40 +72,26 @@ class Statuses:
         if is_due and self._scheduler is not None:
             self._scheduler.step()
 
-    def _handle_failure(self) -> None:
+    def _handle_unapplied(self) -> None:
         if self._unapplied is None:
             return
-        (outcome, replay), self._unapplied = self._unapplied, None
-        # An assert that a value is finite may have failed only because of f16.
-        may_be_ours = isinstance(outcome.fault, FailedAssertionError) and replay and replay.settings.can_overflow
-        if outcome.fault is not None and (not may_be_ours or self._ranks is not None):
-            raise outcome.fault
-        ruling = None if replay is None else self._examine(outcome.status(), replay)
-        if outcome.fault is not None and not (ruling and ruling.is_repaired):
-            raise outcome.fault
-        if ruling:
-            self.triage.report(ruling)
-        self.history.warn_if_stalled(next(reversed(self.triage.log), None))
+        (call, replay), self._unapplied = self._unapplied, None
+        if replay is not None and self._needs_diagnosis(call.fault, replay):
+            ranks, trainer = self._ranks, replay.trainer
+            gather = ranks and Gather(ranks.size, functools.partial(ranks.gather, device=trainer.device))
+            # The runtime also undoes a back-off that was not the scale's fault.
+            report = self.policy.handle(
+                trainer, replay.program, Failure(self.history.calls - 1, replay.input_names(), gather)
+            )
+        else:
+            report = self.policy.note_status(call.status())
+        report.show()
+        if call.fault is not None and not report.is_repaired:
+            raise call.fault
 
-    def _examine(self, status: StepStatus, replay: Replay) -> Ruling | None:
-        """Diagnoses the latest call if it was not finite, and mends what can be mended."""
-        trainer = replay.trainer
-        symptom = trainer.symptom()
-        if symptom is Symptom.HEALTHY:
-            return None
-        in_gradient = symptom is Symptom.GRADIENT_NOT_FINITE
-        case = Case(
-            step=self.history.calls - 1,
-            in_gradient=in_gradient,
-            inputs=trainer.batch,
-            input_names=replay.input_names(),
-            diagnose=functools.partial(trainer.diagnose, replay.program),
-            results=[torch.tensor(status.loss, device="cpu")],
-            is_at_floor=in_gradient and replay.settings.is_at_floor(status.scale),
-        )
-        if self._ranks is not None:
-            case = replace(case, gather=functools.partial(self._ranks.gather, device=trainer.device))
-        ruling = self.triage.examine(case)
-        if in_gradient and ruling.excuses_scale:
-            trainer.excuse_scale()
-        return ruling
+    def _needs_diagnosis(self, fault: Error | None, replay: Replay) -> bool:
+        # An assert that a value is finite may have failed only because of f16. Any other fault is the user's.
+        may_be_overflow = isinstance(fault, FailedAssertionError) and replay.settings.can_overflow
+        if fault is not None and (not may_be_overflow or self._ranks is not None):
+            return False
+        return replay.trainer.symptom() is not Symptom.HEALTHY

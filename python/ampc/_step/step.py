@@ -105,7 +105,7 @@ class Step:
     def overflows(self) -> list[Overflow]:
         """What has not been finite, where, and what was done about it: the latest 10,000 events, oldest first."""
         self._loop.statuses.read()
-        return list(self._loop.statuses.triage.log)
+        return list(self._loop.statuses.policy.log)
 
     @_one_at_a_time
     def explain(self, *, quiet: bool = False, full: bool = False) -> Explanation:
@@ -120,7 +120,7 @@ class Step:
         facts = Facts(title, overflows=overflows, marks=list(history.marks), calls=history.calls)
         facts.compiled_share, facts.cause = loop.report.compiled_share, loop.latest_cause
         facts.has_update = not isinstance(loop.latest, list)
-        facts.add_programs(self._latest_modules())
+        facts.add_programs((source, options) for source, options, _ in self._latest_modules())
         return shown(Explanation(facts, lambda: read_spreads(self._measure(), history.marks[-1].scale), full), quiet)
 
     def _given_or_latest(self, batch: tuple[Any, ...], complaint: str) -> tuple[Any, ...]:
@@ -175,15 +175,15 @@ class Step:
         session.fill_shadows(program)
         return session.trainer.measure(program, Batch(program, session.trainer.device, planned.inputs), every_op)
 
-    def _latest_modules(self) -> list[tuple[str, str]]:
-        """The text and the options of each."""
+    def _latest_modules(self) -> list[tuple[str, str, bool]]:
+        """The text and the options of each, and whether it has symbolic sizes."""
         loop = self._loop
         if isinstance(loop.latest, list):
-            return [(program.source, program.options) for program in loop.latest]
+            return [(program.source, program.options, program.is_symbolic) for program in loop.latest]
         if loop.whole.latest is None:
             raise error_at_user_line("there is no IR yet: call the step, or its check(), with a batch first")
         source, sizes = loop.whole.latest
-        return [(source, loop.options + sizes)]
+        return [(source, loop.options + sizes, bool(sizes))]
 
     @_one_at_a_time
     def state_dict(self) -> dict[str, Any]:
@@ -193,7 +193,7 @@ class Step:
         model.window.backups.drop_overwritten(model.inventory.buffers)
         sums = {name: model.session.sums[name] for name in model.window.trained}
         # The scheduler is left as it is, so that it may be saved before this or after.
-        parts = model.window, sums, statuses.scheduler_is_due, statuses.triage.repairs, self._rule
+        parts = model.window, sums, statuses.scheduler_is_due, statuses.policy.repairs, self._rule
         return checkpoint.save(Checkpoint(model.session.controls.read_all(), *parts), self._loop.settings)
 
     @_one_at_a_time
@@ -207,9 +207,12 @@ class Step:
         session = loop.model.session
         session.controls.write_all(loaded.controls)
         session.forget_bindings()
-        session.sums, loop.model.window, loop.statuses.triage.repairs = loaded.sums, loaded.window, loaded.repairs
-        loop.statuses.restart(int(loaded.controls[COUNTER]), loaded.scheduler_is_due)
-        loop.statuses.loaded = {name: x.item() for name, x in sorted(loaded.controls.items())}, loaded.repairs.options()
+        session.sums, loop.model.window = loaded.sums, loaded.window
+        loop.statuses.restart(int(loaded.controls[COUNTER]), loaded.scheduler_is_due, loaded.repairs)
+        loop.statuses.loaded = (
+            {name: x.item() for name, x in sorted(loaded.controls.items())},
+            loop.statuses.policy.options,
+        )
         loop.latest = loop.latest_batch = loop.latest_loss = None
 
     @_one_at_a_time
@@ -239,8 +242,8 @@ class Step:
             raise error_at_user_line(f"the stage must be 'input' or the name of a pass, not {stage!r}")
         last = "amp-specialize" if stage == "input" else stage
         return "// -----\n".join(
-            source if stage == "input" and " sizes=" not in options else lower(source, f"{options} stop-after={last}")
-            for source, options in self._latest_modules()
+            source if stage == "input" and not is_symbolic else lower(source, f"{options} stop-after={last}")
+            for source, options, is_symbolic in self._latest_modules()
         )
 
     @_one_at_a_time

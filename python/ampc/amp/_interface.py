@@ -1,7 +1,6 @@
 """The calls that a training loop makes."""
 
 import contextlib
-import itertools
 import warnings
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,7 +14,7 @@ from torch.optim import Optimizer
 from ampc._distributed.ranks import Ranks
 from ampc._errors import error_at_user_line, user_line
 from ampc._lazy.interception import aside
-from ampc._overflows.repairs import Repairs
+from ampc._overflows.repairs import Repairs, join_regions, merged, read_region_repairs, read_repairs
 from ampc._region.watch import PROCESS
 from ampc._settings import LossScale, require
 from ampc._step.foreign_scalers import APEX_KEY, read_scalers
@@ -29,7 +28,7 @@ from ampc.amp._state import STATE
 _Models = TypeVar("_Models", bound=nn.Module | Sequence[nn.Module])
 _Optimizers = TypeVar("_Optimizers", bound=Optimizer | Sequence[Optimizer])
 _T = TypeVar("_T")
-_REPAIRS_KEY, _REPAIRS_VERSION = "ampc_repairs", 2
+_REPAIRS_KEY, _REPAIRS_VERSION = "ampc_repairs", 3
 
 
 def _listed(name: str, given: Any, kind: type[_T]) -> list[_T]:
@@ -179,29 +178,27 @@ def master_params(optimizer: Optimizer) -> Iterator[Tensor]:
 def state_dict(destination: dict[str, Any] | None = None) -> dict[str, Any]:
     """The scalers, in Apex's form, and any repairs."""
     STATE.require_initialized("state_dict")
-    repairs = PROCESS.save_repairs()
+    repairs = join_regions(PROCESS.save_repairs())
     state = OrderedDict() if destination is None else destination
     state.update({APEX_KEY.format(scaler.loss_id): scaler.save() for scaler in STATE.scalers})
     if repairs and STATE.scalers:
         # Apex refuses any other key beside the scalers, and ignores one within them.
-        state[APEX_KEY.format(0)][_REPAIRS_KEY] = {"version": _REPAIRS_VERSION, "regions": repairs}
+        state[APEX_KEY.format(0)][_REPAIRS_KEY] = {"version": _REPAIRS_VERSION, "repairs": repairs}
     return state
 
 
 def _read_repairs(state: Mapping[str, Any]) -> dict[str, Repairs]:
-    saved = state.get(APEX_KEY.format(0), {}).get(_REPAIRS_KEY, {"version": _REPAIRS_VERSION, "regions": {}})
-    if (
-        not isinstance(saved, Mapping)
-        or saved.get("version") not in (1, _REPAIRS_VERSION)
-        or not isinstance(saved.get("regions"), Mapping)
-    ):
+    saved = state.get(APEX_KEY.format(0), {}).get(_REPAIRS_KEY, {"version": _REPAIRS_VERSION, "repairs": {}})
+    version = saved.get("version") if isinstance(saved, Mapping) else None
+    if version == _REPAIRS_VERSION:
+        return read_region_repairs(saved.get("repairs"))
+    if version not in (1, 2) or not isinstance(saved.get("regions"), Mapping):
         raise error_at_user_line("cannot load this state: its repairs are damaged, or are a newer ampc's")
-    regions = {key: Repairs.load(repairs) for key, repairs in saved["regions"].items()}
-    if saved["version"] == 1:
+    # Versions 1 and 2 have a dict of repairs for each region.
+    regions = {key: read_repairs(repairs) for key, repairs in saved["regions"].items()}
+    if version == 1:
         # Its keys are those of Dynamo's graphs, and do not tell to which model each belongs.
-        repairs = [pair for region in regions.values() for pair in region.save().items()]
-        for model, (op, repair) in itertools.product(STATE.models, repairs):
-            regions.setdefault(model.key, Repairs()).add(op, repair)
+        regions |= dict.fromkeys((model.key for model in STATE.models), merged(regions.values()))
     return regions
 
 

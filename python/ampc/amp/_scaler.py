@@ -115,10 +115,10 @@ class Backward:
             pending += parents
         return True
 
-    def excuse(self) -> None:
+    def undo_backoff(self) -> None:
         self._scaler.excuse(self._adjustment)
 
-    def blame(self) -> None:
+    def confirm_backoff(self) -> None:
         self._scaler.blame(self._adjustment)
 
 

@@ -193,7 +193,7 @@ static void aRefusedEpilogueNamesItsOption() {
   try {
     rig.run();
   } catch (const Refusal &refusal) {
-    option = refusal.option;
+    option = ampc::optionAvoiding(refusal.call);
   }
   EXPECT(option == "epilogues=false");
 }

@@ -243,7 +243,8 @@ static void expectOutcome(const std::string &expected,
   try {
     Rig(layer).run();
   } catch (const Refusal &refusal) {
-    found = refusal.option + std::string(", as ") + refusal.what();
+    found = ampc::optionAvoiding(refusal.call) + std::string(", as ") +
+            refusal.what();
   } catch (const Error &error) {
     found = error.what();
   }

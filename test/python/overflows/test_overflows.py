@@ -1,6 +1,7 @@
 """Telling the causes of a NaN apart, finding its op, and repairing it."""
 
 import copy
+import ctypes
 import inspect
 import math
 import warnings
@@ -15,6 +16,7 @@ from torch import nn
 import ampc
 from ampc import Cause
 from ampc._native import runtime
+from ampc._overflows.policy import OverflowPolicy
 from support import (
     DTYPES,
     Weights,
@@ -67,13 +69,17 @@ def inputs(size, device):
     return size + torch.rand(6, 8).to(device)
 
 
-@pytest.fixture
-def replays():
-    with mock.patch.object(runtime.Trainer, "diagnose", autospec=True, side_effect=runtime.Trainer.diagnose) as spy:
-        yield spy
+def failing_replays(real=OverflowPolicy.handle):
+    """Staging makes the trainer forget the batch, which a replay needs."""
+
+    def handle(policy, trainer, *arguments):
+        runtime.library().ampc_trainer_stage(trainer.handle, None, ctypes.c_size_t(0), None)
+        return real(policy, trainer, *arguments)
+
+    return mock.patch.object(OverflowPolicy, "handle", handle)
 
 
-def test_a_forward_overflow_widens_just_what_does_not_fit(device, replays):
+def test_a_forward_overflow_widens_just_what_does_not_fit(device):
     step, model, optimizer = steep_step(device)
     assert not step(inputs(0, device)).skipped
     before = training_state(model, optimizer)
@@ -94,7 +100,7 @@ def test_a_forward_overflow_widens_just_what_does_not_fit(device, replays):
     assert "the matmul in up" in str(caught[0].message)
     types = [(op.operand_type, op.result_type) for op in step.explain(quiet=True).matrix_ops]
     assert types == [("f16", "f16"), ("f16", "f32"), ("f32", "f32"), ("f16", "f16")]
-    assert replays.call_count == 1
+    assert len(step.overflows) == 2
     assert step.check(inputs(10, device))
 
 
@@ -249,7 +255,7 @@ def test_a_bad_input_or_weight_is_named(device, caplog):
 
 
 @pytest.mark.parametrize(("loss_fn", "value"), [(boxes, torch.nan), (boxes, 0), (lengths, 0)])
-def test_200_bad_batches_cost_few_replays_and_no_scale(loss_fn, value, device, replays, caplog):
+def test_200_bad_batches_cost_few_replays_and_no_scale(loss_fn, value, device, caplog):
     step, x = sgd_step(loss_fn, mlp(device), **F16), make_batch(device)[0]
     bad = torch.full((9, 1), float(value), device=device)
     with pytest.warns(ampc.OverflowWarning) as caught:
@@ -257,7 +263,7 @@ def test_200_bad_batches_cost_few_replays_and_no_scale(loss_fn, value, device, r
     result = step(x, torch.ones(9, 1, device=device))
     assert (result.skipped, result.scale) == (False, 65536)
     assert [(event.step, event.cause) for event in step.overflows] == [(index, Cause.FP32) for index in range(200)]
-    assert sum(event.replayed for event in step.overflows) == replays.call_count < 20
+    assert sum(event.replayed for event in step.overflows) < 20
     assert (len(caplog.messages), ["stalled" in str(warning.message) for warning in caught]) == (1, [True])
 
 
@@ -342,7 +348,7 @@ def test_a_diagnosis_changes_nothing(device):
 
     model, batch = mlp(device, dropout=0.3, norm=True), make_batch(device)
     diagnosed = run(copy.deepcopy(model))
-    with mock.patch.object(runtime.Trainer, "diagnose", side_effect=ampc.Error("no memory")):
+    with failing_replays():
         assert_identical(run(model), diagnosed)
 
 
@@ -387,10 +393,10 @@ def test_an_underflow_that_ends_in_nan_is_repaired(device):
 
 def test_where_the_evidence_does_not_decide_it_says_so(device):
     step = sgd_step(classify, mlp(device), **F16)
-    with mock.patch.object(runtime.Trainer, "diagnose", side_effect=ampc.Error("no memory")):
+    with failing_replays():
         step(*spoiled(make_batch(device)))
         assert step.overflows[0].cause == Cause.UNDECIDED
-    assert "the replay failed: no memory" in step.overflows[0].remedy
+    assert "the replay failed: the latest step's batch is not at hand" in step.overflows[0].remedy
 
     # Any rounding of the first op's operands spoils the equality, and six ops lie between.
     def loss_fn(model, x):

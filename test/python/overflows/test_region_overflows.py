@@ -147,6 +147,17 @@ def test_repairs_of_format_1_load(device):
     assert ampc.overflows() == []
 
 
+def test_repairs_of_format_2_load_and_are_saved_as_one_dict(device):
+    model, optimizer = initialized(Net().to(device), loss_scale=64)
+    (key,) = (watch.key for watch in PROCESS.watches)
+    repairs = {"version": 2, "regions": {key: {"up#0": "widen-result"}}}
+    amp.load_state_dict({"loss_scaler0": {"loss_scale": 64.0, "unskipped": 0, "ampc_repairs": repairs}})
+    amp_step(model, optimizer, inputs(device))
+    assert ampc.overflows() == []
+    saved = amp.state_dict()["loss_scaler0"]["ampc_repairs"]
+    assert saved == {"version": 3, "repairs": {f"{key}/up#0": "widen-result"}}
+
+
 def test_apex_checkpoints_hold_the_repairs(device):
     amp_step(*initialized(Net().to(device), loss_scale=64), inputs(device))
     saved = through_a_file(amp.state_dict())
@@ -159,7 +170,7 @@ def test_apex_checkpoints_hold_the_repairs(device):
     report = ampc.explain(amp_step, model, optimizer, inputs(device), quiet=True)
     assert [(op.module, op.result_type) for op in report.matrix_ops] == [("up", "f32"), ("heads.0", "f16")]
     assert (ampc.overflows(), amp.state_dict()) == ([], saved)
-    saved["loss_scaler0"]["ampc_repairs"]["version"] = 3
+    saved["loss_scaler0"]["ampc_repairs"]["version"] = 4
     with pytest.raises(ampc.Error, match="newer ampc"):
         amp.load_state_dict(saved)
 

@@ -159,10 +159,10 @@ def test_an_overflow_is_repaired_and_the_repair_is_kept(data):
     export(model, dtype=torch.float16, loss_scale=ampc.LossScale(init=8))
     arguments = "exported", "x.npy", "labels.npy", "--checkpoint", "run.st", "--resume"
     first = amp_run(*arguments)
-    assert "forward overflow: the matmul 0#0" in first
+    assert "forward overflow: the matmul in 0 " in first
     assert ", 1 skipped" in first.splitlines()[0]
     with safe_open("run.st", "pt") as file:
-        assert file.metadata()["options"] == "opt-level=O2 dtype=f16 widen-result=0#0"
+        assert (file.metadata()["dtype"], file.metadata()["repairs"]) == ("f16", '{"0#0":"widen-result"}')
     assert "overflow" not in amp_run(*arguments, "--epochs", 2)
 
 
@@ -171,7 +171,7 @@ def test_a_gradient_that_no_scale_can_mend_is_repaired(data, accumulate):
     model = mlp("cpu")
     export(model, dtype=torch.float16, loss_scale=2.0**24, accumulate=accumulate)
     output = amp_run("exported", "x.npy", "labels.npy", "--steps", 20)
-    assert re.search(r"gradient overflow: the gradient of the matmul 4#0 .* widened it to f32", output)
+    assert re.search(r"gradient overflow: the gradient of the matmul in 4 .* widened the op to f32", output)
 
 
 def changed(state, metadata=None, **tensors):
@@ -189,7 +189,9 @@ def changed(state, metadata=None, **tensors):
         (lambda state: Path("run.st").touch(), "run.st: it is empty"),
         (lambda state: torch.save({}, "run.st"), "it is a zip archive"),
         (lambda state: save_file(load_file(state), "run.st"), "is no checkpoint of ampc's"),
-        (lambda state: changed(state, {"version": "2"}), "format version 2"),
+        (lambda state: changed(state, {"version": "3"}), "format version 3"),
+        (lambda state: changed(state, {"repairs": '{"0#0 dtype=f16": "widen"}'}), "damaged repairs"),
+        (lambda state: changed(state, {"repairs": "[" * 10**5}), "damaged repairs"),
         (lambda state: changed(state, **{"4.bias": None}), 'it lacks "4.bias"'),
         (lambda state: changed(state, **{"4.bias": torch.zeros(6)}), "is F32 [6], and not F32 [5]"),
     ],

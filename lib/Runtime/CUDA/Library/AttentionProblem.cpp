@@ -18,7 +18,7 @@ static constexpr int64_t kMostBlocks = 65535;
 
 void refuseAttention(const std::string &reason) {
   throw Refusal("cuDNN cannot run this attention: " + reason,
-                "attention=generated");
+                FusedCall::Attention);
 }
 
 static int64_t divideUp(int64_t size, int64_t unit) {

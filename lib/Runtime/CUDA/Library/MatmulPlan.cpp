@@ -164,7 +164,7 @@ MatmulPlan::MatmulPlan(const Context &context, cublasLtHandle_t library,
   if (choose(gemm.batch) || (gemm.batch > 1 && choose(1)))
     return;
   if (gemm.hasEpilogue())
-    throw Refusal(describeRefusal() + " with an epilogue", "epilogues=false");
+    throw Refusal(describeRefusal() + " with an epilogue", FusedCall::Epilogue);
 }
 
 void MatmulPlan::queue(const Operands &operands, std::byte *workspace,

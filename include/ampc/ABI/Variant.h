@@ -1,0 +1,41 @@
+// What the runtime can ask of the compiler, beyond the host's own options.
+
+#ifndef AMPC_ABI_VARIANT_H
+#define AMPC_ABI_VARIANT_H
+
+#include "ampc/ABI/Repairs.h"
+
+#include <cstdint>
+#include <set>
+#include <vector>
+
+namespace ampc {
+
+/// A fused library call that the compiler can do without.
+enum class FusedCall { Epilogue, Attention };
+
+/// The pipeline option that avoids the call, for messages.
+constexpr const char *optionAvoiding(FusedCall call) {
+  return call == FusedCall::Epilogue ? "epilogues=false"
+                                     : "attention=generated";
+}
+
+/// Which values a replay measures: the matrix ops', those with a sample of
+/// their elements, or every op's.
+enum class Probes { None, Matrix, Samples, Every };
+
+/// How a program differs from the one that the host compiled. Each field
+/// matches a pipeline option, and by default changes nothing.
+struct Variant {
+  Probes probes = Probes::None;
+  bool probeInF32 = false;
+  Repairs repairs{};
+  std::vector<int64_t> unusedOutputs{};
+  std::set<FusedCall> avoidedCalls{};
+
+  auto operator<=>(const Variant &) const = default;
+};
+
+} // namespace ampc
+
+#endif // AMPC_ABI_VARIANT_H

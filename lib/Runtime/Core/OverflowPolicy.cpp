@@ -1,0 +1,266 @@
+#include "ampc/Runtime/OverflowPolicy.h"
+#include "Gather.h"
+#include "ampc/Runtime/Backend.h"
+
+#include <utility>
+
+namespace ampc::runtime {
+
+OverflowPolicy::OverflowPolicy(const ampc_overflow_settings &settings)
+    : mode(settings.repair), hostSkipsUpdates(!settings.is_advisory) {
+  for (auto [op, kind] : std::span(settings.repairs, settings.repair_count)) {
+    if (!op || !kind || !isMatrixOpName(op) ||
+        repairNamed(kind) == Repair::None)
+      throw Error("a repair needs a matrix op's name, such as \"head#0\", and "
+                  "the kind \"widen\" or \"widen-result\"");
+    repairs.add(op, repairNamed(kind));
+  }
+}
+
+//===----------------------------------------------------------------------===//
+// Deciding
+//===----------------------------------------------------------------------===//
+
+bool OverflowPolicy::Allowance::spend(int64_t now) {
+  double since = std::abs(double(now) - double(std::exchange(step, now)));
+  replays = std::min(replays + since / kStepsPerReplay, kBurst);
+  if (replays < 1)
+    return false;
+  replays -= 1;
+  return true;
+}
+
+OverflowPolicy::Decision
+OverflowPolicy::handle(const FailedCall &call,
+                       const ampc_overflow_context &context) {
+  FailureKind kind{call.inGradient, call.scaleLevel,
+                   unionOverRanks(context.gather, call.inInputs),
+                   unionOverRanks(context.gather, call.inResults)};
+  Allowance &allowance =
+      allowances.try_emplace(kind, Allowance{context.step}).first->second;
+  if (allowance.spend(context.step) || !allowance.latest) {
+    replay(call, context);
+    allowance.latest = overflows.front();
+    // Repairs and back-offs end by themselves, so they do not count against
+    // the replay limit.
+    bool lowersScale =
+        call.scaleLevel == AMPC_SCALE_ABOVE_FLOOR &&
+        allowance.latest->finding.cause == AMPC_GRADIENT_OVERFLOW;
+    allowance.replays += decision.isRepaired || lowersScale;
+  } else {
+    Overflow &assumed = overflows.emplace_back(*allowance.latest);
+    assumed.step = context.step;
+    assumed.wasReplayed = false;
+  }
+
+  ampc_cause cause = overflows.front().finding.cause;
+  decision.undoesBackoff =
+      call.inGradient &&
+      (cause == AMPC_FORWARD_OVERFLOW || cause == AMPC_NOT_FINITE_IN_FP32);
+  if (decision.isRepaired || cause != AMPC_NOT_FINITE_IN_FP32 ||
+      !context.is_quiet_about_fp32)
+    announce();
+  return decision;
+}
+
+static RankDiagnosis diagnoseOwn(const FailedCall &call) {
+  try {
+    return {call.diagnose()};
+  } catch (const std::exception &error) {
+    // Training can go on without a diagnosis, and other ranks wait for this.
+    return {{Finding{.inGradient = call.inGradient}}, error.what()};
+  }
+}
+
+/// The rank whose diagnosis accounts best for the others'. A NaN in fp32
+/// explains a forward overflow elsewhere, and that explains a bad gradient.
+static size_t findLeadingRank(std::span<const RankDiagnosis> ranks) {
+  constexpr std::array kPrecedence{AMPC_NOT_FINITE_IN_FP32,
+                                   AMPC_FORWARD_OVERFLOW,
+                                   AMPC_GRADIENT_OVERFLOW, AMPC_UNDECIDED};
+  auto order = [&](const RankDiagnosis &rank) {
+    const Finding &first = rank.findings.front();
+    bool saysNothing = first.op.empty() && rank.error.empty();
+    return std::pair(std::ranges::find(kPrecedence, first.cause), saysNothing);
+  };
+  return std::ranges::min_element(ranks, {}, order) - ranks.begin();
+}
+
+/// A gradient's op is widened only once the loss scale can go no lower.
+static bool needsRepair(const FailedCall &call, const Finding &finding) {
+  return finding.repair != Repair::None &&
+         (finding.cause != AMPC_GRADIENT_OVERFLOW ||
+          call.scaleLevel == AMPC_SCALE_AT_FLOOR);
+}
+
+void OverflowPolicy::replay(const FailedCall &call,
+                            const ampc_overflow_context &context) {
+  std::vector<RankDiagnosis> ranks =
+      gatherDiagnoses(context.gather, diagnoseOwn(call));
+  auto record = [&](size_t rank, const Finding &finding, std::string action) {
+    bool namesRank = ranks.size() > 1 && !finding.op.empty();
+    overflows.push_back({finding, context.step, std::move(action),
+                         namesRank ? int32_t(rank) : -1});
+  };
+  size_t leader = findLeadingRank(ranks);
+  const Finding &leading = ranks[leader].findings.front();
+
+  for (size_t rank = 0; rank < ranks.size(); ++rank) {
+    const Finding &first = ranks[rank].findings.front();
+    if (mode == AMPC_REPAIR_NEVER || first.cause != leading.cause ||
+        !needsRepair(call, first))
+      continue;
+    for (const Finding &finding : ranks[rank].findings)
+      if (!call.repairs.covers(finding.name, finding.repair) &&
+          repairs.add(finding.name, finding.repair))
+        record(rank, finding,
+               finding.repair == Repair::Widen ? "widened the op to f32"
+                                               : "widened its result to f32");
+  }
+  decision.isRepaired = !overflows.empty();
+  if (decision.isRepaired)
+    return;
+  const std::string &error = ranks[leader].error;
+  record(leader, leading,
+         actionWithoutRepair(call, leading) +
+             (error.empty() ? "" : "; the replay failed: " + error));
+}
+
+void OverflowPolicy::noteFinding(int64_t step, Finding finding) {
+  overflows.push_back({std::move(finding), step, skipAction()});
+  decision.undoesBackoff = overflows.front().finding.inGradient;
+  announce();
+}
+
+void OverflowPolicy::noteStatus(const ampc_verdict *status,
+                                const char *latestText) {
+  // A failure after a success begins a new run, whose cause may be another.
+  if (!status || status->applied)
+    for (auto &[kind, allowance] : allowances)
+      allowance.latest.reset();
+  if (!status)
+    return;
+  ++statuses;
+  windowHasNonFiniteLoss |= !std::isfinite(status->loss);
+  if (!status->applied && !status->skipped)
+    return;
+  skipsInARow = status->skipped ? skipsInARow + 1 : 0;
+  if (skipsInARow >= nextStallWarning) {
+    nextStallWarning *= 10;
+    warnOfStall(status->scale, latestText);
+  }
+  windowHasNonFiniteLoss = false;
+}
+
+//===----------------------------------------------------------------------===//
+// Reporting
+//===----------------------------------------------------------------------===//
+
+const char *OverflowPolicy::backoffAction() const {
+  return hostSkipsUpdates ? "skipped the update, and backed the loss scale off"
+                          : "left it to the loss scaler";
+}
+
+const char *OverflowPolicy::skipAction() const {
+  return hostSkipsUpdates ? "skipped the update, and left the loss scale alone"
+                          : "left the values as they are";
+}
+
+std::string OverflowPolicy::actionWithoutRepair(const FailedCall &call,
+                                                const Finding &finding) const {
+  if (needsRepair(call, finding))
+    return std::string(skipAction()) +
+           (mode == AMPC_REPAIR_NEVER
+                ? "; repair=False or --no-repair keeps it from being widened"
+                : "; widening did not help");
+  bool backsOff = call.inGradient && finding.cause != AMPC_NOT_FINITE_IN_FP32 &&
+                  call.scaleLevel != AMPC_SCALE_AT_FLOOR;
+  return backsOff ? backoffAction() : skipAction();
+}
+
+/// Such as ". It also widened ops in up, down, head and 2 more".
+static std::string listOtherRepairs(std::span<const Overflow> others) {
+  constexpr size_t kMostNamed = 3;
+  std::string text;
+  for (size_t i = 0; i < std::min(others.size(), kMostNamed); ++i) {
+    const Finding &finding = others[i].finding;
+    text += i == 0 ? ". It also widened ops in " : ", ";
+    text += finding.module.empty() ? finding.source : finding.module;
+  }
+  if (others.size() > kMostNamed)
+    text += " and " + std::to_string(others.size() - kMostNamed) + " more";
+  return text;
+}
+
+/// Each repair has a message, and each other place has one the first time. A
+/// back-off is routine, and has none.
+void OverflowPolicy::announce() {
+  latest = overflows.back();
+  const Overflow &first = overflows.front();
+  const Finding &at = first.finding;
+  if (decision.isRepaired) {
+    texts.push_back(first.text() +
+                    listOtherRepairs(std::span(overflows).subspan(1)));
+    messages.push_back({AMPC_MESSAGE_REPAIR, texts.back().c_str()});
+    return;
+  }
+  bool isRoutine =
+      at.cause == AMPC_GRADIENT_OVERFLOW && first.action == backoffAction();
+  if (!isRoutine &&
+      announced.emplace(at.cause, at.op, at.name, at.source).second)
+    messages.push_back(
+        {AMPC_MESSAGE_NEW_PLACE, texts.emplace_back(first.text()).c_str()});
+}
+
+void OverflowPolicy::warnOfStall(float scale, const char *latestText) {
+  std::string text =
+      "training has stalled: the last " + std::to_string(skipsInARow);
+  if (!hostSkipsUpdates)
+    text += " backward passes were not finite";
+  else if (windowHasNonFiniteLoss)
+    text += " updates were all skipped: the loss is not finite, which no loss "
+            "scale can cure";
+  else if (latest && !latest->finding.inGradient)
+    text += " updates were all skipped: a value of the forward pass is not "
+            "finite, though the loss is";
+  else
+    text += " updates were all skipped: the gradients are not finite at loss "
+            "scale " +
+            formatNumber(scale, 6) + ", though the loss is";
+  if (latestText || latest)
+    text += ". The latest was " + (latestText ? latestText : latest->text());
+  messages.push_back({AMPC_MESSAGE_STALL, texts.emplace_back(text).c_str()});
+}
+
+void OverflowPolicy::startReport() {
+  decision = {};
+  overflows.clear();
+  messages.clear();
+  texts.clear();
+}
+
+ampc_overflow_report OverflowPolicy::finishReport() {
+  overflowViews.clear();
+  for (const Overflow &overflow : overflows)
+    overflowViews.push_back(
+        {.finding = overflow.finding.view(),
+         .step = overflow.step,
+         .rank = overflow.rank,
+         .replayed = overflow.wasReplayed,
+         .place = texts.emplace_back(overflow.finding.place()).c_str(),
+         .action = overflow.action.c_str(),
+         .text = texts.emplace_back(overflow.text()).c_str()});
+  repairViews.clear();
+  for (const auto &[op, repair] : repairs)
+    repairViews.push_back({op.c_str(), nameOf(repair)});
+  return {.messages = messages.data(),
+          .message_count = messages.size(),
+          .overflows = overflowViews.data(),
+          .overflow_count = overflowViews.size(),
+          .repairs = repairViews.data(),
+          .repair_count = repairViews.size(),
+          .repaired = decision.isRepaired,
+          .undo_backoff = decision.undoesBackoff};
+}
+
+} // namespace ampc::runtime
