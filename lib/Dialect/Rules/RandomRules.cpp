@@ -18,8 +18,8 @@ static Tensor mix(const random::Mixer<Word> &mixer, Tensor x) {
 
 Value RandomKeyOp::decompose(TensorBuilder &b) {
   Type i64 = b.getI64Type();
-  Tensor seed = b.make<LoadOp>(getType(), names::kSeed);
-  Tensor counter = b.make<LoadOp>(getType(), names::kCounter);
+  Tensor seed = b.make<LoadOp>(getType(), control::kSeed);
+  Tensor counter = b.make<LoadOp>(getType(), control::kCounter);
   Tensor step =
       mix(random::mix64, seed + counter * b.integer(i64, random::kGoldenRatio));
   return mix(random::mix64,

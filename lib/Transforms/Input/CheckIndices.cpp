@@ -1,5 +1,6 @@
 #include "ModuleUtils.h"
 #include "ampc/Dialect/Builders/TensorBuilder.h"
+#include "ampc/Dialect/IR/Names.h"
 #include "ampc/Transforms/Passes.h"
 #include "mlir/IR/Matchers.h"
 #include "llvm/ADT/TypeSwitch.h"

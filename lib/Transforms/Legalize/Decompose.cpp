@@ -109,8 +109,8 @@ struct DecomposePass : impl::DecomposeBase<DecomposePass> {
     StateTable states(module);
     auto decompose = [&](Composite op, TensorBuilder &b) {
       if (isa<RandomKeyOp>(op)) {
-        states.declareCounter(names::kSeed);
-        states.declareCounter(names::kCounter);
+        states.declareCounter(control::kSeed);
+        states.declareCounter(control::kCounter);
       }
       return op.decompose(b);
     };

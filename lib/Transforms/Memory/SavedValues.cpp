@@ -78,7 +78,7 @@ static DenseSet<Value> findLastingValues(func::FuncOp joint) {
   for (BlockArgument input : joint.getArguments())
     if (!joint.getArgAttr(input.getArgNumber(), names::kOverwritten))
       lasting.insert(input);
-  DenseSet<StringRef> changing{names::kSeed, names::kCounter};
+  DenseSet<StringRef> changing{control::kSeed, control::kCounter};
   for (StoreOp store : joint.getOps<StoreOp>())
     changing.insert(store.getState());
   for (LoadOp load : joint.getOps<LoadOp>())

@@ -158,7 +158,8 @@ struct SplitBackwardPass : impl::SplitBackwardBase<SplitBackwardPass> {
     if (failed(verifyPhase(Phase::Legalized, forward.front())))
       return signalPassFailure();
     split(forward, unusedOutputs);
-    if (StateOp counter = StateTable(getOperation()).lookup(names::kCounter)) {
+    if (StateOp counter =
+            StateTable(getOperation()).lookup(control::kCounter)) {
       TensorBuilder b(forward.front().getTerminator());
       b.store(counter, b.load(counter) + 1);
     }

@@ -46,7 +46,7 @@ static void takeOverGradients(func::FuncOp function) {
     TensorBuilder b(seed);
     auto module = function->getParentOfType<ModuleOp>();
     StateOp scale = StateTable(module).declareScalar(
-        Role::Control, names::kScale, b.getF32FloatAttr(1));
+        Role::Control, control::kScale, b.getF32FloatAttr(1));
     seed.replaceAllUsesWith(Value(b.load(scale) * seedBoostOf(module)));
   }
   if (auto update = findOp<UpdateOp>(body))

@@ -32,7 +32,7 @@ public:
   void run(func::FuncOp train) {
     for (auto optimizer : module.getOps<OptimizerOp>())
       declareHyperparameters(states, optimizer);
-    states.declareCounter(names::kSeed);
+    states.declareCounter(control::kSeed);
     if (keepsCopies && level >= OptLevel::O2)
       readNarrowCopies(train.front());
     else if (level == OptLevel::O3)
@@ -82,7 +82,7 @@ private:
     });
   }
   Tensor windowIs(TensorBuilder &b, Window condition) {
-    return equal(b.load(states.declareCounter(names::kWindowCondition)),
+    return equal(b.load(states.declareCounter(control::kWindowCondition)),
                  double(condition));
   }
   StateOp staged(StoreOp store) {
@@ -165,7 +165,7 @@ void Expander::readStagedBuffers(Block &body) {
     if (!stage)
       continue;
     TensorBuilder b(load);
-    Tensor first = equal(b.load(states.declareCounter(names::kWindow)), 0);
+    Tensor first = equal(b.load(states.declareCounter(control::kWindow)), 0);
     Tensor committed = b.load(states.lookup(load.getState()));
     load.replaceAllUsesWith(select(first, committed, b.load(stage)));
   }
@@ -179,7 +179,7 @@ void Expander::expand(Block &body, Ending ending) {
     status.sound =
         status.sound & logicalNot(windowIs(b, Window::NonFiniteForward));
   (this->*ending)(b, update, status);
-  StateOp counter = states.declareCounter(names::kCounter);
+  StateOp counter = states.declareCounter(control::kCounter);
   b.store(counter, b.load(counter) + 1);
   update.erase();
   eraseDeadOps(body);
@@ -211,9 +211,9 @@ void Expander::accumulate(TensorBuilder &b, UpdateOp update,
       store.setState(staged(store).getSymName());
   else
     storeBuffersIf(status.isHealthy());
-  StateOp position = states.declareCounter(names::kWindow);
+  StateOp position = states.declareCounter(control::kWindow);
   b.store(position, b.load(position) + 1);
-  StateOp condition = states.lookup(names::kWindowCondition);
+  StateOp condition = states.lookup(control::kWindowCondition);
   b.store(condition,
           select(status.sound,
                  select(status.hasBadGradient, double(Window::Overflowed),
@@ -247,7 +247,7 @@ void Expander::commit(TensorBuilder &b, UpdateOp update, StepStatus &status) {
     for (Tensor &gradient : gradients)
       gradient = gradient * (1.0 / double(window * ranks));
   if (window > 1)
-    for (StringRef name : {names::kWindow, names::kWindowCondition})
+    for (StringRef name : {control::kWindow, control::kWindowCondition})
       b.store(states.declareCounter(name), b.scalar(b.getI64Type(), 0));
 
   // The overflow of an argument's gradient leaves no trace in the sums.

@@ -37,9 +37,9 @@ static Tensor dynamicScale(TensorBuilder &b, LossScaleOp settings,
   double first =
       std::clamp(settings.getInit().convertToDouble(), floor, ceiling);
   StateTable states(update->getParentOfType<ModuleOp>());
-  StateOp scaleState = states.declareScalar(Role::Control, names::kScale,
+  StateOp scaleState = states.declareScalar(Role::Control, control::kScale,
                                             b.getF32FloatAttr(float(first)));
-  StateOp trackerState = states.declareCounter(names::kGrowthTracker);
+  StateOp trackerState = states.declareCounter(control::kGrowthTracker);
   Tensor scale = b.load(scaleState);
 
   b.setInsertionPointAfter(update);

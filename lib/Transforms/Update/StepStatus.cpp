@@ -211,7 +211,7 @@ void StepStatus::publish() {
                     AMPC_HEALTHY),
              AMPC_FORWARD_NOT_FINITE);
   StateOp tracker = StateTable(update->getParentOfType<ModuleOp>())
-                        .lookup(names::kGrowthTracker);
+                        .lookup(control::kGrowthTracker);
   publishFields(b, faults,
                 {{Loss, update.getLoss()},
                  {Scale, update.getScale()},

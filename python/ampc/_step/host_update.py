@@ -14,7 +14,7 @@ from ampc._model import optim
 from ampc._model.inventory import Inventory
 from ampc._native.library import StepStatus
 from ampc._settings import Settings
-from ampc._step.controls import GROWTH_TRACKER, SCALE, Trouble
+from ampc._step.controls import GROWTH_TRACKER, SCALE, WindowCondition
 from ampc._step.gradients import set_grads, total_norm
 from ampc._step.session import Session
 
@@ -106,19 +106,23 @@ class HostUpdate:
             controls.write(GROWTH_TRACKER, 0 if grows else streak)
 
     def apply(
-        self, gradients: Mapping[str, Tensor], trouble: Trouble, loss: Tensor, evaluate: Evaluation | None = None
+        self,
+        gradients: Mapping[str, Tensor],
+        condition: WindowCondition,
+        loss: Tensor,
+        evaluate: Evaluation | None = None,
     ) -> StepStatus:
         optimizers, scale = self.inventory.optimizers, self.session.controls.scale
         optim.check_groups(optimizers)
         try:
             norm = self._offer(gradients)
-            applies = trouble is Trouble.NONE and math.isfinite(norm)
+            applies = condition is WindowCondition.CLEAN and math.isfinite(norm)
             for optimizer in optimizers if applies else ():
                 self._step(optimizer, loss, evaluate)
         finally:
             set_grads(self.inventory.grouped, {})
         if applies:
             self._grow()
-        elif trouble is Trouble.OVERFLOWED:
+        elif condition is WindowCondition.OVERFLOWED:
             self.back_off()
         return StepStatus(float(loss), scale, norm, applies, not applies)

@@ -3,6 +3,7 @@
 #ifndef AMPC_DIALECT_IR_NAMES_H
 #define AMPC_DIALECT_IR_NAMES_H
 
+#include "ampc/ABI/StateNames.h"
 #include "llvm/ADT/StringRef.h"
 
 namespace ampc::names {
@@ -76,14 +77,6 @@ inline constexpr llvm::StringLiteral kBackward = "amp:backward";
 inline constexpr llvm::StringLiteral kTrain = "train";
 inline constexpr llvm::StringLiteral kAccumulate = "amp:accumulate";
 inline constexpr llvm::StringLiteral kRefresh = "amp:refresh";
-
-/// Control states.
-inline constexpr llvm::StringLiteral kScale = "amp:scale";
-inline constexpr llvm::StringLiteral kGrowthTracker = "amp:growth_tracker";
-inline constexpr llvm::StringLiteral kSeed = "amp:seed";
-inline constexpr llvm::StringLiteral kCounter = "amp:counter";
-inline constexpr llvm::StringLiteral kWindow = "amp:window";
-inline constexpr llvm::StringLiteral kWindowCondition = "amp:spoiled";
 
 /// What follows a parameter's name in that of its 16-bit copy.
 inline constexpr llvm::StringLiteral kNarrowCopySuffix = ":half";
