@@ -7,7 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from ampc._capture.calls import autocast_flag
+from ampc._capture.derivatives import leaf_value
 from ampc._capture.ir import text
+from ampc._capture.ir.functions import FunctionPrinter
 from ampc._capture.ir.graph import Site
 from ampc._capture.ir.value import Value, leaf, working_dtype
 from ampc._capture.memory import Block
@@ -47,22 +49,31 @@ def _adopt_nothing(_: Tensor) -> Block:
 
 
 class _Capture:
-    def __init__(self, device: torch.device, symbols: Symbols) -> None:
-        self._device, self._symbols = device, symbols
+    def __init__(self, device: torch.device, symbols: Symbols, is_alone: bool) -> None:
+        self._device, self._symbols, self._is_alone = device, symbols, is_alone
         self._recording = Recording(device, symbols, _adopt_nothing)
         self._graph, self._tracer = self._recording.graph, self._recording.tracer
         # Each has the tensor that the function is given, and its first value. A state also has its load.
         self._loose: list[tuple[Tensor, Value | None]] = []
         self._loaded: dict[State, tuple[Tensor, Value, Value]] = {}
         self._weights: set[int] = set()
+        # The values of an exported step's batch, by their addresses.
+        self._batch: dict[tuple[int, torch.Size], Value] = {}
 
-    def _argument(self, tensor: Tensor) -> Tensor:
+    def _argument(self, tensor: Tensor, batch_size: int) -> Tensor:
         position = len(self._loose)
         if not tensor.numel():
             self._loose.append((tensor.detach(), None))
             return self._loose[-1][0]
         name, shape = f"%batch{position}", self._symbols.shape(position)
+        if tensor.is_leaf and (earlier := self._batch.get((tensor.data_ptr(), tensor.shape))):
+            # A tape meets a tensor anew once its `requires_grad` has changed.
+            again = leaf_value(earlier) if tensor.requires_grad else earlier.detach()
+            self._loose.append((self._tracer.new_input(tensor, again, strides_like(tensor, shape)), None))
+            return self._loose[-1][0]
         value = self._recording.argument(name, tensor, shape, "a tensor", tensor.requires_grad)
+        if position < batch_size:
+            self._batch[tensor.data_ptr(), tensor.shape] = value
         self._loose.append((self._tracer.new_input(tensor, value, strides_like(tensor, shape)), value))
         if isinstance(tensor, nn.Parameter):
             self._weights.add(position)
@@ -71,7 +82,7 @@ class _Capture:
     def _load(self, state: State, site: Site) -> Tensor:
         tensor = state.tensor
         if state not in self._loaded:
-            self._graph.site = replace(site, name=f"{site.name}/0")
+            self._graph.site = replace(site, name=f"{site.name}/0", checkpoint=0)
             load = leaf(self._graph, f"amp.load {text.symbol(state.name)}", tensor.shape, tensor.dtype)
             value = load if load.dtype == working_dtype(load.dtype) else load.convert("extf", torch.float32)
             value = Value(self._graph, value.name, value.shape, value.dtype, differentiable=state.group is not None)
@@ -101,11 +112,12 @@ class _Capture:
         assigned: Sequence[State],
         batch_size: int,
     ) -> Forward:
-        arguments = [self._load(*each) if isinstance(each, tuple) else self._argument(each) for each in inputs]
+        arguments = [self._load(*x) if isinstance(x, tuple) else self._argument(x, batch_size) for x in inputs]
         for state in assigned:
             self._load(state, self._graph.site)
         with torch.inference_mode(False), torch.enable_grad():
             loss, *others = self._recording.call(function, *arguments)
+        self._graph.site = replace(self._graph.site, checkpoint=0)
         with autocast_flag(self._device.type, False):
             count = len(others) - len(assigned)
             stored = self._store_buffers(dict(zip(assigned, others[count:], strict=True)))
@@ -117,14 +129,16 @@ class _Capture:
         written = [
             position for position, (final, first) in present.items() if final is not first and position >= batch_size
         ]
-        wanting = [position for position, (_, first) in present.items() if total.sources & first.sources]
+        wanting = [at for at, (_, first) in present.items() if total.sources & first.sources and not self._is_alone]
         results = [total, *extras, *(present[position][0] for position in written)]
-        body, used = self._graph.print(result.name for result in results)
+        printer = FunctionPrinter(self._graph)
+        body, used = printer.print([result.name for result in results])
         positions = [at for at, (_, first) in present.items() if first.name in used or at in wanting or at < batch_size]
         states = [state for state, (_, _, load) in self._loaded.items() if load.name in used or state in stored]
         lines = [
             *self._symbols.declarations(),
             *(state.declaration() for state in states),
+            *printer.functions,
             *self._recording.function("train", [self._declaration(at, wanting) for at in positions], body, results),
         ]
         return Forward(lines, positions, described, written, wanting, self._graph.streams)
@@ -136,11 +150,12 @@ def capture(
     inputs: Sequence[tuple[State, Site] | Tensor],
     symbols: Symbols,
     assigned: Sequence[State] = (),
-    batch_size: int = 0,
+    batch_size: int | None = None,
 ) -> Forward:
     """`function` gives the loss, the other results, and last a new value for each of the `assigned` buffers.
 
     A state comes with the site of its first use. `symbols` are those of the loose tensors.
-    The first `batch_size` of them are arguments even if they are not used, and their writes are dropped.
+    With a `batch_size` the program runs alone, and hands out no gradient. So many of the first loose tensors are then
+    arguments even if they are not used, and their writes are dropped.
     """
-    return _Capture(device, symbols).run(function, inputs, assigned, batch_size)
+    return _Capture(device, symbols, batch_size is not None).run(function, inputs, assigned, batch_size or 0)

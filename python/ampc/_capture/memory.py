@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -67,6 +67,15 @@ class Alias:
             value = self._view().read(self.source.read(graph), self.shape, *self.args, **self.options)
             self._latest = whole, value.detach() if self.detached else value
         return self._latest[1]
+
+    def replace_value(self, graph: Graph, change: Callable[[Value], Value]) -> None:
+        """`change` keeps the elements, and gives them another place in autograd's graph."""
+        self.start_tracing(graph)
+        value, whole = change(self.read(graph)), self.block.value
+        if self.source is None or whole is None:
+            self.block.value = value
+        else:
+            self._latest = whole, value
 
     def gradient_targets(self, graph: Graph) -> tuple[Value, ...]:
         """What autograd would lead to from a result that is made of this tensor."""

@@ -14,7 +14,7 @@ from ampc._capture.ir.value import Value, working_dtype
 from ampc._capture.memory import Block
 from ampc._capture.sites import Sites
 from ampc._capture.symbols import Symbols
-from ampc._capture.tracer import Tracer
+from ampc._capture.tracer import RUNNING, Tracer
 from ampc._errors import UnsupportedError, error_at_user_line
 from ampc._model import pytree
 from ampc._switches import WITHOUT_FAST_ATTENTION
@@ -57,12 +57,15 @@ class Recording:
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         kind = self._device.type
         with autocast_flag(kind, True), WITHOUT_FAST_ATTENTION, self.tracer, Calls(self.tracer, kind):
+            token = RUNNING.set(self.tracer)
             try:
                 return function(*arguments)
             except RuntimeError:
                 if self.tracer.refusal is None:
                     raise
                 raise self.tracer.refusal from None
+            finally:
+                RUNNING.reset(token)
 
     def results(self, nested: Any) -> tuple[Results, list[Value]]:
         tensors: list[Tensor] = []

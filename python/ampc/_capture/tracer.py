@@ -17,7 +17,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from ampc._capture.decompositions import DECOMPOSITIONS, TRACED_DECOMPOSITIONS
 from ampc._capture.inference import Inference
-from ampc._capture.ir.graph import Graph, Site
+from ampc._capture.ir.graph import CustomGradient, Graph, Site
 from ampc._capture.ir.sizes import example, is_symbolic, plain
 from ampc._capture.ir.value import Value, with_gradient
 from ampc._capture.memory import Alias, Block
@@ -46,6 +46,9 @@ _LOWER_FIRST = {"var", "std", "var_mean", "std_mean", "where", "max", "min"}
 _DATA_DEPENDENT = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _SIXTEEN_BITS = (torch.float16, torch.bfloat16)
 _ROUNDS_CASTS = ContextVar("rounds_casts", default=False)
+# Their rules give the gradient as a constant slope.
+_FIRST_ORDER = {"binary_cross_entropy", "atan2", "atan", "asin", "acos", "angle"}
+RUNNING = ContextVar["Tracer"]("tracer")
 
 
 @contextlib.contextmanager
@@ -108,6 +111,8 @@ class Tracer(TorchDispatchMode):
         self.graph = graph
         # An error raised beneath TorchScript, which drops the message on the way out.
         self.refusal: Error | None = None
+        # The calls of custom autograd Functions, by the labels that a script gives them.
+        self.labels: dict[str, CustomGradient] = {}
         self._sites = sites
         self._adopt = adopt
         self._inference = Inference(sizes)
@@ -163,6 +168,13 @@ class Tracer(TorchDispatchMode):
             yield
         finally:
             self._open_ops.pop()
+
+    @contextlib.contextmanager
+    def building_directly(self) -> Iterator[None]:
+        """Surrounds code that adds ops to the graph by itself."""
+        with self.at_current_site(), without_function_modes(), self._paused():
+            self._name_next_op()
+            yield
 
     @contextlib.contextmanager
     def at_current_site(self) -> Iterator[None]:
@@ -322,7 +334,10 @@ class Tracer(TorchDispatchMode):
         else:
             remaining = iter(operands)
             given, named = map_tensors(lambda tensor: next(remaining) if tensor.numel() else None, (args, options))
+            first = len(self.graph.ops)
             values = RULES[name](*[shape] * (name in SHAPED), *given, **named)
+            if name in _FIRST_ORDER:
+                self.graph.first_order |= {op.result: name for op in self.graph.ops[first:]}
         for result, value in zip(results, values if isinstance(values, tuple) else [values], strict=True):
             fitted = _fit(value, result)
             if name in ("_to_copy", "copy") and result.dtype in _SIXTEEN_BITS and _ROUNDS_CASTS.get():

@@ -142,6 +142,7 @@ class _InPieces:
         self._loop, self._batch = loop, batch
 
     def _run(self, call: LossCall, arithmetic: Arithmetic) -> Values:
+        call.recorder.records_autograd = False
         with call.changing_nothing():
             call.record(self._loop.loss_fn, self._batch)
             loss = call.run_rest()[0]
@@ -240,6 +241,7 @@ def _report(passes: _Passes, settings: Settings, inventory: Inventory) -> CheckR
 
 def _compare_whole(loop: Loop, batch: tuple[Any, ...]) -> CheckReport | None:
     call = lone_call(loop)
+    call.recorder.loss_divisor = 1
     with call.changing_nothing():
         call.record(loop.loss_fn, batch)
         if call.recorder.cause or obstacle(call):

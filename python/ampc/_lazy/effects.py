@@ -48,11 +48,16 @@ class Outline(NamedTuple):
     is_random: bool = False
     has_assertion: bool = False
     sums_ranks: bool = False
+    # Whether it is `autograd.grad`, which needs the history of its operands.
+    differentiates: bool = False
+    # Whether it takes the gradients that a custom Function's `backward` returns.
+    ends_backward: bool = False
 
     @property
     def is_idle(self) -> bool:
         """Whether it only hands back an operand, as `float()` of a float tensor does."""
-        return not (self.written or self.has_assertion or any(s.kind in ("fresh", "view") for s in self.sources))
+        has_effect = self.written or self.has_assertion or self.ends_backward
+        return not (has_effect or any(s.kind in ("fresh", "view") for s in self.sources))
 
 
 @dataclass(frozen=True, eq=False)

@@ -56,6 +56,8 @@ def _make_real(recorder: "Recorder", operands: Sequence[Tensor], targets: Sequen
 
 
 def run_in_pytorch(recorder: "Recorder", function: Function, args: Any, options: dict[str, Any], reason: str) -> Any:
+    if recorder.customs.running and functions.needs_real_tensors(function):
+        recorder.customs.leave_to_pytorch()
     if function in functions.TAKING_A_TEMPLATE and args and type(args[0]) is Placeholder:
         meta = meta_of(args[0])
         args = meta.blank() if function.__name__.startswith("new_") else meta.empty(), *args[1:]

@@ -14,12 +14,14 @@ from ampc import _torch_private
 from ampc._errors import frames
 from ampc._lazy import torchscript
 from ampc._lazy.encoders import zeroing_padding
+from ampc._lazy.placeholder import Placeholder
 from ampc._switches import CountedSwitch
 
 if TYPE_CHECKING:
     from ampc._lazy.recorder import Recorder
 
 _ABSENT = object()
+_FUNCTION_ATTRIBUTES = frozenset({"apply", "setup_context", "forward", _torch_private.hooks.CONTEXT_CLASS})
 _THREAD_STARTS = (threading.Thread, "start"), (ThreadPoolExecutor, "submit")
 # They start threads, or hand C++ the outputs' graph.
 PARALLEL_WRAPPERS = nn.DataParallel, nn.parallel.DistributedDataParallel
@@ -110,7 +112,14 @@ def _exporting(export: Callable[..., Any]) -> Callable[..., Any]:
 
 def _look_up(function: type, name: str) -> Any:
     found = type.__getattribute__(function, name)
-    if name in ("setup_context", "forward") and (recorder := listening()):
+    if name not in _FUNCTION_ATTRIBUTES or not (recorder := listening()):
+        return found
+    if name == "apply":
+        is_checkpoint = function is torch.utils.checkpoint.CheckpointFunction and recorder.records_autograd
+        return recorder.checkpoints.reentrant if is_checkpoint else found
+    if recorder.customs.accepts(function):
+        return recorder.customs.look_up(function, name, found)
+    if name in ("setup_context", "forward"):
         if _torch_private.hooks.is_checkpoint_plumbing(function) and not recorder.pieces.heeds_checkpoints:
             # Python asks for the `grad_fn` of its result, which a placeholder could not give without a cut.
             return recorder.suspended()(found) if name == "forward" else found
@@ -123,6 +132,9 @@ def _look_up(function: type, name: str) -> Any:
 
 def _new_variable(variable: type, *args: Any, **options: Any) -> Any:
     if recorder := listening():
+        is_pending = len(args) == 1 and type(args[0]) is Placeholder and options.keys() <= {"requires_grad"}
+        if is_pending and recorder.records_autograd:
+            return args[0].detach().requires_grad_(options.get("requires_grad", False))
         with recorder.suspended():
             return recorder.run_in_pytorch(variable, args, options, "torch.autograd.Variable")
     return type.__call__(variable, *args, **options)
@@ -165,7 +177,7 @@ def _watched(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _unless_recording(context: Callable[..., Any]) -> Callable[..., Any]:
     """A recomputation would run with no recorder, and so save other tensors than the first pass did."""
-    return lambda *args: recorder.checkpointing() if (recorder := listening()) else context(*args)
+    return lambda frame: recorder.checkpointing(frame.early_stop) if (recorder := listening()) else context(frame)
 
 
 def _on_real_inputs(create: Callable[..., None]) -> Callable[..., None]:

@@ -1,5 +1,6 @@
 """Finds the node of the tree that a call leads to, or adds one."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -33,7 +34,13 @@ class Matcher:
         self._tree, self._catalog, self._tape = tree, catalog, tape
 
     def __call__(
-        self, function: Function, args: Any, options: dict[str, Any], effect: Effect | None, first_new: int
+        self,
+        function: Function,
+        args: Any,
+        options: dict[str, Any],
+        effect: Effect | None,
+        first_new: int,
+        checkpoint: int,
     ) -> Match:
         """The call's externals are bound already, and `first_new` is their first slot."""
         parts: list[Any] = []
@@ -43,7 +50,8 @@ class Matcher:
         tape, catalog, tokens, tracks_gradients = self._tape, self._catalog, tuple(parts), torch.is_grad_enabled()
         slots = [slot for slot in map(tape.slot_of, tensors) if slot is not None]
         names = [catalog.names.get(id(tape.externals[slot])) for slot in range(first_new, len(tape.metas))]
-        key = function, tracks_gradients, torch.is_autocast_enabled(catalog.device.type), *tokens, *slots, *names
+        modes = tracks_gradients, torch.is_autocast_enabled(catalog.device.type), checkpoint
+        key = function, *modes, *tokens, *slots, *names
         edge = tape.end.edges.get(key) or tape.end.add_edge(key, function, len(slots), self._tree.loops.has_rolled)
         if edge is None:
             return Match(Refusal("a list of tensors keeps changing its length"), None, numbers)
@@ -57,7 +65,7 @@ class Matcher:
             )
             if len(edge.outcomes) > _MOST_OUTCOMES:
                 edge.outcomes.clear()
-            edge.outcomes[case] = self._outcome(edge, found, function, tokens, slots, len(numbers))
+            edge.outcomes[case] = self._outcome(edge, found, function, tokens, slots, len(numbers), checkpoint)
         return Match(*edge.outcomes[case], numbers)
 
     def _only_views_an_input(self, effect: Effect, slots: list[int]) -> bool:
@@ -66,7 +74,14 @@ class Matcher:
         return is_input and all(source.kind == "view" for source in effect.outline.sources)
 
     def _outcome(
-        self, edge: Edge, effect: Effect | Refusal, function: Function, tokens: Tokens, slots: list[int], count: int
+        self,
+        edge: Edge,
+        effect: Effect | Refusal,
+        function: Function,
+        tokens: Tokens,
+        slots: list[int],
+        count: int,
+        checkpoint: int,
     ) -> tuple[Effect | Refusal, Node | None]:
         if isinstance(effect, Refusal) or effect.outline.is_idle:
             return effect, None
@@ -76,11 +91,12 @@ class Matcher:
             tape, tree = self._tape, self._tree
             free = iter(range(len(tape.metas), len(tape.metas) + len(effect.metas)))
             results = tuple(next(free) if s.kind in ("fresh", "view") else None for s in effect.outline.sources)
-            numbers, site = slice(len(tape.numbers), len(tape.numbers) + count), self._catalog.sites.current()
+            numbers = slice(len(tape.numbers), len(tape.numbers) + count)
+            site = replace(self._catalog.sites.current(), checkpoint=checkpoint)
             node = Node(edge, function, tokens, tuple(slots), results, numbers, effect.outline, site)
             if effect.outline.is_matrix:
                 weights = (self._catalog.names.get(id(tape.externals.get(slot))) for slot in slots)
-                node.product = site, function, *filter(None, weights)
+                node.product = replace(site, checkpoint=0), function, *filter(None, weights)
                 if tree.begins_iteration(node.product, tape.count_products()[node.product]):
                     return NEXT_ITERATION, None
             node.follow(tape.end, len(tape.nodes))

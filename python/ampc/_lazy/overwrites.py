@@ -13,7 +13,7 @@ from ampc._torch_private.tensors import is_alias_of
 REASON = "a write through .data to a tensor that the backward pass will read"
 
 
-def _saved_slots(tape: Tape, node: Node) -> Collection[int | None]:
+def saved_slots(tape: Tape, node: Node) -> Collection[int | None]:
     """Runs the call on tensors without data, to see what autograd keeps."""
     saved: list[Tensor] = []
     metas = {slot: tape.metas[slot] for slot in node.operands}
@@ -36,7 +36,7 @@ def is_saved(tape: Tape, base: int, outputs: Collection[int] | None = None, befo
         node = tape.nodes[position]
         own = {slot for slot in (*node.operands, *node.results) if slot is not None and tape.bases[slot] == base}
         is_earlier = before is None or position < before
-        if own and is_earlier and node.site.tracks_gradients and not own.isdisjoint(_saved_slots(tape, node)):
+        if own and is_earlier and node.site.tracks_gradients and not own.isdisjoint(saved_slots(tape, node)):
             return True
     return False
 

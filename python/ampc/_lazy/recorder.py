@@ -15,11 +15,15 @@ from torch.overrides import TorchFunctionMode
 from ampc import _torch_private
 from ampc._capture.calls import autocast_flag, autocast_type
 from ampc._capture.nested import map_tensors
+from ampc._capture.sites import DATA_DEPENDENT_NUMBER, DATA_DEPENDENT_SHAPE
 from ampc._errors import Error, error_at_user_line
 from ampc._lazy import exposure, fallback, functions, interception, overwrites, packed, preparation, special
 from ampc._lazy.aliases import Aliases
 from ampc._lazy.arguments import UnrecordableError, tensors_within
+from ampc._lazy.backward import BackwardRecording, record_backwards
 from ampc._lazy.catalog import Catalog
+from ampc._lazy.checkpoints import Checkpoints
+from ampc._lazy.custom import CustomCalls
 from ampc._lazy.effects import Effect, Refusal
 from ampc._lazy.flops import FlopCounter
 from ampc._lazy.functions import FACTORIES, METADATA, Function
@@ -64,6 +68,14 @@ class Recorder(TorchFunctionMode):
         self.cause_of_flops: Error | None = None
         self.exposure = exposure.Exposure(catalog)
         self.counter = FlopCounter() if counts_flops else None
+        # Whether checkpoints, custom Functions and `autograd.grad` go on the tape, as only a whole step allows.
+        self.records_autograd = False
+        # What the loss is divided by before its backward pass, which shows in a `backward` that is not linear.
+        self.loss_divisor = pieces.pieces.settings.accumulate
+        # The `Site.checkpoint` of the next call, and the custom Function's `backward` that is being recorded.
+        self.checkpoint = 0
+        self.backward: BackwardRecording | None = None
+        self.checkpoints, self.customs = Checkpoints(self), CustomCalls(self)
         self.begin_tape()
 
     def begin_tape(self) -> None:
@@ -85,6 +97,7 @@ class Recorder(TorchFunctionMode):
             interception.THREAD.recorder, self.is_calling = self, True
             try:
                 result = function(*args, **options)
+                self._prepare_backward_pass(result)
                 self._heed_numpy()
                 return result
             except Exception as error:
@@ -93,8 +106,30 @@ class Recorder(TorchFunctionMode):
                 raise
             finally:
                 self.is_calling, self.is_suspended = False, True
+                self.customs.restore_outputs()
                 interception.THREAD.recorder, self.packings = outer, None  # type: ignore[assignment]
                 self.exposure.end_call()
+
+    def _prepare_backward_pass(self, result: Any) -> None:
+        """Records what Python would do in the backward pass of the loss, which is the result's first tensor."""
+        self.customs.restore_outputs()
+        tape = self.tape
+        if not tape.nodes or not (self.checkpoints or tape.has_autograd_call):
+            return
+        loss = [slot for slot in map(tape.slot_of, tensors_within(result)[:1]) if slot is not None]
+        reached = tape.remembered(("reached", *loss), lambda: {tape.bases[x] for x in tape.cone(loss, True)[1]})
+        self.checkpoints.end_tape(reached)
+        if tape.leaves and not tape.leaves.isdisjoint(tape.live()):
+            self.cut("Python keeps a new leaf of autograd's graph, whose gradient it may read")
+        elif tape is self.tape and tape.customs and (cause := record_backwards(self, reached)):
+            self.cause = self.cause or cause
+            self.listener.before_split(self.cause)
+            self.flush()
+
+    def can_differentiate(self, tensor: Tensor) -> bool:
+        """Whether a program can give the tensor a gradient."""
+        is_plain = tensor.layout == torch.strided and tensor.device == self.catalog.device and tensor.numel() > 0
+        return is_plain and tensor.dtype in (torch.float32, torch.float16, torch.bfloat16)
 
     def _heed_numpy(self) -> None:
         """One program cannot read a tensor's old values in its forward pass, and its new ones after that."""
@@ -106,15 +141,20 @@ class Recorder(TorchFunctionMode):
     def _finish_writes(self) -> None:
         """Those that PyTorch would have made before an error. Other ranks would not join in a sum."""
         if self.tape.written and not any(node.outline.sums_ranks for node in self.tape.nodes):
+            # No backward pass follows, and the error is no reason to run later calls in pieces.
+            self.checkpoints, self.tape.has_autograd_call, self.tape.has_checkpoint = Checkpoints(self), False, False
             with contextlib.suppress(Exception):
                 self.flush(compiles=False)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Options | None = None) -> Any:
+        if self.customs.detached:
+            self.customs.restore_outputs()
         if function in METADATA or self.is_suspended:
             return function(*args, **kwargs) if kwargs else function(*args)
         self.is_suspended = True
         try:
-            handler = special.observed if _torch_private.autograd.is_observed() else special.HANDLERS.get(function)
+            is_observed = _torch_private.autograd.is_observed() or self.customs.needs_real_tensors
+            handler = special.observed if is_observed else special.HANDLERS.get(function)
             return (handler or Recorder.record)(self, function, args, kwargs or {})
         finally:
             self.is_suspended = self.has_given_up
@@ -141,9 +181,13 @@ class Recorder(TorchFunctionMode):
             self.cause = self.cause or self.cause_of_flops
 
     @contextlib.contextmanager
-    def checkpointing(self) -> Iterator[None]:
+    def checkpointing(self, stops_early: bool) -> Iterator[None]:
         """Surrounds the function of a checkpoint. Its Python runs once, and so moves a norm's statistics once."""
         run = self.pieces
+        if self.records_autograd:
+            with self.checkpoints.block(stops_early):
+                yield
+            return
         if not run.heeds_checkpoints or run.recomputes:
             yield
             return
@@ -211,6 +255,7 @@ class Recorder(TorchFunctionMode):
         first_new = len(tape.metas)
         tensors: list[Tensor] = []
         key = [function, torch.is_grad_enabled(), torch.is_autocast_enabled(self._device_type), len(args), len(options)]
+        key.append(self.checkpoint)
         try:
             describe(args, key, tensors, tape, self._meet)
             if options:
@@ -242,7 +287,7 @@ class Recorder(TorchFunctionMode):
             if frozen not in end.matches:
                 if len(end.matches) > _MOST_MATCHES:
                     end.matches.clear()
-                end.matches[frozen] = self._match(function, args, options, effect, first_new)
+                end.matches[frozen] = self._match(function, args, options, effect, first_new, self.checkpoint)
             end.latest_key, end.latest_match = key, end.matches[frozen]
         found, node, numbers = end.latest_match
         if node is not None and not (node.needs_care or tape.packed or self.tree.cuts_at_forks):
@@ -273,6 +318,8 @@ class Recorder(TorchFunctionMode):
     def _obstacle(self, node: Node, args: Any, options: Options) -> Refusal | None:
         """What keeps a call off this tape, though it could be traced."""
         tape, outline = self.tape, node.outline
+        if self.backward:
+            self.backward.admit(node)
         if node.edge.refusal:
             return node.edge.refusal
         if outline.is_random:
@@ -301,16 +348,27 @@ class Recorder(TorchFunctionMode):
     run_in_pytorch = fallback.run_in_pytorch
 
     def cut(self, reason: str, compiles: bool = True) -> None:
+        if self.backward:
+            self.backward.stop(f"cannot be compiled: {reason}")
         tape = self.tape
         if tape.has_matrix_op or any(tape.metas[slot].requires_grad for slot in tape.live()):
             self.note_cause(reason)
         if tape.has_matrix_op:
             self.listener.before_split(self.note_cause(reason))
-        self.flush(compiles=compiles)
+        is_read = reason in (DATA_DEPENDENT_NUMBER, DATA_DEPENDENT_SHAPE) and self.is_calling
+        self.flush(
+            compiles=compiles, read=reason if is_read and not (self.checkpoint or self.customs.running) else None
+        )
 
-    def flush(self, wanted: Collection[int] = (), compiles: bool = True) -> Values:
-        """Runs the tape. The values have the `wanted` slots."""
+    def flush(self, wanted: Collection[int] = (), compiles: bool = True, read: str | None = None) -> Values:
+        """Runs the tape, for the sake of `read` if that is given. The values have the `wanted` slots."""
+        if self.is_calling:
+            self.customs.restore_outputs()
+            self.checkpoints.end_tape()
         tape, values, reason = self.tape, None, None
+        if tape.has_autograd_call or tape.has_checkpoint:
+            self.tree.leave_autograd_to_pytorch(read)
+            compiles &= not tape.has_autograd_call
         if not tape.nodes:
             self.begin_tape()
             return tape.externals
@@ -330,8 +388,8 @@ class Recorder(TorchFunctionMode):
                     self.listener.before_split(self.note_cause(reason := str(failure)))
             if values is None:
                 READERS.spare(tape.externals[slot] for slot in tape.written)
-                with self.counting(reason), tape.saving_what_numpy_writes():
-                    values = tape.run(range(len(tape.nodes)), tape.inputs(), tape.live())
+                with self.counting(reason), tape.saving_what_numpy_writes(), tape.differentiable_twice():
+                    values = tape.run(range(tape.forward_length or len(tape.nodes)), tape.inputs(), tape.live())
             # A write through NumPy will come unannounced.
             READERS.spare(tape.externals[slot] for slot in (*tape.guarded, *tape.outdated))
             tape.guarded.clear()

@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from ampc import _torch_private
+from ampc._capture.derivatives import distinguish
 from ampc._capture.sites import given_site
 from ampc._capture.strides import dimension_order
 from ampc._capture.symbols import Dim
 from ampc._lazy.arguments import decode
 from ampc._lazy.effects import TRACED_FORMS, Refusal
 from ampc._lazy.functions import Function, name_of
+from ampc._lazy.gradients import differentiated_slots
 from ampc._lazy.meta import Meta
 from ampc._lazy.scalars import scalar_dtype, tensor_form
 from ampc._lazy.sizes import Formula, History, formula_for
@@ -74,10 +76,13 @@ class Script:
         for slot, requires_grad in self.externals.items():
             if values[slot].requires_grad and not requires_grad:
                 values[slot] = values[slot].detach()
+        differentiated = differentiated_slots(self.nodes, self.bases)
         for position, node in enumerate(self.nodes):
             with given_site(node.site), torch.set_grad_enabled(node.site.tracks_gradients):
                 if position not in drawn:
                     self._call(node, values, scalars)
+                    for slot in sorted(differentiated.get(position, ())):
+                        distinguish(values[slot])
                     continue
                 for slot, tensor in zip(outputs_of_draw(node), drawn[position], strict=True):
                     values[slot] = tensor.clone() if slot in node.results else values[slot].copy_(tensor)

@@ -11,7 +11,7 @@ from ampc import _torch_private
 from ampc._capture.calls import autocast_flag
 from ampc._capture.nested import map_tensors
 from ampc._capture.sites import DATA_DEPENDENT_NUMBER, DATA_DEPENDENT_SHAPE
-from ampc._lazy import functions, packed
+from ampc._lazy import functions, gradients, packed
 from ampc._lazy.arguments import tensors_within
 from ampc._lazy.assertions import asserted_truth, may_be_caught, require
 from ampc._lazy.effects import Refusal
@@ -152,6 +152,10 @@ def _set_requires_grad(recorder: "Recorder", function: Function, args: Any, opti
     wanted = args[1] if len(args) > 1 else options.get("requires_grad", True)
     if tensor.requires_grad == wanted:
         return tensor if function is Tensor.requires_grad_ else None
+    if recorder.backward:
+        recorder.backward.stop("makes a new leaf of autograd's graph")
+    if wanted and gradients.make_leaf(recorder, tensor):
+        return tensor if function is Tensor.requires_grad_ else None
     if type(tensor) is Placeholder or tape.slot_of(tensor) in tape.written:
         return recorder.run_in_pytorch(function, args, options, "a new leaf of autograd's graph")
     tape.release(tensor)
@@ -165,6 +169,8 @@ def _look_at_graph(recorder: "Recorder", function: Function, args: Any, options:
     if type(tensor) is not Placeholder or not tensor.requires_grad:
         found = function(tensor)
         return recorder.listener.earlier_gradient(tensor) if name == "grad" and found is None else found
+    if tensor.ampc_tape is recorder.tape and tensor.ampc_slot in recorder.tape.leaves:
+        return True if name == "is_leaf" else None
     if name == "grad_fn":
         # A piece would be one node, which neither a hook nor an edge could tell from the op's own.
         reason = "Python looks at autograd's graph"
@@ -178,6 +184,7 @@ def _look_at_graph(recorder: "Recorder", function: Function, args: Any, options:
 def _view_as(recorder: "Recorder", function: Function, args: Any, options: Options) -> Any:
     """Where a custom Function returns an input, autograd makes this call, and gives its result the `grad_fn`."""
     is_autograds = _torch_private.autograd.is_within_custom_function() and type(args[0]) is not Placeholder
+    is_autograds &= not recorder.customs.running
     return function(*args, **options) if is_autograds else recorder.record(function, args, options)
 
 
@@ -208,7 +215,12 @@ def _with_graph(recorder: "Recorder", outputs: list[Tensor], inputs: list[Tensor
     nodes = [tape.nodes[position] for position in tape.cone(slots)[0]]
     # The rest of the tape can stay pending if it may work out again whatever it shares with the outputs.
     can_repeat = not any(node.outline.is_random or node.outline.sums_ranks for node in nodes)
-    if can_repeat and bases.isdisjoint(tape.written) and not any(type(x) is Placeholder for x in inputs):
+    if (
+        can_repeat
+        and not tape.has_autograd_call
+        and bases.isdisjoint(tape.written)
+        and not any(type(x) is Placeholder for x in inputs)
+    ):
         live = {slot: x for slot, x in tape.live().items() if tape.bases[slot] in bases}
         with recorder.suspended(), recorder.counting(reason):
             tape.evaluate(list(live), live, tracks_gradients=True)
@@ -219,6 +231,10 @@ def _with_graph(recorder: "Recorder", outputs: list[Tensor], inputs: list[Tensor
 @_handles(torch.autograd.grad)
 def _grad(recorder: "Recorder", function: Function, args: Any, options: Options) -> Any:
     outputs, inputs = args
+    if recorder.backward:
+        recorder.backward.stop("calls torch.autograd.grad")
+    if not _torch_private.autograd.is_observed() and (found := gradients.record_gradients(recorder, *args, options)):
+        return found
     ends = tensors_within((outputs, options.get("grad_outputs")))
     _with_graph(recorder, ends, tensors_within(inputs), "torch.autograd.grad")
     with recorder.suspended():
@@ -318,6 +334,9 @@ def _with_positions(recorder: "Recorder", args: Any) -> Any:
 
 def refused(recorder: "Recorder", function: Function, args: Any, options: Options, refusal: Refusal) -> Any:
     changed = None
+    if options.get("requires_grad") and recorder.records_autograd and not recorder.backward:
+        made = recorder.record(function, args, options | {"requires_grad": False})
+        return _set_requires_grad(recorder, Tensor.requires_grad_, (made,), {})
     if refusal.reason == DATA_DEPENDENT_NUMBER and function in functions.TAKING_SIZES:
         changed = _with_plain_sizes(recorder, function, args)
     elif refusal.reason == DATA_DEPENDENT_SHAPE and function in functions.INDEXING:

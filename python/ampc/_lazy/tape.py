@@ -3,13 +3,14 @@
 import contextlib
 import weakref
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from sys import getrefcount
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import getweakrefcount
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ampc import _torch_private
 from ampc._lazy.arguments import decode
@@ -18,6 +19,10 @@ from ampc._lazy.functions import call_in_pytorch
 from ampc._lazy.meta import Meta
 from ampc._lazy.placeholder import Placeholder, held_value, make_real, new_placeholder
 from ampc._lazy.tree import Fork, Node
+from ampc._switches import WITHOUT_CUDNN
+
+if TYPE_CHECKING:
+    from ampc._lazy.custom import CustomCall
 
 # The values of slots.
 Values = dict[int, Tensor]
@@ -69,6 +74,13 @@ class Tape:
         self.guarded: dict[int, Tensor | None] = {}
         # The tensors that NumPy has written since, by the slots that now hold their earlier values.
         self.outdated: Values = {}
+        # The calls of custom Functions by their positions, and the slots that Python has made require a gradient.
+        self.customs: dict[int, CustomCall] = {}
+        self.leaves: set[int] = set()
+        # A piece can hold none of those, nor `autograd.grad`. It ignores a checkpoint.
+        self.has_autograd_call = self.has_checkpoint = False
+        # The number of calls before those of the custom Functions' `backward`, once those are recorded.
+        self.forward_length: int | None = None
         self._products, self._counted = Counter[Hashable](), 0
         # Views that keep autograd's way to the externals which have been frozen since.
         self._tracked: Values = {}
@@ -138,6 +150,15 @@ class Tape:
             return saved
 
         return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, unpack)
+
+    @contextlib.contextmanager
+    def differentiable_twice(self) -> Iterator[None]:
+        """Surrounds `run`. The user's code has chosen kernels with a second derivative, but only while it recorded."""
+        with contextlib.ExitStack() as stack:
+            if self.has_autograd_call and any(node.outline.differentiates for node in self.nodes):
+                stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+                stack.enter_context(WITHOUT_CUDNN)
+            yield
 
     def count_products(self) -> Counter[Hashable]:
         self._products.update(node.product for node in self.nodes[self._counted :] if node.product)
@@ -231,6 +252,10 @@ class Tape:
             return tensor.ampc_slot
         return self.slots.get(id(tensor))
 
+    def stand_in(self, slot: int) -> Tensor:
+        """An operand for a further call, which must not outlive it."""
+        return self.externals[slot] if slot in self.externals else new_placeholder(self.metas[slot], self, slot)
+
     def cone(self, slots: Collection[int], by_gradient: bool = False) -> tuple[list[int], set[int]]:
         """The positions of the calls that those slots depend on, and the slots that those calls meet."""
         needed, bases, positions = set(slots), {self.bases[slot] for slot in slots}, []
@@ -303,7 +328,9 @@ class Tape:
                 else:
                     operands = [values[slot] for slot in node.operands]
                     args, options = decode(node.tokens, operands, self.numbers[node.numbers])
-                    results = results_of(node, call_in_pytorch(node.function, args, options))
+                    results = results_of(
+                        node, call_in_pytorch(self.customs.get(position, node.function), args, options)
+                    )
                 for slot, result, kind in results:
                     if kind == "fresh":
                         is_operand = any(result is values[operand] for operand in node.operands)
@@ -344,8 +371,9 @@ class Tape:
         positions, met = self.short_cone(slots) or self.cone(slots)
         if self.heed_numpy(met) and fill:
             fill = {slot: x for slot, x in self.live().items() if slot in fill}
+        tracks_gradients |= any(self.nodes[position].outline.differentiates for position in positions)
         values = self.inputs_to_spare(met) if self.written else self._inputs_among(met)
-        with self.saving_what_numpy_writes():
+        with self.saving_what_numpy_writes(), self.differentiable_twice():
             return self.run(positions, values, fill, tracks_gradients=tracks_gradients, keeps_draws=True)
 
     def _inputs_among(self, slots: Collection[int]) -> Values:

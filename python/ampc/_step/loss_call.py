@@ -51,8 +51,12 @@ class LossCall(Listener):
         self._gradient_so_far = gradient_so_far
         self.inventory, self.pieces, self._fullgraph = inventory, pieces, fullgraph
         self.recorder = Recorder(tree, catalog, pieces, self, counts_flops)
+        self.recorder.records_autograd = fullgraph or not (tree.leaves_autograd or tree.cuts_at_forks)
+        pieces.heeds_checkpoints = not self.recorder.records_autograd
         self.backups = Backups()
-        self.has_run_backward = self._has_read = False
+        self.has_run_backward = False
+        # The reasons for which Python has read values.
+        self._reads: set[str] = set()
         # The names of the buffers that have been given other tensors.
         self.assigned: set[str] = set()
         # In a dry run, each tensor that PyTorch has written, with its earlier values.
@@ -70,13 +74,13 @@ class LossCall(Listener):
                 self.backups.before_write(buffer, tensor)
 
     def before_read(self, tape: Tape, operands: Sequence[Tensor] | None, reason: str) -> None:
-        self._has_read = True
+        self._reads.add(reason)
 
     @property
     def has_left_the_tape(self) -> bool:
         """Whether the function has asked more of PyTorch than one tape holds."""
         recorder = self.recorder
-        return bool(self._has_read or self.assigned or recorder.has_touched_model or recorder.tape_count > 1)
+        return bool(self._reads or self.assigned or recorder.has_touched_model or recorder.tape_count > 1)
 
     @property
     def has_only_computed_extras(self) -> bool:
@@ -114,6 +118,8 @@ class LossCall(Listener):
                 if buffer.tensor is not old:
                     self.backups.note_assignment(buffer, old)
                     self.assigned.add(buffer.name)
+        if not self.recorder.records_autograd:
+            self.recorder.tree.note_reads(self._reads)
         tensors = []
         self.extras_structure = pytree.flatten(extras, tensors)
         self.loss, self._extras = self._result(loss), [self._spared(self._result(tensor)) for tensor in tensors]

@@ -67,7 +67,7 @@ def capture_alone(call: LossCall, batch_size: int = 0) -> Standalone:
         ):
             assigned[state] = slot
     operands = Operands.of(call, list(assigned.values()))
-    operands = replace(operands, loose=[tensor.detach() for tensor in operands.loose])
+    operands = replace(operands, loose=[x.detach().requires_grad_(x.requires_grad) for x in operands.loose])
     forward = operands.capture(call.inventory, Symbols(shapes_of(operands.loose)), list(assigned), batch_size)
     return Standalone(forward, operands.loose, assigned)
 
@@ -122,8 +122,8 @@ def exported_module(loop: Loop, batch: tuple[Any, ...]) -> tuple[str, list[Tenso
         for position, x in enumerate(tensors)
         if x.numel() and id(x) not in inventory.by_identity
     }
-    for tensor in arguments.values():
-        call.recorder.tape.bind(tensor, meta_of(tensor))
+    for position, tensor in arguments.items():
+        call.recorder.tape.bind(tensor, meta_of(tensor.requires_grad_(tensors[position].requires_grad)))
     call.changing = {*map(id, arguments.values()), *map(id, inventory.tensors.values())}
     held = [
         (path, table, key, value)

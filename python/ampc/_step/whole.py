@@ -68,7 +68,7 @@ class Operands:
         return Operands(script, scripts, states, [*loose.values(), *others], list(loose))
 
     def capture(
-        self, inventory: Inventory, symbols: Symbols, assigned: Sequence[State] = (), batch_size: int = 0
+        self, inventory: Inventory, symbols: Symbols, assigned: Sequence[State] = (), batch_size: int | None = None
     ) -> Forward:
         loose = iter(self.loose)
         sites = {slot: node.site for node in reversed(self.script.nodes) for slot in node.operands}

@@ -71,6 +71,15 @@ def is_within_custom_function() -> bool:
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
+def fill_context(ctx: Any, attributes: Mapping[str, Any]) -> None:
+    """Gives a custom Function's context another's attributes. Its `custom_bwd` runs in f32, as all between pieces."""
+    for name, value in attributes.items():
+        if name == "to_save":
+            ctx.save_for_backward(*value)
+        elif name not in ("needs_input_grad", "output_grad_dtypes"):
+            setattr(ctx, name, False if name == "_fwd_used_autocast" else value)
+
+
 def noticing_custom_functions() -> contextlib.AbstractContextManager[object]:
     """Within this, `is_within_custom_function` ignores any that had begun before."""
     return torch.autograd.forward_ad._set_fwd_grad_enabled(True)

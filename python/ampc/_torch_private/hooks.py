@@ -12,6 +12,8 @@ from torch import nn
 Hook = tuple[Any, str]
 # `Function.apply` looks up `setup_context` before it reads its arguments, and then `forward`.
 FUNCTION_LOOKUP: Hook = type(torch.autograd.Function), "__getattribute__"
+# It looks this up once, before it turns gradients off.
+CONTEXT_CLASS = "_backward_cls"
 SCRIPT_CALLS: list[Hook] = [(torch._C.ScriptFunction, "__call__"), (torch._C.ScriptMethod, "__call__")]
 VARIABLE_CALL: Hook = type(torch.autograd.Variable), "__call__"
 PARAMETER_CREATION: Hook = nn.Parameter, "__new__"
@@ -42,6 +44,12 @@ def is_exported_to_torchscript(method: object) -> bool:
 def is_checkpoint_plumbing(function: type) -> bool:
     """PyTorch 2.11 saves a checkpoint's inputs with a custom Function, whose `apply` also looks at the base class."""
     return type.__getattribute__(function, "__name__") in ("_NoopSaveInputs", "_SingleLevelFunction")
+
+
+def sets_up_context(function: type) -> bool:
+    """Whether a custom Function has a `setup_context`, and so a `forward` that takes no context."""
+    own, default = (type.__getattribute__(kind, "setup_context") for kind in (function, torch.autograd.Function))
+    return own is not default
 
 
 def transform_contexts() -> list[Hook]:

@@ -2,7 +2,9 @@
 
 import zlib
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+import torch
 
 from ampc._capture.ir import text
 
@@ -16,18 +18,57 @@ class Site:
     line: int = 0
     pinned: bool = False
     tracks_gradients: bool = True
+    # Zero outside `torch.utils.checkpoint`. Within, it alternates between 1 and 2 from one checkpoint to the next.
+    checkpoint: int = 0
 
     def location(self) -> str:
         return f"loc({text.string(self.name)}({text.string(self.file)}:{self.line}:0))"
 
 
 @dataclass(frozen=True)
-class _Op:
+class Op:
     result: str | None
     body: str
     operands: Sequence[str]
     site: Site
     result_count: int = 1
+
+    @property
+    def results(self) -> list[str]:
+        return [f"{self.result}#{i}" for i in range(self.result_count)] if self.result_count > 1 else [self.head]
+
+    @property
+    def head(self) -> str:
+        return f"{self.result}:{self.result_count}" if self.result_count > 1 else self.result or ""
+
+    def line(self) -> str:
+        return f"{f'{self.head} = ' if self.result else ''}{self.body} {self.site.location()}"
+
+
+@dataclass
+class CustomGradient:
+    """The names of the values that surround the `backward` of a custom autograd Function."""
+
+    # None for an input that has no gradient.
+    inputs: list[str | None]
+    values: list[str]
+    # The gradient of each value, and each input that gets a gradient with that gradient.
+    incoming: list[str] = field(default_factory=list)
+    outgoing: list[tuple[str, str]] = field(default_factory=list)
+
+
+def defining_name(name: str) -> str:
+    return name.partition("#")[0]
+
+
+def needed_ops(ops: Sequence[Op], results: Iterable[str]) -> tuple[list[Op], set[str]]:
+    """Those that the results and the effects need, and the names that those use."""
+    used, needed = set(map(defining_name, results)), []
+    for op in reversed(ops):
+        if op.result is None or op.result in used:
+            used.update(map(defining_name, op.operands))
+            needed.append(op)
+    return needed[::-1], used
 
 
 class Graph:
@@ -38,21 +79,25 @@ class Graph:
         # Whether PyTorch gets the gradients, and not only the compiled optimizer.
         self.hands_out_gradients = False
         self._sources = 0
-        self._ops: list[_Op] = []
+        self.ops: list[Op] = []
+        self.types: dict[str, tuple[text.Shape, torch.dtype]] = {}
+        self.custom_gradients: dict[str | None, CustomGradient] = {}
+        # The ops whose second derivative would be wrong, with the names of PyTorch's ops that they spell.
+        self.first_order: dict[str | None, str] = {}
         self._leaves: dict[str, str] = {}
 
     def add(self, body: str, operands: Sequence[str], result_count: int = 1) -> str:
         """Appends an op and returns its result's name. An op with no operands is made only once."""
         if not operands and body in self._leaves:
             return self._leaves[body]
-        result = f"%{len(self._ops)}"
-        self._ops.append(_Op(result, body, operands, self.site, result_count))
+        result = f"%{len(self.ops)}"
+        self.ops.append(Op(result, body, operands, self.site, result_count))
         if not operands:
             self._leaves[body] = result
         return result
 
     def add_effect(self, body: str, operands: Sequence[str]) -> None:
-        self._ops.append(_Op(None, body, operands, self.site))
+        self.ops.append(Op(None, body, operands, self.site))
 
     def new_source(self) -> int:
         """A bit of `Value.sources` that stands for one trained tensor."""
@@ -69,10 +114,5 @@ class Graph:
 
     def print(self, results: Iterable[str]) -> tuple[list[str], set[str]]:
         """The lines that the results and effects need, and the names that those use."""
-        used, lines = {name.partition("#")[0] for name in results}, []
-        for op in reversed(self._ops):
-            if op.result is None or op.result in used:
-                used.update(name.partition("#")[0] for name in op.operands)
-                results_text = f"{op.result}:{op.result_count}" if op.result_count > 1 else op.result
-                lines.append(f"{f'{results_text} = ' if op.result else ''}{op.body} {op.site.location()}")
-        return lines[::-1], used
+        ops, used = needed_ops(self.ops, results)
+        return [op.line() for op in ops], used

@@ -60,6 +60,7 @@ class Value:
     foldable: bool = False
 
     def __post_init__(self) -> None:
+        self.graph.types[self.name] = self.shape, self.dtype
         if self.sources < 0 or not self.differentiable:
             object.__setattr__(self, "sources", self.graph.new_source() if self.differentiable else 0)
 
