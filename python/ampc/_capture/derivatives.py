@@ -70,6 +70,8 @@ def _require_derivatives(graph: Graph, inputs: Sequence[Value], outputs: Sequenc
         raise UnsupportedError("torch.autograd.grad is asked for the gradient of a parameter that is not trained")
     for op in _ops_between(graph, inputs, outputs):
         name = "a custom autograd function" if op.result in graph.custom_gradients else None
+        if op.body.startswith("amp.sort"):
+            name = "a sort"
         if name := name or (graph.first_order.get(op.result) if graph.site.tracks_gradients else None):
             raise Error(f"{op.site.file}:{op.site.line}: ampc has no second derivative of {name}")
 

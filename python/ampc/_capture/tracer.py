@@ -46,8 +46,8 @@ _LOWER_FIRST = {"var", "std", "var_mean", "std_mean", "where", "max", "min"}
 _DATA_DEPENDENT = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _SIXTEEN_BITS = (torch.float16, torch.bfloat16)
 _ROUNDS_CASTS = ContextVar("rounds_casts", default=False)
-# Their rules give the gradient as a constant slope.
-_FIRST_ORDER = {"binary_cross_entropy", "atan2", "atan", "asin", "acos", "angle"}
+# Their rules give the gradient as a constant slope. For a weight norm it is PyTorch that takes the norm for constant.
+_FIRST_ORDER = {"binary_cross_entropy", "atan2", "atan", "asin", "acos", "angle", "_weight_norm"}
 RUNNING = ContextVar["Tracer"]("tracer")
 
 

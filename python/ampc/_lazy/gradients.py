@@ -40,6 +40,11 @@ def make_leaf(recorder: "Recorder", tensor: Tensor) -> bool:
         return False
     if not recorder.can_differentiate(tensor) or not _torch_private.tensors.is_sole_owner(tensor):
         return False
+    # A real leaf gets its `.grad` from the program, should Python keep it. Draws are better left to the program.
+    slots = [tensor.ampc_slot]
+    is_cheap = tape.is_light(slots) and not any(tape.nodes[at].outline.is_random for at in tape.cone(slots)[0])
+    if is_cheap and not recorder.is_exporting:
+        return False
     effect = Effect(Outline(None, (Source("view", 0),)), (tape.metas[tensor.ampc_slot].with_gradient(),))
     with torch.enable_grad():
         leaf = recorder.record(_new_leaf, (tensor,), {}, effect)
@@ -90,7 +95,7 @@ def _used_inputs(tape: Tape, outputs: Sequence[Tensor], inputs: Sequence[Tensor]
         return None
 
     def follow() -> set[int] | None:
-        positions, met = tape.cone([slot for slot in ends if slot is not None], by_gradient=True)
+        met = tape.cone([slot for slot in ends if slot is not None], by_gradient=True)[1]
         used = [slot for slot in starts if slot is not None and slot in met]
         return None if _has_hidden_write(tape, used) else met
 

@@ -69,7 +69,9 @@ class Recorder(TorchFunctionMode):
         self.exposure = exposure.Exposure(catalog)
         self.counter = FlopCounter() if counts_flops else None
         # Whether checkpoints, custom Functions and `autograd.grad` go on the tape, as only a whole step allows.
-        self.records_autograd = False
+        self.records_autograd = self.is_exporting = False
+        # Whether PyTorch has had to run a tape with a custom Function or `autograd.grad` after all.
+        self.has_given_autograd_back = False
         # What the loss is divided by before its backward pass, which shows in a `backward` that is not linear.
         self.loss_divisor = pieces.pieces.settings.accumulate
         # The `Site.checkpoint` of the next call, and the custom Function's `backward` that is being recorded.
@@ -369,6 +371,7 @@ class Recorder(TorchFunctionMode):
         if tape.has_autograd_call or tape.has_checkpoint:
             self.tree.leave_autograd_to_pytorch(read)
             compiles &= not tape.has_autograd_call
+            self.has_given_autograd_back |= tape.has_autograd_call
         if not tape.nodes:
             self.begin_tape()
             return tape.externals

@@ -41,4 +41,6 @@ class ShareReport:
                 f"{cause}. So {self._subject} runs in pieces, with {self.compiled_share:.0%} of its matrix FLOPs "
                 "compiled, and PyTorch runs the rest in f32"
             )
+            if recorder.has_given_autograd_back:
+                text = f"{cause}. So {self._subject} runs in pieces from its next call on, and this one in PyTorch"
             warnings.warn_explicit(text, FallbackWarning, *user_line())

@@ -1,5 +1,6 @@
 """The calls that a recorder does not simply record: reads, autograd's own, and those that a small change lets in."""
 
+import contextlib
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -17,6 +18,7 @@ from ampc._lazy.assertions import asserted_truth, may_be_caught, require
 from ampc._lazy.effects import Refusal
 from ampc._lazy.functions import Function, getter, setter
 from ampc._lazy.placeholder import Placeholder, exchange, held_value
+from ampc._lazy.tape import kernels_with_second_derivatives
 from ampc._lazy.tree import Node
 
 if TYPE_CHECKING:
@@ -236,7 +238,8 @@ def _grad(recorder: "Recorder", function: Function, args: Any, options: Options)
     if not _torch_private.autograd.is_observed() and (found := gradients.record_gradients(recorder, *args, options)):
         return found
     ends = tensors_within((outputs, options.get("grad_outputs")))
-    _with_graph(recorder, ends, tensors_within(inputs), "torch.autograd.grad")
+    with kernels_with_second_derivatives() if options["create_graph"] else contextlib.nullcontext():
+        _with_graph(recorder, ends, tensors_within(inputs), "torch.autograd.grad")
     with recorder.suspended():
         return function(*args, **options)
 
@@ -299,6 +302,8 @@ def _recur(recorder: "Recorder", function: Function, args: Any, options: Options
 
 # Calls that a trace refuses
 
+_DRAWS = functions.named("rand randn rand_like randn_like", torch)
+
 
 def _map_sizes(change: Callable[[Tensor], Any], value: Any) -> Any:
     if type(value) is slice:
@@ -334,7 +339,7 @@ def _with_positions(recorder: "Recorder", args: Any) -> Any:
 
 def refused(recorder: "Recorder", function: Function, args: Any, options: Options, refusal: Refusal) -> Any:
     changed = None
-    if options.get("requires_grad") and recorder.records_autograd and not recorder.backward:
+    if options.get("requires_grad") and function in _DRAWS and recorder.records_autograd and not recorder.backward:
         made = recorder.record(function, args, options | {"requires_grad": False})
         return _set_requires_grad(recorder, Tensor.requires_grad_, (made,), {})
     if refusal.reason == DATA_DEPENDENT_NUMBER and function in functions.TAKING_SIZES:

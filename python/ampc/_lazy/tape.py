@@ -52,6 +52,13 @@ def outputs_of_draw(node: Node) -> list[int]:
     return [node.operands[index] for index in node.outline.written] + [s for s in node.results if s is not None]
 
 
+@contextlib.contextmanager
+def kernels_with_second_derivatives() -> Iterator[None]:
+    """The user's code may have chosen them, but only for the time in which its calls were recorded."""
+    with sdpa_kernel(SDPBackend.MATH), WITHOUT_CUDNN:
+        yield
+
+
 class Tape:
     def __init__(self, root: Fork) -> None:
         self.end = root
@@ -151,14 +158,10 @@ class Tape:
 
         return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, unpack)
 
-    @contextlib.contextmanager
-    def differentiable_twice(self) -> Iterator[None]:
-        """Surrounds `run`. The user's code has chosen kernels with a second derivative, but only while it recorded."""
-        with contextlib.ExitStack() as stack:
-            if self.has_autograd_call and any(node.outline.differentiates for node in self.nodes):
-                stack.enter_context(sdpa_kernel(SDPBackend.MATH))
-                stack.enter_context(WITHOUT_CUDNN)
-            yield
+    def differentiable_twice(self) -> contextlib.AbstractContextManager[None]:
+        """Surrounds `run`."""
+        differentiates = self.has_autograd_call and any(node.outline.differentiates for node in self.nodes)
+        return kernels_with_second_derivatives() if differentiates else contextlib.nullcontext()
 
     def count_products(self) -> Counter[Hashable]:
         self._products.update(node.product for node in self.nodes[self._counted :] if node.product)

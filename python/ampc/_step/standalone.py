@@ -115,6 +115,7 @@ def exported_module(loop: Loop, batch: tuple[Any, ...]) -> tuple[str, list[Tenso
     """Its text, and the values of the inputs that follow the batch's."""
     call = lone_call(loop, _ExportedCall)
     assert isinstance(call, _ExportedCall)
+    call.recorder.is_exporting = True
     inventory, tensors = call.inventory, list[Tensor]()
     structure = pytree.flatten(batch, tensors)
     arguments = {

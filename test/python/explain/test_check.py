@@ -68,7 +68,8 @@ def test_16_bit_code_between_pieces_is_run_in_fp32():
 
         @staticmethod
         def backward(ctx, gradient):
-            return (gradient.bfloat16() @ table.T).float()
+            # NumPy keeps this out of the program.
+            return (torch.from_numpy(gradient.numpy()).bfloat16() @ table.T).float()
 
     model, x, table = nn.Linear(7, 9), torch.randn(4, 7), torch.randn(9, 3).bfloat16()
     report = sgd_step(lambda model, x: Product.apply(model(x)).square().mean(), model, opt_level="O0").check(x)

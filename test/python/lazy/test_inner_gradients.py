@@ -67,6 +67,7 @@ def of_a_copy(model, x):
 
 
 def two_leaves(model, x):
+    x = model(x).expand(-1, 4)
     first, second = x.detach().requires_grad_(), x.detach().requires_grad_()
     assert first.is_leaf
     return slope(model(first * second.sin()), first).square().sum()
@@ -170,6 +171,7 @@ WITHOUT_SECOND_DERIVATIVE = {
     "atan": applying(torch.atan),
     "binary_cross_entropy": applying(lambda x: F.binary_cross_entropy(x.sigmoid(), torch.ones_like(x))),
     "a custom autograd function": applying(Square.apply),
+    "a sort": applying(lambda x: x.sort().values),
     "attention": applying(attend),
     "(rnn|recurrent)": through(lambda: nn.Flatten(2), lambda: nn.GRU(16, 3)),
 }
@@ -186,13 +188,24 @@ def test_what_has_no_second_derivative_runs_in_pieces(name):
 def test_a_leaf_that_python_keeps_gets_its_gradient():
     def loop(make_step):
         def loss_fn(model, x):
-            leaves.append((x * 2).requires_grad_())
-            return model(leaves[-1]).square().mean()
+            leaves.extend([(x * 2).requires_grad_(), model(x).detach().repeat(1, 2).requires_grad_()])
+            return model(leaves[-1] + leaves[-2]).square().mean()
 
         leaves, step = [], make_step(loss_fn, nn.Linear(4, 2))
         return [step(torch.randn(3, 4)).loss for _ in range(2)], [leaf.grad for leaf in leaves]
 
     assert_loops_agree(loop)
+
+
+def test_random_points_are_drawn_by_the_program(tmp_path):
+    def loss_fn(model, x):
+        points, between = torch.rand(3, 4, requires_grad=True), (x * torch.rand(3, 1)).requires_grad_()
+        return sum(slope(model(each).tanh(), each).square().sum() for each in (points, between))
+
+    step, x = sgd_step(loss_fn, nn.Linear(4, 2), opt_level="O0", fullgraph=True), torch.randn(3, 4)
+    assert step.check(x)
+    step.export(tmp_path, x)
+    assert (tmp_path / "model.mlir").read_text().count("amp.random") == 2
 
 
 def test_an_unused_input_is_pytorchs_error():

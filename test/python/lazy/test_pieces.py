@@ -27,11 +27,12 @@ class Reverse(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, gradient):
-        return (-ctx.gain * gradient).clamp(-0.01, 0.01), None
+        # The read keeps this out of the program.
+        return (-ctx.gain * gradient).clamp(-0.01, 0.01) * (gradient.sum().item() != 1e9), None
 
 
 def penalized(hidden):
-    (slope,) = torch.autograd.grad(hidden.sin().sum(), hidden, create_graph=True)
+    (slope,) = torch.autograd.grad(hidden.atan().sum(), hidden, create_graph=True)
     return hidden + slope
 
 
@@ -106,7 +107,7 @@ BREAKS = {
     "pickle": lambda h: h * pickle.loads(pickle.dumps(h.detach())),
     "resized result": lambda h: h * torch.add(h.detach(), 1, out=h.new_empty(0)),
     "vmap": torch.vmap(lambda row: row * row.sum()),
-    "checkpoint": lambda h: checkpoint(torch.sin, h, use_reentrant=True),
+    "checkpoint": lambda h: checkpoint(lambda x: x / x.abs().max().item(), h, use_reentrant=True),
 }
 
 

@@ -8,17 +8,6 @@ from torch import nn
 import ampc
 from support import assert_identical, classify, make_batch, mlp, sgd_step, training_state
 
-
-class Reverse(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return -gradient
-
-
 SCRIPT = torch.jit.CompilationUnit("def swish(x):\n  print(x.dim())\n  return x * torch.sigmoid(x)\n")
 
 # What `fullgraph=True` refuses. Each is given the model and its output.
@@ -33,11 +22,9 @@ CAPTURES = [
     (lambda m, y: y.sum() * torch.tensor([y[0, 0], 1.0]).sum(), "data-dependent branch"),
     (lambda m, y: y[y > 0].sum(), "data-dependent shape"),
     (lambda m, y: y.masked_select(y > 0).sum(), "data-dependent shape"),
-    (lambda m, y: Reverse.apply(y).sum(), "custom autograd function Reverse"),
-    (lambda m, y: Reverse.apply(m[4].bias).sum(), "custom autograd function Reverse"),
     (lambda m, y: SCRIPT.swish(y).sum(), "TorchScript"),
     (lambda m, y: y.register_hook(print), "register_hook"),
-    (lambda m, y: torch.autograd.grad(y.sum(), y), "torch.autograd.grad"),
+    (lambda m, y: torch.autograd.grad(y, y, y[None], is_grads_batched=True), "torch.autograd.grad"),
     (lambda m, y: m[4].bias.data.zero_(), "a write to a parameter"),
     (lambda m, y: y.sum().backward(), "a backward pass within"),
 ]

@@ -52,8 +52,10 @@ def straight_through(model, x, labels):
 
 def penalty(model, x, labels):
     loss = F.cross_entropy(model(x), labels)
-    (slope,) = torch.autograd.grad(model(x.requires_grad_()).sum(), x, create_graph=True)
-    return loss + (slope.norm(dim=1) - 1).square().mean()
+    for point in x.lerp(x.flip(0), 0.3).requires_grad_(), x.requires_grad_():
+        (slope,) = torch.autograd.grad(model(point).sum(), point, create_graph=True)
+        loss = loss + (slope.norm(dim=1) - 1).square().mean() / 2
+    return loss
 
 
 def start(loss_fn, device, options):
