@@ -109,3 +109,55 @@ def test_keys_that_end_within_a_tile_are_counted(keys, card):
     assert step.check()
     step()
     assert " lengths " in step.ir("amp-lower-attention")
+
+
+def capped(query, key, value, keep):
+    scores = 30 * torch.tanh(query @ key.mT / (30 * 32**0.5))
+    return scores.masked_fill(~keep, -torch.inf).softmax(-1) @ value
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda q, k, v, _: causal(q, k, v),
+        lambda q, k, v, _: causal(q, k[:, :1], v[:, :1], enable_gqa=True),
+        sdpa,
+        capped,
+    ],
+    ids=["causal", "grouped", "padded", "capped"],
+)
+def test_an_offset_that_keys_and_values_share(function, device):
+    """With each row's sum taken from the 16-bit result, the query's gradient would err by half."""
+    query, key, value, gradient = torch.randn(4, 2, 2, 64, 32)
+    keep = torch.arange(64) < torch.tensor([20, 64]).view(2, 1, 1, 1)
+    key, value = key + 10, value + 5
+    if function in (sdpa, capped):
+        key[0, :, 20:] = value[0, :, 20:] = 3000  # Padding may hold anything.
+    model = Weights(query, key.bfloat16().float(), value.bfloat16().float()).to(device)
+    batch = keep.to(device), gradient.to(device)
+
+    def loss_fn(model, keep, gradient):
+        return (function(*model.w, keep) * gradient).sum()
+
+    _, expected = eager_gradients(loss_fn, model, batch)
+    _, found = compiled_gradients(loss_fn, model, batch, dtype=torch.bfloat16)
+    for name in expected:
+        assert relative_error(found[name], expected[name]) < 0.03, name
+
+
+def test_a_soft_cap_with_dropout_is_accurate_in_blocks(card):
+    query, key, value, gradient = torch.randn(4, 2, 2, 64, 32)
+    model = Weights(query, (key + 10).bfloat16().float(), (value + 5).bfloat16().float())
+
+    def loss_fn(model, gradient):
+        query, key, value = model.w
+        weights = (30 * torch.tanh(query @ key.mT / (30 * 32**0.5))).softmax(-1)
+        return (F.dropout(weights, 0.1) @ value * gradient).sum()
+
+    def gradients(level):
+        torch.manual_seed(0)
+        return compiled_gradients(loss_fn, model, (gradient,), dtype=torch.bfloat16, opt_level=level)[1]
+
+    with pytest.warns(ampc.FallbackWarning, match="both a soft cap and dropout"):
+        found = gradients("O2")
+    assert relative_error(found["w.0"], gradients("O0")["w.0"]) < 0.03

@@ -28,16 +28,13 @@ static std::string exceededLimit(AttentionOp op, Target target) {
                                          (query[3] == 256 && value[3] == 256));
   if (int64_t width = std::max(query[3], value[3]); width > 128 && !isKnownWide)
     return llvm::formatv("heads of width {0} on {1}", width, target.name());
+  // Between them they rule out both of CudnnCall.cpp's ways to keep the query's
+  // gradient accurate.
+  if (!op.getSoftCap().isZero() && !op.getDropout().isZero())
+    return "both a soft cap and dropout to full accuracy";
   if (query[1] * value[1] > kMostScoresInCall)
     return llvm::formatv("over {0} scores in a head", kMostScoresInCall);
   return "";
-}
-
-static Tensor repeatHeads(Tensor shared, int64_t groupSize) {
-  ArrayRef<int64_t> s = shapeOf(shared);
-  return shared.reshape({s[0], s[1], s[2], 1, s[3]})
-      .broadcast({s[0], s[1], s[2], groupSize, s[3]})
-      .reshape({s[0], s[1], s[2] * groupSize, s[3]});
 }
 
 /// Gives a gradient the heads and the type of `wanted`.
