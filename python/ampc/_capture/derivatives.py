@@ -99,7 +99,7 @@ def attach(
     sources = [x if x is not None and x.differentiable else None for x in given]
     values = [tracer.read(x).detach() for x in tensors]
     results = _several("amp.call", [*values, *filter(None, sources)], values)
-    custom = CustomGradient([x and x.name for x in sources], [x.name for x in values])
+    custom = CustomGradient([x.name if x else None for x in sources], [x.name for x in values])
     graph.custom_gradients[defining_name(results[0].name)] = tracer.labels[label] = custom
     return tuple(tracer.new_input(x, value, x.stride()) for x, value in zip(tensors, results, strict=True))
 

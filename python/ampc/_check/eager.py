@@ -45,6 +45,8 @@ class Arithmetic:
         unrounded = self.unrounded or Unrounded()
         try:
             for position, (node, is_constant) in enumerate(zip(tape.nodes, _constants(tape), strict=True)):
+                if position == tape.forward_length:
+                    break
                 unrounded.is_paused = is_constant
                 is_on = self.autocast is not None and not node.site.pinned
                 with torch.autocast(device_type, self.autocast, enabled=is_on, cache_enabled=False):

@@ -21,6 +21,7 @@ from ampc._lazy.arguments import decode
 from ampc._lazy.effects import FRESH, TRACED_FORMS, Effect, Outline, Source
 from ampc._lazy.listener import Listener
 from ampc._lazy.meta import dense_meta
+from ampc._lazy.placeholder import new_placeholder
 from ampc._lazy.tape import Tape
 from ampc._lazy.tree import Node
 
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
 
 
 def _incoming(_: str, results: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    return tuple(map(torch.zeros_like, results))
+    raise RuntimeError("a gradient has no value before the backward pass")
 
 
 def _outgoing(_: str, gradients: Sequence[Tensor | None]) -> None:
@@ -89,9 +90,11 @@ class BackwardRecording(Listener):
             self.stop(f"may have an effect: it calls {called.__name__}")
 
     def _tensor(self, slot: int) -> Tensor:
-        tensor = self._tape.stand_in(slot)
-        if slot not in self._tape.externals:
-            self._lent.append(weakref.ref(tensor))
+        tape = self._tape
+        if slot in tape.externals:
+            return tape.externals[slot]
+        tensor = new_placeholder(tape.metas[slot], tape, slot)
+        self._lent.append(weakref.ref(tensor))
         return tensor
 
     def _record(self, function: Any, args: tuple[Any, ...], effect: Effect) -> Any:

@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 import weakref
-from collections.abc import Callable, Collection, Iterator
+from collections import ChainMap
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -99,35 +100,41 @@ class Checkpoints:
                 kept.detach_()
         return result
 
-    def _repeat(self, block: _Block, buffers: Collection[int]) -> None:
+    def _repeat(self, blocks: Sequence[_Block], buffers: Collection[int]) -> None:
         recorder, tape = self._recorder, self._recorder.tape
-        key = "repeated", block.start, block.stop, block.stops_early
-        values: dict[int, Tensor] = {}
-        for position in tape.remembered(key, lambda: _repeated_calls(tape, block, buffers)):
-            node = tape.nodes[position]
-            operands = [values[slot] if slot in values else tape.stand_in(slot) for slot in node.operands]
-            args, options = decode(node.tokens, operands, tape.numbers[node.numbers])
-            with given_site(dataclasses.replace(node.site, tracks_gradients=False)):
-                returned = recorder.record(node.function, args, options)
-            if not node.outline.written:
-                values |= {slot: result for slot, result, _ in results_of(node, returned)}
+        key = "repeated", *map(dataclasses.astuple, blocks)
+        runs = tape.remembered(key, lambda: [_repeated_calls(tape, block, buffers) for block in blocks])
+        # All are taken now, since any of the calls may cut the tape.
+        earlier = tape.tensors_of(slot for run in runs for position in run for slot in tape.nodes[position].operands)
+        for run in runs:
+            values = ChainMap[int, Tensor]({}, earlier)
+            for node in (tape.nodes[position] for position in run):
+                args, options = decode(
+                    node.tokens, [values[slot] for slot in node.operands], tape.numbers[node.numbers]
+                )
+                with given_site(dataclasses.replace(node.site, tracks_gradients=False)):
+                    returned = recorder.record(node.function, args, options)
+                if not node.outline.written:
+                    values.update({slot: result for slot, result, _ in results_of(node, returned)})
 
     def end_tape(self, reached: Collection[int] | None = None) -> None:
         """Makes the writes to buffers that running the blocks again would, as of a norm's statistics.
 
         `reached` has the bases that get a gradient, if those are known.
         """
-        recorder, tape, blocks = self._recorder, self._recorder.tape, self._blocks
-        buffers = {slot for slot in tape.written if id(tape.externals[slot]) in recorder.catalog.names}
-        self._blocks, outer, recorder.checkpoint = [], recorder.checkpoint, 0
-        for block in reversed(blocks):
+        recorder, tape, blocks, outer = self._recorder, self._recorder.tape, self._blocks, self._recorder.checkpoint
+
+        def gets_gradient(block: _Block) -> bool:
             slots = (slot for node in tape.nodes[block.start : block.stop] for slot in node.results if slot is not None)
-            if any(tape.metas[slot].requires_grad and (reached is None or slot in reached) for slot in slots):
-                tape.has_checkpoint = True
-                if buffers:
-                    with recorder.suspended(), torch.no_grad():
-                        self._repeat(block, buffers)
-        recorder.checkpoint, self._blocks = outer, [block for block in blocks if block.stop is None]
+            return any(tape.metas[slot].requires_grad and (reached is None or slot in reached) for slot in slots)
+
+        self._blocks, recorder.checkpoint = [], 0
+        if repeated := list(filter(gets_gradient, reversed(blocks))):
+            tape.has_checkpoint = True
+            if buffers := {slot for slot in tape.written if id(tape.externals[slot]) in recorder.catalog.names}:
+                with recorder.suspended(), torch.no_grad():
+                    self._repeat(repeated, buffers)
+        self._blocks, recorder.checkpoint = [block for block in blocks if block.stop is None], outer
         for block in self._blocks:
             block.start = 0
 

@@ -249,7 +249,7 @@ class CustomCalls:
                 tape, effect = recorder.tape, Effect(Outline(tuple, (FRESH,) * len(metas)), metas)
                 if found := recorder.record(attach, args, {}, effect):
                     tape.customs[len(tape.nodes) - 1], tape.has_autograd_call = call, True
-                    return iter(found)
+                    return iter(list[Tensor](found))
             recorder.tree.leave_autograd_to_pytorch()
             with recorder.opaque(name_of(function)):
                 return iter(call(*_map_saved(held_value, args)))

@@ -59,7 +59,7 @@ def make_leaf(recorder: "Recorder", tensor: Tensor) -> bool:
 
 def _last_changes(nodes: Sequence[Node], bases: Sequence[int], slots: Sequence[int]) -> dict[int, int]:
     """For each of the slots that a call makes or writes, the position of the last such call."""
-    found = {}
+    found: dict[int, int] = {}
     for position, node in enumerate(nodes):
         written = {bases[node.operands[index]] for index in node.outline.written}
         found |= {slot: position for slot in slots if slot in node.results or bases[slot] in written}

@@ -235,7 +235,8 @@ def _grad(recorder: "Recorder", function: Function, args: Any, options: Options)
     outputs, inputs = args
     if recorder.backward:
         recorder.backward.stop("calls torch.autograd.grad")
-    if not _torch_private.autograd.is_observed() and (found := gradients.record_gradients(recorder, *args, options)):
+    is_observed = _torch_private.autograd.is_observed()
+    if not is_observed and (found := gradients.record_gradients(recorder, outputs, inputs, options)):
         return found
     ends = tensors_within((outputs, options.get("grad_outputs")))
     with kernels_with_second_derivatives() if options["create_graph"] else contextlib.nullcontext():

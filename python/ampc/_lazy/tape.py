@@ -255,9 +255,13 @@ class Tape:
             return tensor.ampc_slot
         return self.slots.get(id(tensor))
 
-    def stand_in(self, slot: int) -> Tensor:
-        """An operand for a further call, which must not outlive it."""
-        return self.externals[slot] if slot in self.externals else new_placeholder(self.metas[slot], self, slot)
+    def tensors_of(self, slots: Iterable[int]) -> Values:
+        """Those that Python holds, and new placeholders for the other slots."""
+        found: Values = {**self.live(), **self.externals}
+        for slot in set(slots) - found.keys():
+            found[slot] = placeholder = new_placeholder(self.metas[slot], self, slot)
+            self._placeholders.append(weakref.ref(placeholder))
+        return found
 
     def cone(self, slots: Collection[int], by_gradient: bool = False) -> tuple[list[int], set[int]]:
         """The positions of the calls that those slots depend on, and the slots that those calls meet."""

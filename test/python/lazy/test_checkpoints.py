@@ -94,6 +94,18 @@ def test_buffers_are_written_twice(reentrant, between, device):
     agree(loss_fn, lambda: blocks(2, between=between), device)
 
 
+def test_buffers_are_written_twice_before_a_cut():
+    def loss_fn(model, x):
+        def block(h):
+            model[1][1].calls.data.add_(h.detach().mean())
+            return model[1](h)
+
+        h = checkpoint(block, model[0](x), use_reentrant=True)
+        return (h / h.abs().max().item()).square().mean()
+
+    agree(loss_fn, lambda: blocks(2, between=Averaging), "cpu", fullgraph=False)
+
+
 @pytest.mark.filterwarnings("ignore:None of the inputs")
 @BOTH_FORMS
 def test_what_gets_a_gradient(reentrant, device):

@@ -192,6 +192,7 @@ EFFECTS = {
     "numpy": lambda log, m, g: log.append(float(g.numpy().sum())),
     "attribute": lambda log, m, g: m.counter.add() or log.append(g.sum().item() + m.counter.count),
     "logging": lambda log, m, g: logging.getLogger("funcs").warning("%s", g.shape),
+    "unseen read": lambda log, m, g: log.append(float(torch.Tensor(g).sum())),
     "buffer": lambda log, m, g: m.total.add_(g.sum()),
     "noise": lambda log, m, g: torch.rand_like(g),
 }
