@@ -64,7 +64,7 @@ def lone_operands(call: LossCall) -> tuple[Operands, dict[State, int]]:
         ):
             assigned[state] = slot
     operands = Operands.of(call, list(assigned.values()))
-    return replace(operands, loose=[tensor.detach() for tensor in operands.loose]), assigned
+    return replace(operands, loose=[x.detach().requires_grad_(x.requires_grad) for x in operands.loose]), assigned
 
 
 def capture_alone(call: LossCall, batch_size: int = 0) -> Standalone:
@@ -121,6 +121,7 @@ def exported_call(loop: Loop, batch: tuple[Any, ...], tree: Tree | None = None) 
     """Records the loss function as a trial, which is undone at the end."""
     call = lone_call(loop, ExportedCall, tree=tree)
     assert isinstance(call, ExportedCall)
+    call.recorder.is_exporting = True
     inventory, tensors = call.inventory, list[Tensor]()
     structure = pytree.flatten(batch, tensors)
     arguments = {
@@ -128,8 +129,8 @@ def exported_call(loop: Loop, batch: tuple[Any, ...], tree: Tree | None = None) 
         for position, x in enumerate(tensors)
         if x.numel() and id(x) not in inventory.by_identity
     }
-    for tensor in arguments.values():
-        call.recorder.tape.bind(tensor, meta_of(tensor))
+    for position, tensor in arguments.items():
+        call.recorder.tape.bind(tensor, meta_of(tensor.requires_grad_(tensors[position].requires_grad)))
     call.changing = {*map(id, arguments.values()), *map(id, inventory.tensors.values())}
     call.positions = list(arguments)
     call.held = [
