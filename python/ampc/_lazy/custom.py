@@ -250,7 +250,7 @@ class CustomCalls:
                 if found := recorder.record(attach, args, {}, effect):
                     tape.customs[len(tape.nodes) - 1], tape.has_autograd_call = call, True
                     return iter(list[Tensor](found))
-            recorder.tree.leave_autograd_to_pytorch()
+            recorder.tree.autograd.leave_to_pytorch()
             with recorder.opaque(name_of(function)):
                 return iter(call(*_map_saved(held_value, args)))
 

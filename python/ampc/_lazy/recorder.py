@@ -369,7 +369,7 @@ class Recorder(TorchFunctionMode):
             self.checkpoints.end_tape()
         tape, values, reason = self.tape, None, None
         if tape.has_autograd_call or tape.has_checkpoint:
-            self.tree.leave_autograd_to_pytorch(read)
+            self.tree.autograd.leave_to_pytorch(read)
             compiles &= not tape.has_autograd_call
             self.has_given_autograd_back |= tape.has_autograd_call
         if not tape.nodes:

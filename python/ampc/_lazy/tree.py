@@ -1,13 +1,14 @@
 """The calls that a function has made so far. Recordings that begin alike share their first nodes."""
 
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ampc._capture.ir.graph import Site
 from ampc._lazy import preparation
 from ampc._lazy.arguments import Tokens
+from ampc._lazy.autograd_mode import AutogradMode
 from ampc._lazy.effects import Effect, Outline, Refusal
 from ampc._lazy.functions import DATA, Function
 from ampc._lazy.loops import Loops
@@ -130,22 +131,9 @@ class Tree:
         # Whether PyTorch runs the calls that no weight reaches.
         self.prepares_in_pytorch, self._changes_of_preparation = False, 0
         self._allowance = float(_BURST)
-        # Whether checkpoints, custom Functions and `autograd.grad` are left to PyTorch, as a step in pieces needs.
-        self.leaves_autograd = False
-        # The read that has led to that, unless it holds for good. It may be a first call's, as in an initialization.
-        self._passing_read: str | None = None
-        self._has_returned = False
+        self.autograd = AutogradMode()
         # The code of the custom Functions that have been watched and recorded.
         self.watched: set[object] = set()
-
-    def leave_autograd_to_pytorch(self, read: str | None = None) -> None:
-        is_passing = not self._has_returned and not self.leaves_autograd
-        self.leaves_autograd, self._passing_read = True, read if is_passing else None
-
-    def note_reads(self, reads: Collection[str]) -> None:
-        """After a call that has left autograd to PyTorch."""
-        if self._passing_read is not None and self._passing_read not in reads:
-            self.leaves_autograd, self._passing_read, self._has_returned = False, None, True
 
     def begin_call(self) -> None:
         self._allowance = min(self._allowance - self.has_new_path + 1 / _CALLS_PER_PATH, _BURST)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ampc._errors import Error, error_at_user_line
+from ampc._lazy.autograd_mode import AutogradMode
 from ampc._model.inventory import Inventory
 from ampc._overflows.repairs import Repairs
 from ampc._settings import Settings
@@ -32,6 +33,8 @@ class Checkpoint:
     repairs: Repairs = field(default_factory=Repairs)
     # The parts of the scale's rule that came from a GradScaler's state.
     rule: dict[str, Any] = field(default_factory=dict)
+    # The call that finds a step to need pieces draws other random numbers, and must not come again after a resume.
+    autograd: AutogradMode = field(default_factory=AutogradMode)
 
 
 def initial_controls() -> dict[str, Tensor]:
@@ -65,6 +68,7 @@ def save(checkpoint: Checkpoint, settings: Settings) -> dict[str, Any]:
         "controls": checkpoint.controls | held,
         "repairs": checkpoint.repairs.save(),
         "rule": dict(checkpoint.rule),
+        "autograd": dataclasses.asdict(checkpoint.autograd),
     }
 
 
@@ -112,6 +116,9 @@ def load(state: Any, settings: Settings, inventory: Inventory, initial: Mapping[
         raise _refusal("it is incomplete")
     if not isinstance(rule, Mapping) or not set(rule) <= set(RULE_KEYS):
         raise _refusal(f"its rule for the loss scale is {rule!r}")
+    autograd = state.get("autograd", {})
+    if not isinstance(autograd, Mapping) or not set(autograd) <= set(vars(AutogradMode())):
+        raise _refusal(f"its entry 'autograd' is {autograd!r}")
     for name, tensor in saved.items():
         _check_tensor(str(name), tensor, inventory)
     controls = {name: _host_copy(tensor) for name, tensor in saved.items() if name == SCALE or name in COUNTS}
@@ -131,4 +138,6 @@ def load(state: Any, settings: Settings, inventory: Inventory, initial: Mapping[
     sums = part(_SUM)
     window = Window(position, set(sums), loaded_backups=part(_BACKUP), loaded_running_values=part(_RUNNING_VALUE))
     repairs = Repairs.load(state.get("repairs", {}))
-    return Checkpoint(controls, window, sums, bool(state["scheduler_is_due"]), repairs, dict(rule))
+    return Checkpoint(
+        controls, window, sums, bool(state["scheduler_is_due"]), repairs, dict(rule), AutogradMode(**autograd)
+    )

@@ -51,7 +51,7 @@ class LossCall(Listener):
         self._gradient_so_far = gradient_so_far
         self.inventory, self.pieces, self._fullgraph = inventory, pieces, fullgraph
         self.recorder = Recorder(tree, catalog, pieces, self, counts_flops)
-        self.recorder.records_autograd = fullgraph or not (tree.leaves_autograd or tree.cuts_at_forks)
+        self.recorder.records_autograd = fullgraph or not (tree.autograd.is_in_pytorch or tree.cuts_at_forks)
         pieces.heeds_checkpoints = not self.recorder.records_autograd
         self.backups = Backups()
         self.has_run_backward = False
@@ -119,7 +119,7 @@ class LossCall(Listener):
                     self.backups.note_assignment(buffer, old)
                     self.assigned.add(buffer.name)
         if not self.recorder.records_autograd:
-            self.recorder.tree.note_reads(self._reads)
+            self.recorder.tree.autograd.note_reads(self._reads)
         tensors = []
         self.extras_structure = pytree.flatten(extras, tensors)
         self.loss, self._extras = self._result(loss), [self._spared(self._result(tensor)) for tensor in tensors]

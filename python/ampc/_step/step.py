@@ -194,7 +194,9 @@ class Step:
         sums = {name: model.session.sums[name] for name in model.window.trained}
         # The scheduler is left as it is, so that it may be saved before this or after.
         parts = model.window, sums, statuses.scheduler_is_due, statuses.triage.repairs, self._rule
-        return checkpoint.save(Checkpoint(model.session.controls.read_all(), *parts), self._loop.settings)
+        return checkpoint.save(
+            Checkpoint(model.session.controls.read_all(), *parts, self._loop.tree.autograd), self._loop.settings
+        )
 
     @_one_at_a_time
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -204,6 +206,7 @@ class Step:
         loop.follow()
         loaded = checkpoint.load(state, self._given_settings, loop.model.inventory, loop.initial_controls)
         loop.settings, self._rule = checkpoint.with_rule(self._given_settings, loaded.rule), loaded.rule
+        loop.tree.autograd = loaded.autograd
         session = loop.model.session
         session.controls.write_all(loaded.controls)
         session.forget_bindings()
