@@ -7,7 +7,7 @@ and with it the `backward`, whose effects so happen once.
 import sys
 import weakref
 from collections.abc import Collection, Sequence
-from types import CodeType
+from types import FrameType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
@@ -81,9 +81,9 @@ class BackwardRecording(Listener):
             self.stop("draws random numbers")
 
     def _judge(self, called: Any) -> None:
-        if type(called) is CodeType:
+        if type(called) is FrameType:
             if watcher.stores_outside(called):
-                self.stop("has an effect: it assigns to more than its local names")
+                self.stop("may have an effect: it assigns to more than its local names")
         elif type(called.__self__) is list and called.__name__ in ("append", "extend"):
             self._lists.setdefault(id(called.__self__), (called.__self__, len(called.__self__)))
         elif not watcher.is_pure(called):

@@ -12,7 +12,7 @@ import inspect
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from types import CodeType
+from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -180,7 +180,7 @@ class CustomCalls:
             torch.set_autocast_enabled(self._recorder.catalog.device.type, False)
 
     def _judge(self, called: Any) -> None:
-        if type(called) is not CodeType and watcher.may_take_memory(called):
+        if type(called) is not FrameType and watcher.may_take_memory(called):
             self.leave_to_pytorch()
 
     def _run(self, function: Any, forward: Any, context: Context, args: Sequence[Any]) -> Any:

@@ -5,6 +5,7 @@ import contextlib
 import dis
 import functools
 import inspect
+import itertools
 import math
 import sys
 from collections.abc import Callable, Iterator
@@ -37,7 +38,7 @@ _OP_MODULES = {"torch", *(f"torch._C._{name}" for name in ("nn", "linalg", "fft"
 _STORES = ("STORE_ATTR", "STORE_GLOBAL", "DELETE_ATTR", "DELETE_GLOBAL", "DELETE_SUBSCR")
 _OUTER_LOADS = ("LOAD_ATTR", "LOAD_GLOBAL", "LOAD_DEREF")
 
-# Is given each function's code as it begins, and each builtin that code calls, apart from trusted code.
+# Is given each function's frame as it begins, and each builtin that code calls, apart from trusted code.
 Judge = Callable[[Any], None]
 
 
@@ -60,24 +61,38 @@ def may_take_memory(builtin: Any) -> bool:
     return not is_pythons and not is_pure(builtin)
 
 
-@functools.lru_cache(1024)
-def stores_outside(code: CodeType) -> bool:
-    """Whether it assigns to more than its local names and their items, as in `gradient[mask] = 0`."""
-    instructions = list(dis.get_instructions(code))
+def _start(instruction: dis.Instruction) -> object:
+    """In `a[i] = x`, the store begins where the load of `a` does."""
+    return instruction.positions and (instruction.positions.lineno, instruction.positions.col_offset)
 
-    def start(instruction: dis.Instruction) -> object:
-        return instruction.positions and (instruction.positions.lineno, instruction.positions.col_offset)
+
+def _first_name(instruction: dis.Instruction) -> str:
+    """From Python 3.13 an instruction may do the work of two."""
+    return str(instruction.argval[0] if type(instruction.argval) is tuple else instruction.argval)
+
+
+@functools.lru_cache(1024)
+def _indexed_locals(code: CodeType) -> set[str] | None:
+    """The names to whose items it assigns, as in `gradient[mask] = 0`. None if it assigns to what others may hold."""
+    instructions = list(dis.get_instructions(code))
 
     def is_outer(instruction: dis.Instruction) -> bool:
         return instruction.opname in _OUTER_LOADS and instruction.argval not in ("data", *code.co_cellvars)
 
-    outer = set(map(start, filter(is_outer, instructions)))
-    return any(
-        each.opname in _STORES
-        or (each.opname == "STORE_DEREF" and each.argval in code.co_freevars)
-        or (each.opname in ("STORE_SUBSCR", "STORE_SLICE") and start(each) in outer)
-        for each in instructions
-    )
+    indexed = {_start(each) for each in instructions if each.opname in ("STORE_SUBSCR", "STORE_SLICE")}
+    containers = [each for each in instructions if _start(each) in indexed]
+    names = {_first_name(each) for each in containers if each.opname.startswith(("LOAD_FAST", "LOAD_DEREF"))}
+    for before, each in itertools.pairwise(instructions):
+        is_alias = each.opname.startswith("STORE_FAST") and _first_name(each) in names and is_outer(before)
+        if is_alias or each.opname in _STORES or (each.opname == "STORE_DEREF" and each.argval in code.co_freevars):
+            return None
+    return None if any(map(is_outer, containers)) else names
+
+
+def stores_outside(frame: FrameType) -> bool:
+    """Whether a function that is about to begin may assign to more than its local names and the items of its own."""
+    names = _indexed_locals(frame.f_code)
+    return names is None or any(isinstance(frame.f_locals.get(name), dict | list) for name in names)
 
 
 def can_watch() -> bool:
@@ -92,7 +107,7 @@ def watching(recorder: "Recorder", judge: Judge) -> Iterator[None]:
     def note(frame: FrameType, event: str, builtin: Any) -> None:
         if recorder.is_suspended or event not in ("call", "c_call") or frame.f_code.co_filename.startswith(_TRUSTED):
             return
-        judge(frame.f_code if event == "call" else builtin)
+        judge(frame if event == "call" else builtin)
 
     # A `backward` may apply another Function, whose `forward` its own stricter judge goes on watching.
     if not can_watch() or getattr(sys.getprofile(), "__code__", None) is note.__code__:

@@ -186,7 +186,18 @@ class Counter:
         self.count += 1
 
 
+def count_in(table):
+    table["count"] += 1
+
+
+def count_through_an_alias(model):
+    table = model.table
+    table["count"] += 1
+
+
 EFFECTS = {
+    "argument": lambda log, m, g: count_in(m.table) or log.append(g.sum().item() + m.table["count"]),
+    "alias": lambda log, m, g: count_through_an_alias(m) or log.append(g.sum().item() + m.table["count"]),
     "item": lambda log, m, g: log.append(0) or log.append(g.sum().item()),
     "tensor": lambda log, m, g: log.append(g.sum()),
     "numpy": lambda log, m, g: log.append(float(g.numpy().sum())),
@@ -212,7 +223,7 @@ def test_a_backwards_effect_happens_once(kind, caplog):
 
     def make_model():
         model = mlp("cpu")
-        model.counter, model.total = Counter(), nn.Buffer(torch.zeros(()))
+        model.counter, model.table, model.total = Counter(), {"count": 0}, nn.Buffer(torch.zeros(()))
         return model
 
     def loop(make_step):
