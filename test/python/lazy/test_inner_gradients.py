@@ -140,6 +140,8 @@ LAYERS = {
     "smooth": applying(F.gelu, F.silu, F.elu, F.softplus, F.mish, torch.sigmoid, F.logsigmoid, F.normalize),
     "kinked": applying(F.relu, F.leaky_relu, F.hardswish, torch.abs, lambda x: x.clamp(-0.2, 0.3), F.glu),
     "softmax": applying(lambda x: x.softmax(1), lambda x: x.log_softmax(-1), lambda x: x.logsumexp(1), torch.std),
+    "order": applying(lambda x: x.sort().values.cumsum(1), torch.tanh),
+    "gamma": applying(lambda x: (x.square() + 0.5).lgamma()),
     "windows": applying(
         lambda x: F.max_pool2d(x, 2), lambda x: F.avg_pool2d(x, 2), lambda x: F.interpolate(x, scale_factor=2)
     ),
@@ -171,7 +173,6 @@ WITHOUT_SECOND_DERIVATIVE = {
     "atan": applying(torch.atan),
     "binary_cross_entropy": applying(lambda x: F.binary_cross_entropy(x.sigmoid(), torch.ones_like(x))),
     "a custom autograd function": applying(Square.apply),
-    "a sort": applying(lambda x: x.sort().values),
     "attention": applying(attend),
     "(rnn|recurrent)": through(lambda: nn.Flatten(2), lambda: nn.GRU(16, 3)),
 }
