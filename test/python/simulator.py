@@ -16,6 +16,7 @@ from ampc._native import device as _backend
 from ampc._native import library as _library
 from ampc._native import runtime
 from ampc._region import executor
+from ampc._region.watch import PROCESS
 
 BUILT = Path(__file__).parents[2] / "build" / "test" / "simulator"
 
@@ -262,4 +263,8 @@ def simulated_card(folder=BUILT):
         mock.patch.object(executor, "library", return_value=card.library),
         mock.patch.object(executor, "_shared", functools.cache(executor._Shared)),
     ):
-        yield card
+        try:
+            yield card
+        finally:
+            # Their trainers belong to the card's copy of the library.
+            PROCESS.unsettled.clear()

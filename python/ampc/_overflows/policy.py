@@ -121,7 +121,7 @@ class OverflowPolicy:
         self._mode = RepairMode.BY_HOST if may_repair else RepairMode.NEVER
         # Autograd runs backward passes on threads of its own.
         self._lock = threading.RLock()
-        self._report = native.COverflowReport()
+        self._library, self._report = native.library(), native.COverflowReport()
         self._destroy: Callable[[], object] = lambda: None
         self.restart(repairs or {})
 
@@ -129,14 +129,14 @@ class OverflowPolicy:
         """Goes on from a checkpoint's repairs, and forgets all failures but for the log."""
         listed = [native.CRepair(op.encode(), kind.encode()) for op, kind in repairs.items()]
         given = (native.CRepair * len(listed))(*listed)
-        library, handle = native.library(), ctypes.c_void_p()
-        library.ampc_overflow_policy_create(
+        handle = ctypes.c_void_p()
+        self._library.ampc_overflow_policy_create(
             native.COverflowSettings(self._mode, self._is_advisory, given, len(given)), handle
         )
         with self._lock:
             self._destroy()
             self._handle = handle
-            self._destroy = finalizer = weakref.finalize(self, library.ampc_overflow_policy_destroy, handle)
+            self._destroy = finalizer = weakref.finalize(self, self._library.ampc_overflow_policy_destroy, handle)
             finalizer.atexit = False
             self._set_repairs(repairs)
 
@@ -166,7 +166,7 @@ class OverflowPolicy:
         trainer.follow_stream()
         with self._lock, DeferredSignals():
             try:
-                native.library().ampc_trainer_handle_overflow(
+                self._library.ampc_trainer_handle_overflow(
                     trainer.handle, program.handle, self._handle, failure.context(), self._report
                 )
             except Error:
@@ -180,7 +180,7 @@ class OverflowPolicy:
         # Policies share the log, so the latest overflow may be another's.
         latest = str(self.log[-1]).encode() if status is not None and status.skipped and self.log else None
         with self._lock:
-            native.library().ampc_overflow_policy_note_status(self._handle, status, latest, self._report)
+            self._library.ampc_overflow_policy_note_status(self._handle, status, latest, self._report)
             return self._take_report()
 
     def note_bad_gradient(self, step: int, norm: float) -> OverflowReport:
@@ -194,5 +194,5 @@ class OverflowPolicy:
     def _note_finding(self, step: int, finding: native.CFinding) -> OverflowReport:
         finding.cause = list(Cause).index(Cause.FP32)
         with self._lock:
-            native.library().ampc_overflow_policy_note_finding(self._handle, step, finding, self._report)
+            self._library.ampc_overflow_policy_note_finding(self._handle, step, finding, self._report)
             return self._take_report()

@@ -78,7 +78,9 @@ class Statuses:
         (call, replay), self._unapplied = self._unapplied, None
         if replay is not None and self._needs_diagnosis(call.fault, replay):
             ranks, trainer = self._ranks, replay.trainer
-            gather = ranks and Gather(ranks.size, functools.partial(ranks.gather, device=trainer.device))
+            gather = (
+                None if ranks is None else Gather(ranks.size, functools.partial(ranks.gather, device=trainer.device))
+            )
             # The runtime also undoes a back-off that was not the scale's fault.
             report = self.policy.handle(
                 trainer, replay.program, Failure(self.history.calls - 1, replay.input_names(), gather)
