@@ -1,8 +1,6 @@
 #include "Gather.h"
 #include "ampc/Runtime/Backend.h"
 
-#include <cstring>
-
 namespace ampc::runtime {
 
 /// `own` has the same size on every rank.
@@ -41,7 +39,7 @@ struct Writer {
 struct Reader {
   template <typename T>
   void operator()(T &number) {
-    std::memcpy(&number, take(sizeof(T)).data(), sizeof(T));
+    take(sizeof(T)).copy(reinterpret_cast<char *>(&number), sizeof(T));
   }
   void operator()(std::string &text) {
     size_t size = 0;

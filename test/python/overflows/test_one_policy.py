@@ -1,10 +1,12 @@
 """Every host follows one overflow policy, and one rule for the loss scale."""
 
+import os
 import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
+import simulator
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
@@ -18,10 +20,11 @@ AMP_RUN = Path(__file__).parents[3] / "build/bin/amp-run"
 pytestmark = pytest.mark.filterwarnings("ignore::ampc.OverflowWarning")
 
 
-def amp_run(folder, batches):
+def amp_run(folder, batches, device="cpu"):
     np.save(folder / "batches.npy", batches)
-    command = [AMP_RUN, "exported", "batches.npy", "--no-shuffle", "--checkpoint", "run.st"]
-    return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)
+    command = [AMP_RUN, "exported", "batches.npy", "--no-shuffle", "--checkpoint", "run.st", "--device", device]
+    environment = os.environ | {"LD_LIBRARY_PATH": str(simulator.BUILT)}
+    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, check=True)
 
 
 def exported_step(folder, init, **options):
@@ -53,6 +56,13 @@ def test_compile_step_and_amp_run_skip_the_same_updates(first, count, accumulate
     said = [*caplog.messages, *(str(each.message) for each in recwarn if each.category is ampc.OverflowWarning)]
     assert done.stderr.count("Remedy: ") == len(said)
     assert ("training has stalled" in done.stderr) == (count > 50)
+
+
+def test_amp_run_reloads_a_repaired_step_on_a_gpu(tmp_path):
+    exported_step(tmp_path, 2.0**-4)
+    done = amp_run(tmp_path, torch.full((4, 4, 8), 3e4), "cuda")
+    assert ", 1 skipped" in done.stdout
+    assert "step 0: forward overflow: the matmul" in done.stderr
 
 
 def test_a_state_file_of_version_1_keeps_its_repairs(tmp_path):
