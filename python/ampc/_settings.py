@@ -83,6 +83,7 @@ class Settings:
     precision: Mapping[str, torch.dtype]
     repair: bool = True
     fullgraph: bool = False
+    keep_gradients: bool = False
 
     def __post_init__(self) -> None:
         require_level(self.opt_level)
@@ -98,8 +99,8 @@ class Settings:
         for glob, dtype in self.precision.items():
             require(isinstance(glob, str), "a key of precision", "a glob of module names", glob)
             require(dtype == torch.float32, f"precision[{glob!r}]", "torch.float32", dtype)
-        require(isinstance(self.repair, bool), "repair", "True or False", self.repair)
-        require(isinstance(self.fullgraph, bool), "fullgraph", "True or False", self.fullgraph)
+        for name in ("repair", "fullgraph", "keep_gradients"):
+            require(isinstance(getattr(self, name), bool), name, "True or False", getattr(self, name))
         object.__setattr__(self, "precision", dict(self.precision))
 
     @property

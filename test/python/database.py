@@ -284,6 +284,9 @@ def _draws(case, shapes, with_edges):
 def _tolerance(case, draw, level):
     if level != "O0":
         return 0.1
+    if getattr(case.optimizer, "func", None) is torch.optim.Muon:
+        # Its products are in bf16, where a sum in another order may round the other way.
+        return 0.02
     if case.steps > 1:
         # An optimizer may move a weight by only a thousandth.
         return 1e-5

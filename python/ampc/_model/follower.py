@@ -1,6 +1,7 @@
 """Keeps a step's inventory and session in line with a model that the user may change at any time."""
 
-from collections.abc import Collection, Mapping, Sequence
+import contextlib
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -85,9 +86,20 @@ class Follower:
             self._marks = self._take_marks()
 
     def zero_grad(self) -> None:
-        for parameter in self.inventory.trained.values():
+        for parameter in self.inventory.grouped.values():
             if parameter.grad is not None:
                 parameter.grad = None
+
+    @contextlib.contextmanager
+    def setting_grads_aside(self) -> Iterator[None]:
+        """Surrounds a trial, whose backward pass must neither add to the kept gradients nor drop them."""
+        kept = [(parameter, parameter.grad) for parameter in self.inventory.grouped.values()]
+        self.zero_grad()
+        try:
+            yield
+        finally:
+            for parameter, gradient in kept:
+                parameter.grad = gradient
 
     def require_weights_fit_f16(self) -> None:
         for name, tensor in self.inventory.trained.items():

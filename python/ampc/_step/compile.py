@@ -41,6 +41,7 @@ def compile_step(
     precision: Mapping[str, torch.dtype] | None = None,
     repair: bool = True,
     fullgraph: bool = False,
+    keep_gradients: bool = False,
     process_group: "dist.ProcessGroup | None" = None,
 ) -> Step:
     """Turns an fp32 model, its loss and its optimizer into one mixed-precision training step.
@@ -62,6 +63,7 @@ def compile_step(
         precision: Globs of module names whose matrix ops stay in fp32, as in `{"head": torch.float32}`.
         repair: Whether an op that fails only because of 16 bits is widened.
         fullgraph: Whether what cannot be compiled as one program is an error. Otherwise it runs in pieces.
+        keep_gradients: Whether an updating call leaves the unscaled, unclipped gradient in `.grad`, until the next.
         process_group: The ranks to average gradients over. All call `compile_step` together, and take the first
             one's weights. A `DistributedDataParallel` model brings its own group.
     """
@@ -76,7 +78,9 @@ def compile_step(
         )
     for each in schedulers:
         optim.check_scheduler(each, optimizers)
-    settings = Settings(opt_level, dtype, loss_scale, max_grad_norm, accumulate, precision or {}, repair, fullgraph)
+    settings = Settings(
+        opt_level, dtype, loss_scale, max_grad_norm, accumulate, precision or {}, repair, fullgraph, keep_gradients
+    )
     if fullgraph and (reason := optim.refusal(optimizers)):
         raise error_at_user_line(reason)
     for evaluator in filter(optim.needs_closure, optimizers):

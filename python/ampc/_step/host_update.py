@@ -52,8 +52,8 @@ class HostUpdate:
         for name in sums.keys() & names:
             sums.pop(name) if sums[name].is_sparse else sums[name].zero_()
 
-    def _offer(self, gradients: Mapping[str, Tensor]) -> float:
-        """Puts the gradients where the optimizer looks for them. Returns their norm before clipping."""
+    def _offer(self, gradients: Mapping[str, Tensor], kept: dict[str, Tensor] | None = None) -> float:
+        """Gives the optimizers the gradients. Returns their norm, and fills `kept`, before clipping."""
         trained, limit = self.inventory.grouped, self.settings.max_grad_norm
         owners = self.inventory.optimizer_of
         gradients = {
@@ -62,6 +62,8 @@ class HostUpdate:
         }
         if self.replica is not None:
             gradients = self.replica.average(trained, gradients)
+        if kept is not None and self.settings.keep_gradients:
+            kept.update({name: gradient.clone() for name, gradient in gradients.items()})
         norm = total_norm(gradients.values())
         # The guard against a zero norm is that of PyTorch's clip_grad_norm_.
         if limit is not None and (factor := limit / (norm + 1e-6)) < 1:
@@ -110,13 +112,14 @@ class HostUpdate:
     ) -> StepStatus:
         optimizers, scale = self.inventory.optimizers, self.session.controls.scale
         optim.check_groups(optimizers)
+        kept: dict[str, Tensor] = {}
         try:
-            norm = self._offer(gradients)
+            norm = self._offer(gradients, kept)
             applies = trouble is Trouble.NONE and math.isfinite(norm)
             for optimizer in optimizers if applies else ():
                 self._step(optimizer, loss, evaluate)
         finally:
-            set_grads(self.inventory.grouped, {})
+            set_grads(self.inventory.grouped, kept)
         if applies:
             self._grow()
         elif trouble is Trouble.OVERFLOWED:

@@ -88,7 +88,8 @@ class Loop:
 
     @property
     def options(self) -> str:
-        return self.lone_options + _NO_COPIES + (self.replica.pipeline_options() if self.replica else "")
+        gradients = " keep-gradients=true" if self.settings.keep_gradients else ""
+        return self.lone_options + _NO_COPIES + gradients + (self.replica.pipeline_options() if self.replica else "")
 
     def follow(self, assigned: Collection[str] = ()) -> None:
         self.model.follow(assigned)

@@ -250,4 +250,5 @@ class Step:
         """Compares the loss, the gradients and the buffers with those of eager fp32. It changes nothing."""
         self._loop.statuses.read()
         self._loop.follow()
-        return compare_with_eager(self._loop, batch)
+        with self._loop.model.setting_grads_aside():
+            return compare_with_eager(self._loop, batch)

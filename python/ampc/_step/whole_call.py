@@ -10,6 +10,7 @@ from torch import Tensor
 from ampc._distributed.sums import PathsDifferError
 from ampc._errors import Error
 from ampc._lazy.tape import Tape, Values
+from ampc._native.library import Role
 from ampc._native.signals import DeferredSignals
 from ampc._step.controls import WINDOW
 from ampc._step.loop import Loop
@@ -61,6 +62,15 @@ class _WholeCall:
                 session.controls.write(WINDOW, self._window.position)
             raise
 
+    def _keep_gradients(self, outputs: list[Tensor]) -> list[Tensor]:
+        """Returns the other outputs."""
+        parameters = {f"{name}:gradient": tensor for name, tensor in self._call.inventory.trained.items()}
+        named = [*zip((slot.name for slot in self._program.slots[Role.OUTPUT][1:]), outputs, strict=True)]
+        for name, gradient in named if self._commits else ():
+            if name in parameters:
+                parameters[name].grad = gradient
+        return [output for name, output in named if name not in parameters]
+
     def _hand_over(self, values: Values, writes: bool) -> None:
         """Makes the tape's writes to tensors that are no states, and gives Python what it has kept."""
         tape = self._call.recorder.tape
@@ -104,6 +114,8 @@ class _WholeCall:
     def run(self) -> StepResult:
         loop, call, trainer = self._loop, self._call, self._loop.session.trainer
         loss, *outputs = self._launch()
+        if loop.settings.keep_gradients:
+            outputs = self._keep_gradients(outputs)
         outcome = Outcome(trainer, loop.model.sites.origins)
         names = functools.partial(self._planned.input_names, call.inventory)
         loop.statuses.expect(outcome, Replay(trainer, self._program, names, loop.settings))
