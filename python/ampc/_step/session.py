@@ -140,10 +140,10 @@ class Session:
         )
 
     @staticmethod
-    def _marks_of_moments(inventory: Inventory) -> list[Any]:
+    def _marks_of_moments(inventory: Inventory, rules: Sequence[Rule]) -> list[Any]:
         """It runs in every call, so its loops are those of C, unless a state holds more than tensors."""
-        states = chain.from_iterable(optimizer.state.values() for optimizer in inventory.optimizers)
-        moments = list(chain.from_iterable(map(dict.values, states)))
+        states = [*(optimizer.state.values() for optimizer in inventory.optimizers), *map(Rule.state_in_groups, rules)]
+        moments = list(chain.from_iterable(map(dict.values, chain.from_iterable(states))))
         try:
             return list(map(Tensor.data_ptr, moments))
         except TypeError:
@@ -152,13 +152,13 @@ class Session:
     def prepare(self, program: Program, inventory: Inventory, rules: Sequence[Rule] = ()) -> Bindings:
         """Loads the program, which holds those traced rules, and binds all that it needs, unless that still holds."""
         self.trainer.follow_stream()
-        if self._marks_of_moments(inventory) != self._moment_marks:
+        if self._marks_of_moments(inventory, rules) != self._moment_marks:
             self.forget_bindings()
         bindings = self._prepared.get(program)
         if bindings is None:
             with torch.inference_mode(False):
                 bindings = self._prepared[program] = self._load(program, inventory, rules)
-            self._moment_marks = self._marks_of_moments(inventory)
+            self._moment_marks = self._marks_of_moments(inventory, rules)
         return bindings
 
     def publish_moments(self, bindings: Bindings, inventory: Inventory) -> None:
@@ -170,7 +170,7 @@ class Session:
         if bindings.unpublished or any(rule.is_first for rule in bindings.rules):
             self.forget_bindings()
         elif bindings.has_news:
-            self._moment_marks = self._marks_of_moments(inventory)
+            self._moment_marks = self._marks_of_moments(inventory, [bound.rule for bound in bindings.rules])
 
     def unload(self, program: Program) -> None:
         self._prepared.pop(program, None)

@@ -7,7 +7,7 @@ from ampc._errors import Error, error_at_user_line
 from ampc._model import optim
 from ampc._model.inventory import Inventory
 from ampc._update.rule import Rule
-from ampc._update.run import Subject
+from ampc._update.subject import Subject
 from ampc._update.trace import trace
 
 # For one optimizer and one set of parameters with gradients; and how many such sets are kept.

@@ -13,7 +13,7 @@ from ampc._native.runtime import dense_copy, is_dense
 from ampc._update import groups, pairs
 from ampc._update.groups import HostNumbers
 from ampc._update.layout import Constant, Layout, Moment, layout_of, moments_in
-from ampc._update.run import Subject
+from ampc._update.subject import Subject
 from ampc._update.surroundings import Surroundings
 
 
@@ -27,7 +27,7 @@ class Rule:
     subject: Subject
     # The declarations of the moments and the optimizer, and the function.
     body: list[str]
-    # By parameter, the layout after any step. `lazy` has the layout before the first, where that is another.
+    # By holder, the layout after any step. `lazy` has the layout before the first, where that is another.
     layouts: dict[str, Layout]
     lazy: dict[str, Layout]
     forms: list[dict[str, Any]]
@@ -45,20 +45,22 @@ class Rule:
 
     def holds(self) -> bool:
         """Whether the optimizer's `step` would still do this. Every step asks."""
-        now = self.subject.optimizer.param_groups
         return (
-            [*map(groups.form_of, now)] == self.forms
+            self.subject.forms() == self.forms
             and (self._has_layouts(self.layouts) or self._has_layouts(self.layouts | self.lazy))
             and self.surroundings.are_unchanged()
-            and self.host.update(now)
+            and self.host.update(self.subject.optimizer.param_groups)
         )
+
+    def state_in_groups(self) -> list[dict[str, Any]]:
+        return [*map(self.subject.state_of, self.subject.written_keys)]
 
     def hyperparameters(self) -> dict[str, float]:
         found = {name: pairs.split(self.host.values[at])[part] for name, (at, part) in self.inputs.items()}
-        for index, group in enumerate(self.subject.optimizer.param_groups):
+        for index, (name, group) in enumerate(self.subject.groups.items(), self.subject.first_group):
             if groups.kind_of(rate := group.get("lr")) or groups.is_scalar_tensor(rate):
-                found[self.subject.rate_name(index)] = number = float(group["lr"])
-                optim.check_hyperparameters(self.subject.first_group + index, {"lr": number})
+                found[f"{name}:lr"] = number = float(group["lr"])
+                optim.check_hyperparameters(index, {"lr": number})
         return found
 
     def lines(self) -> list[str]:
@@ -70,20 +72,19 @@ class Rule:
         return [*declarations, *self.body]
 
     def _moments(self) -> list[tuple[str, str, str, Moment]]:
-        """Each with its name, its parameter's, and its key."""
-        layouts = ((name, layout) for name, layout in self.layouts.items() if name in self.subject.trained)
+        """Each with its name, its holder's, and its key."""
+        layouts = ((name, layout) for name, layout in self.layouts.items() if not self.subject.is_idle(name))
         return [(x.name(name, key), name, key, x) for name, layout in layouts for key, x in moments_in(layout)]
 
     def bind(self, own: dict[str, Tensor]) -> "BoundRule":
         """`own` has, and gets, the tensors for what the optimizer does not hold as one."""
         device, tensors = self.subject.device, {}
-        for name, parameter, key, moment in self._moments():
-            state = self.subject.state_of(parameter)
-            held = state.get(key)
+        for name, holder, key, moment in self._moments():
+            held = self.subject.state_of(holder).get(key)
             if isinstance(held, Tensor):
                 if held.device != device or not is_dense(held):
-                    state[key] = dense_copy(held, held.dtype, device)
-                tensors[name] = state[key]
+                    self.subject.table_of(holder)[key] = held = dense_copy(held, held.dtype, device)
+                tensors[name] = held
                 continue
             if name not in own:
                 own[name] = torch.zeros(moment.shape, dtype=moment.dtype, device=device)
@@ -110,13 +111,14 @@ class BoundRule:
         """After an applied update, gives the optimizer the state that its own `step` would have left."""
         subject = self.rule.subject
         for name in self.rule.lazy if self.is_first else ():
-            state = subject.optimizer.state[subject.parameters[name]]
-            state.clear()
+            state = subject.table_of(name)
+            for key in self.rule.lazy[name].keys() - self.rule.layouts[name].keys():
+                del state[key]
             for key, entry in self.rule.layouts[name].items():
                 assert entry is not None
                 state[key] = entry.value if isinstance(entry, Constant) else self.tensors[entry.name(name, key)]
         for kind in (int, float):
             if numbers := [each for each in self.numbers if each[3].kind is kind]:
                 values = torch.stack([self.tensors[name] for name, *_ in numbers]).tolist()
-                for (_, parameter, key, _), value in zip(numbers, values, strict=True):
-                    subject.state_of(parameter)[key] = value if kind is int else sum(value)
+                for (_, holder, key, _), value in zip(numbers, values, strict=True):
+                    subject.table_of(holder)[key] = value if kind is int else sum(value)

@@ -65,7 +65,10 @@ _F32_FUNCTIONS: dict[Any, Callable[..., Value]] = {
 }
 _KEEP_INTEGERS = (operator.add, operator.sub, operator.mul, operator.neg, abs, min, max)
 _NEED_INTEGERS = (operator.floordiv, operator.mod)
-_CONDITIONS: dict[Any, Callable[[Pair, Pair], Value]] = {
+_CONDITIONS: dict[Any, Callable[..., Value]] = {
+    math.isnan: lambda a: a.high.ne(a.high),
+    math.isinf: lambda a: abs(a.high).eq(math.inf),
+    math.isfinite: lambda a: abs(a.high) < math.inf,
     operator.lt: pairs.is_less,
     operator.le: lambda a, b: pairs.is_less(a, b) | pairs.is_equal(a, b),
     operator.eq: pairs.is_equal,

@@ -143,7 +143,7 @@ class Surroundings:
     def _admit_class(self, kind: type, name: str) -> None:
         if issubclass(kind, BaseException) or (_is_pure(kind.__module__) and not issubclass(kind, Optimizer)):
             return
-        if kind.__new__ is not object.__new__ and not issubclass(kind, tuple):
+        if kind.__new__ is not object.__new__ and not issubclass(kind, tuple | Optimizer):
             raise self._refuse(f"uses {name}, which ampc cannot watch")
         self._add_namespace(kind)
         self._admit_all(kind.__bases__, name)
@@ -153,7 +153,7 @@ class Surroundings:
         is_foreign = isinstance(value, Optimizer | nn.Module) or kind.__module__.startswith("torch.")
         has_slots = any(vars(base).get("__slots__") for base in kind.__mro__)
         if is_foreign or has_slots or not hasattr(value, "__dict__"):
-            raise self._refuse(f"uses {name}, a {kind.__name__} that ampc cannot watch")
+            raise self._refuse(f"uses {name}, of the type {kind.__name__}, which ampc cannot watch")
         if kind is not SimpleNamespace:
             self.admit(kind, name)
         self._add_namespace(value)

@@ -16,8 +16,10 @@ from ampc._update.graph import RuleGraph
 from ampc._update.layout import Layout, layout_of, moments_in
 from ampc._update.refusal import Untraceable
 from ampc._update.rule import Rule, started_flag
-from ampc._update.run import Run, Subject, gradient_op
+from ampc._update.run import Run, WritesToGroupsError
 from ampc._update.scalars import Scalars
+from ampc._update.stand_ins import gradient_op
+from ampc._update.subject import Subject
 from ampc._update.surroundings import Surroundings
 from ampc._update.tracer import RuleInference
 
@@ -34,7 +36,7 @@ class _Trace:
         self._scalars = Scalars(self._graph, host, optim.group_name(subject.first_group))
         self._surroundings = Surroundings(subject.optimizer)
         self._inference = RuleInference()
-        self._before = {name: layout_of(subject.state_of(name)) for name in subject.parameters}
+        self._before = {name: layout_of(subject.state_of(name)) for name in subject.holders}
         # The first run finds these.
         self._after: dict[str, Layout] = {}
         self._lazy: dict[str, Layout] = {}
@@ -45,7 +47,8 @@ class _Trace:
         if not {*map(id, subject.optimizer.state)} <= {*map(id, subject.parameters.values())}:
             raise Untraceable("keeps state that belongs to no parameter")
         _require_compilable(self._before)
-        held = {f"{name}:{key}": x for name in subject.trained for key, x in subject.state_of(name).items()}
+        holders = (*subject.trained, *subject.written_keys)
+        held = {f"{name}:{key}": x for name in holders for key, x in subject.state_of(name).items()}
         tensors = {name: x for name, x in held.items() if isinstance(x, Tensor)}
         for names in overlapping_pairs(tensors | {name: subject.parameters[name] for name in subject.trained}):
             raise Untraceable(f"has {' and '.join(sorted(names))} in the same memory")
@@ -62,18 +65,19 @@ class _Trace:
             self._started = flag.ne(0).name
 
     def _run(self, sides: Mapping[str, bool]) -> tuple[paths.Path, dict[str, paths.Results]]:
-        run = Run(self._subject, self._scalars, self._surroundings, self._inference, sides)
         has_started = sides.get(self._started, False)
-        run.step(self._after if has_started else self._before)
+        layouts = self._after if has_started else self._before
+        run = Run(self._subject, layouts, self._scalars, self._surroundings, self._inference)
+        decisions = run.step(sides)
         if not self._after:
             self._note_layouts(run)
         for name, layout in self._after.items():
-            if name not in self._subject.trained and not run.is_untouched(name, self._before[name]):
+            if self._subject.is_idle(name) and not run.is_untouched(name, self._before[name]):
                 raise Untraceable(f"changes {name} or its state, though it has no gradient")
             if run.layout(name) != layout:
                 raise Untraceable("changes which entries its state has, or their types, after the first update")
-        results = {name: run.results(name, x) for name, x in self._after.items() if name in self._subject.trained}
-        return (*[(self._started, has_started)] * bool(self._lazy), *run.decisions.items()), results
+        results = {name: run.results(name, x) for name, x in self._after.items() if not self._subject.is_idle(name)}
+        return (*[(self._started, has_started)] * bool(self._lazy), *decisions.items()), results
 
     def _function(self, symbol: str, stores: Mapping[str, tuple[str, str]]) -> Iterator[str]:
         subject, graph = self._subject, self._graph
@@ -95,7 +99,7 @@ class _Trace:
         stores: dict[str, tuple[str, str]] = {}
         for name, values in results.items():
             moments = [moment.name(name, key) for key, moment in moments_in(self._after[name])]
-            stores.update(zip((name, *moments), values, strict=True))
+            stores.update(zip([name] * (name in self._subject.parameters) + moments, values, strict=True))
         if self._lazy:
             one = splat(self._graph, 1, (), torch.int64)
             stores[started_flag(self._lazy)] = one.name, one.type
@@ -110,7 +114,8 @@ class _Trace:
     def rule(self) -> Rule:
         self._require_plain_state()
         body = list(self._lines(paths.explore(self._graph, self._run)))
-        forms = [*map(groups.form_of, self._subject.optimizer.param_groups)]
+        forms = self._subject.forms()
+        # A run may have lowered a number that no result needs.
         loaded = {line.split()[3] for line in body if " = amp.load " in line}
         inputs = {name: part for name, part in self._scalars.inputs.items() if text.symbol(name) in loaded}
         return Rule(self._subject, body, self._after, self._lazy, forms, self._surroundings, self._scalars.host, inputs)
@@ -120,7 +125,11 @@ def trace(subject: Subject) -> Rule | Error:
     """It changes nothing."""
     try:
         with _torch_private.dynamo.tracing_lock(), _torch_private.autograd.without_modes():
-            return _Trace(subject).rule()
+            while True:
+                try:
+                    return _Trace(subject).rule()
+                except WritesToGroupsError as found:
+                    subject = found.subject
     except Untraceable as cause:
         refusal = cause
     except Exception as error:  # Whatever it is, the optimizer's own step may do better, or will raise it again.

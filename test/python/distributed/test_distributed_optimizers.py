@@ -6,9 +6,9 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
+from own_optimizers import Lion
 
 import ampc
-from own_optimizers import Lion
 from support import assert_identical, assert_same_weights, classify, make_batch, mlp, spoiled
 
 

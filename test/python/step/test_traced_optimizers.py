@@ -66,6 +66,23 @@ def lookahead(_, group, p, state):
         p.copy_(state["slow"])
 
 
+class CountsByGroup(optim.Optimizer):
+    """As Apex's optimizers do."""
+
+    def __init__(self, params):
+        super().__init__(params, {"lr": 0.1})
+
+    def step(self):
+        for group in self.param_groups:
+            group["step"] = group.get("step", 0) + 1
+            group.setdefault("warmth", torch.zeros(())).lerp_(torch.ones(()), 0.5)
+            for p in group["params"]:
+                if p not in self.state:
+                    self.state[p] = {"sum": torch.zeros_like(p)}
+                self.state[p]["sum"] += p.grad * group["warmth"]
+                p.data -= self.state[p]["sum"] * (group["lr"] / group["step"] if group["step"] > 2 else 0.01)
+
+
 class AllAtOnce(optim.Optimizer):
     """Each update depends on every parameter, in every group."""
 
@@ -105,6 +122,7 @@ OTHERS = {
     "rprop": alone(optim.Rprop),
     "first": alone(Rule, update=first_step_differs),
     "lookahead": alone(Rule, update=lookahead, period=3),
+    "group": alone(CountsByGroup),
     "foreach": alone(AllAtOnce),
     "subclass": alone(Clamped, lr=0.05),
 }
@@ -151,6 +169,7 @@ class Twins:
     def assert_alike(self, tolerance=1e-5):
         torch.testing.assert_close(self.model.state_dict(), self.twin.state_dict(), rtol=0, atol=tolerance)
         for pair in zip(self.optimizers, self.references, strict=True):
+            assert pair[0].state_dict()["param_groups"] == pair[1].state_dict()["param_groups"]
             found, expected = (each.state_dict()["state"] for each in pair)
             assert found.keys() == expected.keys()
             for index, state in expected.items():
@@ -172,12 +191,11 @@ def tolerance_of(name):
 def test_ten_steps_with_a_skip_and_a_changing_rate(name, device, compilations):
     twins = Twins((HEADLINE | OTHERS)[name], device)
     twins.train(11, skipped=[4])
-    twins.step.flush()
     twins.assert_alike(tolerance_of(name))
     assert len(compilations) == 1
 
 
-@pytest.mark.parametrize("name", ["lamb", "first", "rprop"])
+@pytest.mark.parametrize("name", ["group", "first", "rprop"])
 def test_a_skipped_first_step_leaves_no_state(name):
     twins = Twins(OTHERS[name])
     twins.train(1, skipped=[0])
@@ -188,7 +206,7 @@ def test_a_skipped_first_step_leaves_no_state(name):
 
 @pytest.mark.parametrize(("name", "warm_up", "target"), [
     ("muon", 2, "cpu"), ("muon", 0, "cuda"), ("adafactor", 0, "cpu"), ("adafactor", 2, "cuda"),
-    ("lion", 2, "cpu"), ("lion", 0, "cuda"), ("lamb", 2, "cpu"), ("radam", 0, "cpu"),
+    ("lion", 2, "cpu"), ("lion", 0, "cuda"), ("lamb", 2, "cpu"), ("radam", 0, "cpu"), ("group", 1, "cpu"),
 ])  # fmt: skip
 def test_an_export_trains_in_amp_run(name, warm_up, target, tmp_path):
     twins, batch = Twins((HEADLINE | OTHERS)[name]), make_batch("cpu")
@@ -217,7 +235,7 @@ def test_muon_multiplies_in_bf16_and_once():
     assert all(line.count("xbf16>") == 2 for line in products)
 
 
-@pytest.mark.parametrize("name", ["lamb", "radam"])
+@pytest.mark.parametrize("name", ["lamb", "asgd", "group"])
 def test_state_moves_between_ampc_and_pytorch(name, compilations):
     twins = Twins(OTHERS[name])
     fresh = through_a_file(twins.optimizers[0].state_dict())
@@ -257,6 +275,17 @@ def test_frozen_and_unused_parameters():
             model[0].bias.requires_grad_(is_trained)
         twins.train(4)
         twins.assert_alike()
+
+
+def test_counts_go_on_through_an_update_on_the_host():
+    twins = Twins(lambda model: [CountsByGroup(model[0].parameters()), Lamb(model[4].parameters())], accumulate=2)
+    for size in (1, 2, 1, 2, 2):
+        batches = [make_batch("cpu") for _ in range(size)]
+        for batch in batches:
+            twins.step(*batch)
+        twins.step.flush()
+        twins.eager(*batches)
+    twins.assert_alike()
 
 
 def test_a_parameter_may_depend_on_the_branches_of_others(device):
@@ -317,9 +346,9 @@ def counts_in_a_list(_, group, p, state):
     descend(p, group["lr"] / len(LOG))
 
 
-def counts_in_the_group(_, group, p, state):
-    group["count"] = group.get("count", 0) + 1
-    descend(p, group["lr"] / group["count"])
+def sets_the_rate(_, group, p, state):
+    group["lr"] *= 0.9
+    descend(p, group["lr"])
 
 
 def keeps_a_history(_, group, p, state):
@@ -337,7 +366,7 @@ def keeps_an_alias(_, group, p, state):
         (counts_in_an_attribute, "sets its attribute count"),
         (counts_in_a_global, "changes TOTAL"),
         (counts_in_a_list, "changes a list"),
-        (counts_in_the_group, "writes to its groups"),
+        (sets_the_rate, "writes 'lr' in its groups"),
         (keeps_a_history, "keeps 'history'"),
         (keeps_an_alias, "share memory"),
         (lambda _, group, p, state: descend(p, random.random()), "calls random"),
@@ -362,7 +391,7 @@ def test_what_a_trace_would_lose_runs_on_the_host(update, reason):
         ampc.compile_step(classify, model, optimizer, fullgraph=True)(*make_batch("cpu"))
     assert_identical(training_state(model, optimizer), before)
     assert set(vars(optimizer)) == attributes
-    assert "count" not in optimizer.param_groups[0]
+    assert optimizer.param_groups[0]["lr"] == 0.1
     assert not {"min", "float", "getattr"} & globals().keys()
 
 
