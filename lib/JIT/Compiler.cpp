@@ -10,23 +10,11 @@
 
 #include "mlir/Bytecode/BytecodeReader.h"
 #include "mlir/Parser/Parser.h"
-#include "llvm/Support/JSON.h"
 #include "llvm/Support/SourceMgr.h"
 
 using namespace mlir;
 
 namespace ampc {
-
-static LogicalResult checkText(StringRef text, StringAttr file) {
-  if (failed(checkTextLimits(text, file)))
-    return failure();
-  if (size_t offset = 0; !llvm::json::isUTF8(text, &offset)) {
-    unsigned line = text.take_front(offset).count('\n') + 1;
-    return emitError(FileLineColLoc::get(file, line, 0),
-                     "the source is not UTF-8 text");
-  }
-  return success();
-}
 
 static OwningOpRef<ModuleOp> parse(const CompileRequest &request,
                                    MLIRContext &context) {
@@ -34,7 +22,7 @@ static OwningOpRef<ModuleOp> parse(const CompileRequest &request,
   text.consume_front("\xEF\xBB\xBF"); // The byte order mark of some editors.
   bool isText = !isBytecode({text, ""});
   if (isText &&
-      failed(checkText(text, StringAttr::get(&context, request.name))))
+      failed(checkTextLimits(text, StringAttr::get(&context, request.name))))
     return nullptr;
   std::optional<std::string> symbolic =
       isText ? wrapSymbolicText(text) : std::nullopt;
@@ -65,34 +53,36 @@ static Compiled<T> inNewContext(function_ref<FailureOr<T>(MLIRContext &)> run) {
   return compiled;
 }
 
-/// Runs the pipeline, and hands the module and its target to `finish`.
+/// Runs the pipeline, and hands the module and its options to `finish`.
 template <typename T>
-static Compiled<T>
-runPipeline(const CompileRequest &request, Through through,
-            function_ref<FailureOr<T>(ModuleOp, Target)> finish) {
+static Compiled<T> runPipeline(
+    const CompileRequest &request, Through through,
+    function_ref<FailureOr<T>(ModuleOp, const PipelineChoices &)> finish) {
   return inNewContext<T>([&](MLIRContext &context) -> FailureOr<T> {
     auto passes = PassManager::on<ModuleOp>(&context);
-    FailureOr<Target> target = buildPipeline(
+    FailureOr<PipelineChoices> choices = buildPipeline(
         passes, request.options,
         [&](const Twine &message) {
           return LogicalResult(emitError(UnknownLoc::get(&context), message));
         },
-        through);
-    if (failed(target))
+        through, request.variant);
+    if (failed(choices))
       return failure();
     OwningOpRef<ModuleOp> module = parse(request, context);
     if (!module || failed(passes.run(*module)))
       return failure();
-    return finish(*module, *target);
+    return finish(*module, *choices);
   });
 }
 
 Compiled<runtime::Program> compile(const CompileRequest &request) {
   return runPipeline<runtime::Program>(
       request, Through::Graph,
-      [](ModuleOp module, Target target) -> FailureOr<runtime::Program> {
+      [](ModuleOp module,
+         const PipelineChoices &choices) -> FailureOr<runtime::Program> {
         runtime::Program program;
-        program.target = target;
+        program.target = choices.target;
+        program.precision = choices.precision;
         if (failed(buildProgram(module, program)) ||
             failed(emitKernels(module, program)))
           return failure();
@@ -102,7 +92,7 @@ Compiled<runtime::Program> compile(const CompileRequest &request) {
 
 Compiled<std::string> lower(const CompileRequest &request) {
   return runPipeline<std::string>(
-      request, Through::Kernels, [](ModuleOp module, Target) {
+      request, Through::Kernels, [](ModuleOp module, const PipelineChoices &) {
         std::string text;
         llvm::raw_string_ostream out(text);
         module.print(out, OpPrintingFlags().enableDebugInfo().assumeVerified());

@@ -38,6 +38,8 @@ static LogicalResult adopt(Operation *source, Operation *first,
         llvm::any_of(op->getOperands(), isFloat))
       return emitError(source->getLoc(), "ampc has no second derivative of ")
              << plainNameOf(source);
+    if (isa<GatherOp, ScatterAddOp>(op))
+      op->setAttr(names::kClamps, UnitAttr::get(op->getContext()));
     if (!isa<MatrixOp>(op))
       continue;
     op->setAttr(names::kUnscaled, UnitAttr::get(op->getContext()));

@@ -20,8 +20,8 @@ struct ExposeGradientsPass : impl::ExposeGradientsBase<ExposeGradientsPass> {
     auto train = update->getParentOfType<func::FuncOp>();
     eraseUpdateRules(getOperation());
     StateTable states(getOperation());
-    states.declareCounter(names::kSeed);
-    states.declareCounter(names::kCounter);
+    states.declareCounter(control::kSeed);
+    states.declareCounter(control::kCounter);
     checkBuffers(update);
 
     TensorBuilder b(update);

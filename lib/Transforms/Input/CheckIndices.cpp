@@ -1,5 +1,6 @@
 #include "ModuleUtils.h"
 #include "ampc/Dialect/Builders/TensorBuilder.h"
+#include "ampc/Dialect/IR/Names.h"
 #include "ampc/Transforms/Passes.h"
 #include "mlir/IR/Matchers.h"
 #include "llvm/ADT/TypeSwitch.h"
@@ -36,7 +37,7 @@ struct CheckIndicesPass : impl::CheckIndicesBase<CheckIndicesPass> {
     getOperation().walk([](Operation *op) {
       // Only the forward pass can assert.
       if (auto function = dyn_cast_if_present<func::FuncOp>(op->getParentOp());
-          function && isHelper(function))
+          (function && isHelper(function)) || op->hasAttr(names::kClamps))
         return;
       TypeSwitch<Operation *>(op)
           .Case<GatherOp, ScatterAddOp>([](auto op) {

@@ -32,7 +32,7 @@ public:
   void run(func::FuncOp train) {
     for (auto optimizer : module.getOps<OptimizerOp>())
       declareHyperparameters(states, optimizer);
-    states.declareCounter(names::kSeed);
+    states.declareCounter(control::kSeed);
     if (keepsCopies && level >= OptLevel::O2)
       readNarrowCopies(train.front());
     else if (level == OptLevel::O3)
@@ -82,7 +82,7 @@ private:
     });
   }
   Tensor windowIs(TensorBuilder &b, Window condition) {
-    return equal(b.load(states.declareCounter(names::kWindowCondition)),
+    return equal(b.load(states.declareCounter(control::kWindowCondition)),
                  double(condition));
   }
   StateOp staged(StoreOp store) {
@@ -165,7 +165,7 @@ void Expander::readStagedBuffers(Block &body) {
     if (!stage)
       continue;
     TensorBuilder b(load);
-    Tensor first = equal(b.load(states.declareCounter(names::kWindow)), 0);
+    Tensor first = equal(b.load(states.declareCounter(control::kWindow)), 0);
     Tensor committed = b.load(states.lookup(load.getState()));
     load.replaceAllUsesWith(select(first, committed, b.load(stage)));
   }
@@ -179,7 +179,7 @@ void Expander::expand(Block &body, Ending ending) {
     status.sound =
         status.sound & logicalNot(windowIs(b, Window::NonFiniteForward));
   (this->*ending)(b, update, status);
-  StateOp counter = states.declareCounter(names::kCounter);
+  StateOp counter = states.declareCounter(control::kCounter);
   b.store(counter, b.load(counter) + 1);
   update.erase();
   eraseDeadOps(body);
@@ -211,9 +211,9 @@ void Expander::accumulate(TensorBuilder &b, UpdateOp update,
       store.setState(staged(store).getSymName());
   else
     storeBuffersIf(status.isHealthy());
-  StateOp position = states.declareCounter(names::kWindow);
+  StateOp position = states.declareCounter(control::kWindow);
   b.store(position, b.load(position) + 1);
-  StateOp condition = states.lookup(names::kWindowCondition);
+  StateOp condition = states.lookup(control::kWindowCondition);
   b.store(condition,
           select(status.sound,
                  select(status.hasBadGradient, double(Window::Overflowed),
@@ -247,7 +247,7 @@ void Expander::commit(TensorBuilder &b, UpdateOp update, StepStatus &status) {
     for (Tensor &gradient : gradients)
       gradient = gradient * (1.0 / double(window * ranks));
   if (window > 1)
-    for (StringRef name : {names::kWindow, names::kWindowCondition})
+    for (StringRef name : {control::kWindow, control::kWindowCondition})
       b.store(states.declareCounter(name), b.scalar(b.getI64Type(), 0));
 
   // The overflow of an argument's gradient leaves no trace in the sums.
@@ -356,13 +356,14 @@ Tensor Expander::loadWeight(TensorBuilder &b, StateOp parameter) {
 void Expander::storeWeight(StateOp parameter, Tensor next, Tensor applied) {
   TensorBuilder &b = applied.getBuilder();
   StateOp copy = narrowCopies.lookup(parameter), master = masterOf(parameter);
-  Tensor old = b.load(master), weight = loadWeight(b, parameter);
-  if (!elementOf(weight).isF32()) {
+  Tensor old = b.load(master);
+  Type held = level == OptLevel::O3 && elementOf(old).isF32() ? narrowType
+                                                              : elementOf(old);
+  if (!held.isF32()) {
     // By name, so that a parameter's stream is the same in every program.
     auto stream =
         int64_t(llvm::xxh3_64bits(parameter.getSymName()) | 1ULL << 63);
-    next =
-        roundStochastically(next, cast<FloatType>(elementOf(weight)), stream);
+    next = roundStochastically(next, cast<FloatType>(held), stream);
   }
 
   Tensor kept = select(applied, next.to(elementOf(old)), old);

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +12,7 @@ from ampc._capture.ir.constants import constant
 from ampc._capture.ir.graph import Graph
 from ampc._capture.ir.text import Shape
 from ampc._capture.ir.value import Value, depending_on, with_gradient
-from ampc._capture.ops.views import VIEWS, View
+from ampc._capture.ops.views import PAIR_VIEWS, VIEWS, View, of_each_part
 from ampc._errors import UnsupportedError
 
 
@@ -48,7 +48,8 @@ class Alias:
     def _view(self) -> View:
         if self.op not in VIEWS:
             raise UnsupportedError(f"on memory that aten.{self.op} has viewed")
-        return VIEWS[self.op]
+        view = VIEWS[self.op]
+        return of_each_part(view) if self.tensor.is_complex() and self.op not in PAIR_VIEWS else view
 
     def start_tracing(self, graph: Graph) -> None:
         """Makes a constant's block a value of the graph, as a view of varying size needs."""
@@ -67,6 +68,15 @@ class Alias:
             value = self._view().read(self.source.read(graph), self.shape, *self.args, **self.options)
             self._latest = whole, value.detach() if self.detached else value
         return self._latest[1]
+
+    def replace_value(self, graph: Graph, change: Callable[[Value], Value]) -> None:
+        """`change` keeps the elements, and gives them another place in autograd's graph."""
+        self.start_tracing(graph)
+        value, whole = change(self.read(graph)), self.block.value
+        if self.source is None or whole is None:
+            self.block.value = value
+        else:
+            self._latest = whole, value
 
     def gradient_targets(self, graph: Graph) -> tuple[Value, ...]:
         """What autograd would lead to from a result that is made of this tensor."""

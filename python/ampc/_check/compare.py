@@ -143,6 +143,7 @@ class _InPieces:
         self._loop, self._batch = loop, batch
 
     def _run(self, call: LossCall, arithmetic: Arithmetic) -> Values:
+        call.recorder.records_autograd = False
         with call.changing_nothing():
             call.record(self._loop.loss_fn, self._batch)
             loss = call.run_rest()[0]
@@ -174,7 +175,7 @@ class _InPieces:
 
     def compiled_at_o0(self) -> Values:
         call, settings = lone_call(self._loop), dataclasses.replace(self._loop.settings, opt_level="O0")
-        call.pieces.pieces = Pieces(settings, call.inventory.device, call.pieces.pieces.triage)
+        call.pieces.pieces = Pieces(settings, call.inventory.device, call.pieces.pieces.policy)
         return self._run(call, Arithmetic())
 
     def eager(self, arithmetic: Arithmetic) -> Values:
@@ -241,6 +242,7 @@ def _report(passes: _Passes, settings: Settings, inventory: Inventory) -> CheckR
 
 def _compare_whole(loop: Loop, batch: tuple[Any, ...]) -> CheckReport | None:
     call = lone_call(loop)
+    call.recorder.loss_divisor = 1
     with call.changing_nothing():
         call.record(loop.loss_fn, batch)
         if call.recorder.cause or obstacle(call):

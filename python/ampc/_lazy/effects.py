@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from ampc._capture.calls import Calls
 from ampc._capture.ir.graph import Graph, Site
-from ampc._capture.ir.value import Value, working_dtype
+from ampc._capture.ir.pairs import ir_type
+from ampc._capture.ir.value import Value
 from ampc._capture.memory import Block
 from ampc._capture.sites import Sites, given_site
 from ampc._capture.tracer import Tracer
@@ -48,11 +49,16 @@ class Outline(NamedTuple):
     is_random: bool = False
     has_assertion: bool = False
     sums_ranks: bool = False
+    # Whether it is `autograd.grad`, which needs the history of its operands.
+    differentiates: bool = False
+    # Whether it takes the gradients that a custom Function's `backward` returns.
+    ends_backward: bool = False
 
     @property
     def is_idle(self) -> bool:
         """Whether it only hands back an operand, as `float()` of a float tensor does."""
-        return not (self.written or self.has_assertion or any(s.kind in ("fresh", "view") for s in self.sources))
+        has_effect = self.written or self.has_assertion or self.ends_backward
+        return not (has_effect or any(s.kind in ("fresh", "view") for s in self.sources))
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,7 +100,7 @@ class _Probe:
     def _operand(self, meta: Meta, index: int) -> Tensor:
         if not _is_within_reach(meta, self._device):
             raise UnsupportedError(f"on {meta.device}, as the model is on {self._device}")
-        value = Value(self._graph, f"%operand{index}", meta.shape, working_dtype(meta.dtype), meta.requires_grad)
+        value = Value(self._graph, f"%operand{index}", *ir_type(meta.shape, meta.dtype), meta.requires_grad)
         if not meta.shape.numel():
             return self._tracer.new_empty_input(meta.empty(), value)
         return self._tracer.new_input(meta.blank(), value, meta.strides)
@@ -107,7 +113,7 @@ class _Probe:
         for index, operand in enumerate(operands):
             if result is operand:
                 return Source("same", index)
-        working_dtype(result.dtype)
+        ir_type(result.shape, result.dtype)
         if result.dtype == torch.float64:
             raise UnsupportedError("in float64")
         if result.device != self._device or result.layout != torch.strided:

@@ -16,6 +16,7 @@ from ampc._capture.region import Captured, capture_region, wants_gradient
 from ampc._capture.symbols import Symbols
 from ampc._errors import Error, error_at_user_line
 from ampc._model import pytree
+from ampc._native.pairs import from_pairs
 from ampc._native.runtime import target_of
 from ampc._region.executor import Passes, with_memory
 from ampc._region.rerun import Rerun, needs_pytorch
@@ -33,14 +34,15 @@ class CaptureError(Error):
 def _save(ctx: Any, kept: Sequence[Tensor | None], inputs: Sequence[Tensor]) -> None:
     """Saves what the compiled backward pass reads, and holds the other inputs for a rerun."""
     saved, *read = kept
-    # The f32 copy of a 16-bit weight would outlive the weight, which FSDP frees between the passes.
+    # Save a 16-bit weight itself, not its f32 copy. The copy would stay in memory while FSDP frees the weight.
     read = [x if copy is not None and x.dtype != copy.dtype else copy for x, copy in zip(inputs, read, strict=True)]
     spare = [None if x is copy else x for x, copy in zip(inputs, read, strict=True)]
     if _torch_private.autograd.has_saved_tensors_hooks():
         ctx.spare = None
         ctx.save_for_backward(saved, *read, *spare)
     else:
-        # Autograd would refuse any backward pass after a write to one that it had saved.
+        # Spare inputs bypass `save_for_backward`. Autograd would refuse every backward pass after a write to one,
+        # although only a rerun reads them.
         ctx.spare = [x if x is None else (x, _torch_private.tensors.version_of(x)) for x in spare]
         ctx.save_for_backward(saved, *read)
 
@@ -63,7 +65,7 @@ class _Node(torch.autograd.Function):
         outputs, kept, call = run(inputs)
         PROCESS.observe(call)
         ctx.passes, ctx.devices = call.passes, [tensor.device for tensor in inputs]
-        ctx.rerun, ctx.seed = rerun, call.seed
+        ctx.rerun, ctx.seed, ctx.dtypes = rerun, call.seed, [tensor.dtype for tensor in inputs]
         # A replay needs every input, which a checkpoint would otherwise free.
         ctx.watch, ctx.call = watch, call if watch or PROCESS.observer else None
         _save(ctx, kept, inputs)
@@ -87,13 +89,14 @@ class _Node(torch.autograd.Function):
                 ctx.watch.note_backward(call, gradients, found)
         if not _torch_private.autograd.backward_pass_keeps_graph():
             ctx.spare = None
-        placed = zip(found, ctx.devices, strict=True)
-        return None, None, None, *(None if gradient is None else gradient.to(device) for gradient, device in placed)
+        placed = zip(found, ctx.dtypes, ctx.devices, strict=True)
+        return None, None, None, *(x if x is None else from_pairs(x, dtype).to(device) for x, dtype, device in placed)
 
 
 def write_back(targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:
     unseen = []
-    for target, value in zip(targets, values, strict=True):
+    for target, output in zip(targets, values, strict=True):
+        value = from_pairs(output, target.dtype)
         if value.requires_grad and not (target.is_leaf and target.requires_grad):
             target.copy_(value)
         else:
@@ -114,7 +117,7 @@ def _before_writes(inputs: Sequence[Tensor], written: Sequence[int]) -> list[Ten
 
 
 def is_recomputing() -> bool:
-    """Whether a backward pass is running, within which only activation checkpointing runs forward passes."""
+    """Whether a forward pass that runs now is a checkpoint's recomputation, that is, within a backward pass."""
     return _torch_private.autograd.is_in_backward_pass()
 
 
@@ -145,7 +148,7 @@ class Region:
         self._passes: WeakKeyDictionary[Plan[Captured], Passes] = WeakKeyDictionary()
 
     def _plans_on(self, device: torch.device) -> Plans[Captured]:
-        options = self._settings.pipeline_options(target_of(device)) + self._watch.triage.repairs.options()
+        options = self._settings.pipeline_options(target_of(device)) + self._watch.policy.options
         if device not in self.plans:
             self.plans[device] = Plans(options)
         self.plans[device].set_options(options)
@@ -162,7 +165,7 @@ class Region:
             (x.shape if isinstance(x, nn.Parameter) else x.dim(), x.dtype, x.device, x.layout, wants_gradient(x))
             for x in tensors
         ]
-        key = types, structure, torch.is_grad_enabled()
+        key = types, list(map(_torch_private.tensors.has_lazy_sign, tensors)), structure, torch.is_grad_enabled()
         try:
             return self._plans_on(device).plan_for(key, tensors, capture).trace
         except Error as error:
@@ -184,7 +187,7 @@ class Region:
         if not self._is_watched:
             call = Call(0, self._passes_of(trace, shapes, device), inputs, seed)
             return *call.passes.forward(inputs, seed)[:2], call
-        # Activation checkpointing must save again just what the first pass did, whatever has been repaired since.
+        # A checkpoint's recomputation must save the same tensors as its first pass, so it ignores any later repair.
         layer = trace, shapes, *(x.data_ptr() for x in inputs if isinstance(x, nn.Parameter))
         if is_recomputing() and (first := self._latest_passes.get(layer)):
             return *first.forward(inputs, seed)[:2], Call(0, first, inputs, seed)
@@ -193,14 +196,14 @@ class Region:
             call = Call(number, self._passes_of(trace, shapes, device), inputs, seed)
             self._latest_passes[layer] = call.passes
             outputs, kept, is_healthy = call.passes.forward(inputs, seed)
-            # The backward pass before this may turn out to need a repair.
+            # Diagnose the previous backward pass now. A repair for it would outdate the program that has just run.
             PROCESS.settle()
             is_outdated = call.passes is not self._passes_of(trace, shapes, device)
             if not is_outdated and (is_healthy or not self._watch.repair_forward(call, outputs)):
                 break
         if not any(captured.differentiable_outputs):
             if is_healthy:
-                self._watch.triage.note_success()
+                self._watch.policy.note_status(None)
             return outputs, kept, call
         return outputs, kept, Call(number, call.passes, inputs, seed, is_healthy)
 

@@ -15,14 +15,16 @@ from ampc._capture.cache import shapes_of
 from ampc._check import CheckReport, compare_with_eager
 from ampc._errors import Error, error_at_user_line
 from ampc._explain.explanation import Explanation, shown
-from ampc._explain.facts import Facts, read_spreads
+from ampc._explain.facts import Facts, read_histograms
 from ampc._explain.profile import Profile
 from ampc._native.runtime import Batch, lower
 from ampc._native.signals import DeferredSignals
 from ampc._overflows.overflow import Overflow
-from ampc._step import checkpoint, standalone
+from ampc._step import checkpoint
+from ampc._step.batch_sizes import BatchSizes
 from ampc._step.checkpoint import Checkpoint
 from ampc._step.controls import COUNTER
+from ampc._step.export import export
 from ampc._step.loop import Loop
 from ampc._step.piecewise_call import run_in_pieces
 from ampc._step.repeats import Repeats
@@ -56,6 +58,7 @@ class Step:
         self._loop, self._lock, self._repeats = loop, threading.RLock(), Repeats()
         self._given_settings = loop.settings
         self._rule: dict[str, Any] = {}
+        self._batch_sizes = BatchSizes()
 
     @_one_at_a_time
     def __call__(self, *batch: Any) -> StepResult:
@@ -83,6 +86,7 @@ class Step:
             if isinstance(result, Error):
                 return run_in_pieces(loop, call, result)
             self._repeats.note(loop, call)
+            self._batch_sizes.note(batch)
             return result
 
     @_one_at_a_time
@@ -106,7 +110,7 @@ class Step:
     def overflows(self) -> list[Overflow]:
         """What has not been finite, where, and what was done about it: the latest 10,000 events, oldest first."""
         self._loop.statuses.read()
-        return list(self._loop.statuses.triage.log)
+        return list(self._loop.statuses.policy.log)
 
     @_one_at_a_time
     def explain(self, *, quiet: bool = False, full: bool = False) -> Explanation:
@@ -121,8 +125,8 @@ class Step:
         facts = Facts(title, overflows=overflows, marks=list(history.marks), calls=history.calls)
         facts.compiled_share, facts.cause = loop.report.compiled_share, loop.latest_cause
         facts.has_update = not isinstance(loop.latest, list)
-        facts.add_programs(self._latest_modules())
-        return shown(Explanation(facts, lambda: read_spreads(self._measure(), history.marks[-1].scale), full), quiet)
+        facts.add_programs((source, options) for source, options, _ in self._latest_modules())
+        return shown(Explanation(facts, lambda: read_histograms(self._measure(), history.marks[-1].scale), full), quiet)
 
     def _given_or_latest(self, batch: tuple[Any, ...], complaint: str) -> tuple[Any, ...]:
         if batch:
@@ -177,15 +181,15 @@ class Step:
         session.fill_shadows(program)
         return session.trainer.measure(program, Batch(program, session.trainer.device, planned.inputs), every_op)
 
-    def _latest_modules(self) -> list[tuple[str, str]]:
-        """The text and the options of each."""
+    def _latest_modules(self) -> list[tuple[str, str, bool]]:
+        """The text and the options of each, and whether it has symbolic sizes."""
         loop = self._loop
         if isinstance(loop.latest, list):
-            return [(program.source, program.options) for program in loop.latest]
+            return [(program.source, program.options, program.is_symbolic) for program in loop.latest]
         if loop.whole.latest is None:
             raise error_at_user_line("there is no IR yet: call the step, or its check(), with a batch first")
         source, sizes = loop.whole.latest
-        return [(source, loop.options + sizes)]
+        return [(source, loop.options + sizes, bool(sizes))]
 
     @_one_at_a_time
     def state_dict(self) -> dict[str, Any]:
@@ -195,7 +199,7 @@ class Step:
         model.window.backups.drop_overwritten(model.inventory.buffers)
         sums = {name: model.session.sums[name] for name in model.window.trained}
         # The scheduler is left as it is, so that it may be saved before this or after.
-        parts = model.window, sums, statuses.scheduler_is_due, statuses.triage.repairs, self._rule
+        parts = model.window, sums, statuses.scheduler_is_due, statuses.policy.repairs, self._rule
         return checkpoint.save(Checkpoint(model.session.controls.read_all(), *parts), self._loop.settings)
 
     @_one_at_a_time
@@ -209,24 +213,30 @@ class Step:
         session = loop.model.session
         session.controls.write_all(loaded.controls)
         session.forget_bindings()
-        session.sums, loop.model.window, loop.statuses.triage.repairs = loaded.sums, loaded.window, loaded.repairs
-        loop.statuses.restart(int(loaded.controls[COUNTER]), loaded.scheduler_is_due)
-        loop.statuses.loaded = {name: x.item() for name, x in sorted(loaded.controls.items())}, loaded.repairs.options()
+        session.sums, loop.model.window = loaded.sums, loaded.window
+        loop.statuses.restart(int(loaded.controls[COUNTER]), loaded.scheduler_is_due, loaded.repairs)
+        loop.statuses.loaded = (
+            {name: x.item() for name, x in sorted(loaded.controls.items())},
+            loop.statuses.policy.options,
+        )
         loop.latest = loop.latest_batch = loop.latest_loss = None
 
     @_one_at_a_time
-    def export(self, folder: str | os.PathLike[str], *batch: Any) -> None:
-        """Writes `model.mlir` and `state.safetensors`, for `amp-run` and C hosts. The scheduler is not in them.
+    def export(self, folder: str | os.PathLike[str], *batch: Any, updates: int = 100_000) -> None:
+        """Writes `model.mlir` and `state.safetensors`, for `amp-run` and C hosts.
 
-        The step is exported for the shapes of `batch`, or else of the latest call's.
+        The step is exported for the shapes of `batch`, or else of the latest call's. Sizes that have varied, or are
+        marked as dynamic, stay open. The state holds the scheduler's values for the next `updates` updates.
         """
+        if not isinstance(updates, int) or updates < 1:
+            raise error_at_user_line(f"updates must be a positive integer, not {updates!r}")
         loop = self._loop
         loop.statuses.read()
         loop.statuses.advance_scheduler()
         batch = self._given_or_latest(batch, "export needs a batch: call the step first, or pass one after the folder")
         loop.follow()
         loop.model.window.resume(loop.model.inventory.buffers)
-        standalone.export(loop, batch, Path(folder))
+        export(loop, batch, self._batch_sizes.open_in(batch), updates, Path(folder))
 
     @_one_at_a_time
     def refresh(self) -> None:
@@ -241,8 +251,8 @@ class Step:
             raise error_at_user_line(f"the stage must be 'input' or the name of a pass, not {stage!r}")
         last = "amp-specialize" if stage == "input" else stage
         return "// -----\n".join(
-            source if stage == "input" and " sizes=" not in options else lower(source, f"{options} stop-after={last}")
-            for source, options in self._latest_modules()
+            source if stage == "input" and not is_symbolic else lower(source, f"{options} stop-after={last}")
+            for source, options, is_symbolic in self._latest_modules()
         )
 
     @_one_at_a_time

@@ -43,6 +43,14 @@ def decomposition_of(op: Any) -> Callable[..., Any] | None:
     return decomposition_table.get(op)
 
 
+@contextlib.contextmanager
+def heeding_lazy_signs() -> Iterator[None]:
+    """Surrounds a dispatch mode's call of an op. Without it, a kernel such as `pinv`'s loses its own `conj` calls."""
+    excluding, keys = torch._C._SetExcludeDispatchKeyGuard, torch._C.DispatchKey
+    with excluding(keys.Conjugate, False), excluding(keys.Negative, False):
+        yield
+
+
 def python_kernels() -> contextlib.AbstractContextManager[object]:
     """Within this, an op runs its Python form if it has one."""
     from torch._dispatch.python import enable_python_dispatcher
@@ -81,6 +89,15 @@ def is_within_custom_function() -> bool:
     `apply` leaves no Python frame from PyTorch 2.14. But unlike `no_grad`, it turns forward-mode gradients off too.
     """
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def fill_context(ctx: Any, attributes: Mapping[str, Any]) -> None:
+    """Gives a custom Function's context another's attributes. Its `custom_bwd` runs in f32, as all between pieces."""
+    for name, value in attributes.items():
+        if name == "to_save":
+            ctx.save_for_backward(*value)
+        elif name not in ("needs_input_grad", "output_grad_dtypes"):
+            setattr(ctx, name, False if name == "_fwd_used_autocast" else value)
 
 
 def noticing_custom_functions() -> contextlib.AbstractContextManager[object]:

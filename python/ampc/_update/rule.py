@@ -46,11 +46,14 @@ class Rule:
     def holds(self) -> bool:
         """Whether the optimizer's `step` would still do this. Every step asks."""
         return (
-            self.subject.forms() == self.forms
-            and (self._has_layouts(self.layouts) or self._has_layouts(self.layouts | self.lazy))
+            (self._has_layouts(self.layouts) or self._has_layouts(self.layouts | self.lazy))
             and self.surroundings.are_unchanged()
-            and self.host.update(self.subject.optimizer.param_groups)
+            and self.follow_groups()
         )
+
+    def follow_groups(self) -> bool:
+        """Computes the host's numbers from the optimizer's groups. False if those need another trace."""
+        return self.subject.forms() == self.forms and self.host.update(self.subject.optimizer.param_groups)
 
     def state_in_groups(self) -> list[dict[str, Any]]:
         return [*map(self.subject.state_of, self.subject.written_keys)]

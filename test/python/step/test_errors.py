@@ -8,36 +8,23 @@ from torch import nn
 import ampc
 from support import assert_identical, classify, make_batch, mlp, sgd_step, training_state
 
-
-class Reverse(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return -gradient
-
-
 SCRIPT = torch.jit.CompilationUnit("def swish(x):\n  print(x.dim())\n  return x * torch.sigmoid(x)\n")
 
 # What `fullgraph=True` refuses. Each is given the model and its output.
 CAPTURES = [
     (lambda m, y: torch.linalg.svdvals(y).sum(), r"does not support aten.linalg_svdvals"),
-    (lambda m, y: y.lgamma().sum(), r"does not support aten.lgamma"),
+    (lambda m, y: y.erfinv().sum(), r"does not support aten.erfinv"),
     (lambda m, y: y.double().sum(), "float64"),
-    (lambda m, y: (y * 1j).abs().sum(), "complex"),
+    (lambda m, y: (y * 1j).sqrt().abs().sum(), "complex"),
     (lambda m, y: y.sum() if y.mean() > 0 else y.mean(), "data-dependent branch"),
     (lambda m, y: y.sum() / y.max().item(), "data-dependent branch"),
     (lambda m, y: y.sum() * y.detach().numpy().sum(), "numpy needs the values"),
     (lambda m, y: y.sum() * torch.tensor([y[0, 0], 1.0]).sum(), "data-dependent branch"),
     (lambda m, y: y[y > 0].sum(), "data-dependent shape"),
     (lambda m, y: y.masked_select(y > 0).sum(), "data-dependent shape"),
-    (lambda m, y: Reverse.apply(y).sum(), "custom autograd function Reverse"),
-    (lambda m, y: Reverse.apply(m[4].bias).sum(), "custom autograd function Reverse"),
     (lambda m, y: SCRIPT.swish(y).sum(), "TorchScript"),
     (lambda m, y: y.register_hook(print), "register_hook"),
-    (lambda m, y: torch.autograd.grad(y.sum(), y), "torch.autograd.grad"),
+    (lambda m, y: torch.autograd.grad(y, y, y[None], is_grads_batched=True), "torch.autograd.grad"),
     (lambda m, y: m[4].bias.data.zero_(), "a write to a parameter"),
     (lambda m, y: y.sum().backward(), "a backward pass within"),
 ]

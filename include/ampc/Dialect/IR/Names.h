@@ -3,6 +3,7 @@
 #ifndef AMPC_DIALECT_IR_NAMES_H
 #define AMPC_DIALECT_IR_NAMES_H
 
+#include "ampc/ABI/StateNames.h"
 #include "llvm/ADT/StringRef.h"
 
 namespace ampc::names {
@@ -27,6 +28,9 @@ inline constexpr llvm::StringLiteral kBatchSize = "amp.batch";
 /// section that it comes from, or one of the two that follow.
 inline constexpr llvm::StringLiteral kSections = "amp.sections";
 inline constexpr int64_t kKeptSection = -1, kBackwardSection = -2;
+/// Attribute of a gather or a scatter: a gradient rule made it, and may rely on
+/// its indices being clamped.
+inline constexpr llvm::StringLiteral kClamps = "amp.clamps";
 /// Attribute of a matrix op: it works on gradients that have no loss scale.
 inline constexpr llvm::StringLiteral kUnscaled = "amp.unscaled";
 /// Attributes of a matrix op, from --amp-choose-precision: the name that
@@ -73,14 +77,6 @@ inline constexpr llvm::StringLiteral kBackward = "amp:backward";
 inline constexpr llvm::StringLiteral kTrain = "train";
 inline constexpr llvm::StringLiteral kAccumulate = "amp:accumulate";
 inline constexpr llvm::StringLiteral kRefresh = "amp:refresh";
-
-/// Control states.
-inline constexpr llvm::StringLiteral kScale = "amp:scale";
-inline constexpr llvm::StringLiteral kGrowthTracker = "amp:growth_tracker";
-inline constexpr llvm::StringLiteral kSeed = "amp:seed";
-inline constexpr llvm::StringLiteral kCounter = "amp:counter";
-inline constexpr llvm::StringLiteral kWindow = "amp:window";
-inline constexpr llvm::StringLiteral kWindowCondition = "amp:spoiled";
 
 /// What follows a parameter's name in that of its 16-bit copy.
 inline constexpr llvm::StringLiteral kNarrowCopySuffix = ":half";
