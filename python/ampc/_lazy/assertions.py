@@ -12,7 +12,7 @@ from ampc._errors import ASSERTION_MESSAGE, FailedAssertionError, frames, is_use
 from ampc._lazy.effects import TRACED_FORMS
 
 _PASSED_OVER = ("TO_BOOL", "EXTENDED_ARG", "NOT_TAKEN", "NOP")
-_CAUGHT = frozenset({"AssertionError", "ValueError", "Exception", "BaseException"})
+_FAILED_CHECKS = ("AssertionError", "ValueError")
 
 
 def require(condition: Tensor, expected: bool) -> None:
@@ -55,23 +55,23 @@ def asserted_truth(frame: FrameType) -> bool | None:
 
 
 @functools.lru_cache(4096)
-def _may_catch(code: CodeType, offset: int) -> bool:
+def _may_catch(code: CodeType, offset: int, errors: tuple[str, ...]) -> bool:
     """Whether the instruction has a handler, in code that names such an error or has a bare `except`."""
     if not any(entry.start <= offset < entry.end for entry in dis.Bytecode(code).exception_entries):  # type: ignore[attr-defined]
         return False
     opcodes = [each.opname for each in dis.get_instructions(code)]
     catches = "suppress" in code.co_names or "CHECK_EXC_MATCH" in opcodes
     return ("PUSH_EXC_INFO", "POP_TOP") in itertools.pairwise(opcodes) or (
-        catches and not _CAUGHT.isdisjoint(code.co_names)
+        catches and not {*errors, "Exception", "BaseException"}.isdisjoint(code.co_names)
     )
 
 
-def may_be_caught(root: CodeType) -> bool:
-    """Whether the user's code, up to the frame of `root`, may handle a failed check. Then it cannot be put off."""
+def may_be_caught(root: CodeType, errors: tuple[str, ...] = _FAILED_CHECKS) -> bool:
+    """Whether the user's code, up to the frame of `root`, may handle such an error. Then it cannot be put off."""
     within = itertools.takewhile(lambda frame: frame.f_code is not root, frames())
     return any(
         frame.f_code.co_exceptiontable
         and is_users(frame.f_code.co_filename)
-        and _may_catch(frame.f_code, frame.f_lasti)
+        and _may_catch(frame.f_code, frame.f_lasti, errors)
         for frame in within
     )

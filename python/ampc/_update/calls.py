@@ -108,6 +108,12 @@ class RuleCalls(TorchFunctionMode):
     def _tensors(self, value: Any) -> Any:
         return _map_scalars(self._scalars.as_tensor, value)
 
+    def _stacked(self, numbers: Any) -> Tensor:
+        """`torch.tensor` of a number or of nested lists."""
+        if isinstance(numbers, list | tuple):
+            return torch.stack([self._stacked(each) for each in numbers])
+        return self._scalars.as_tensor(numbers) if type(numbers) is Scalar else torch.as_tensor(numbers)
+
     def _formula(self, name: str, args: tuple[Any, ...], options: Options) -> Tensor:
         pure = name.removesuffix("_")
         # PyTorch still takes the number before the tensors, as in `add_(alpha, other)`.
@@ -129,8 +135,8 @@ class RuleCalls(TorchFunctionMode):
             return self._formula(name, args, options)
         if name.strip("_") in _TAKE_TENSORS.split():
             args, options = self._tensors((args, options))
-        elif name in ("tensor", "as_tensor", "scalar_tensor") and type(args[0]) is Scalar:
-            return self._tensors(args[0]).to(options.get("device"), options.get("dtype"))
+        elif name in ("tensor", "as_tensor", "scalar_tensor") and args:
+            return self._stacked(args[0]).to(options.get("device"), options.get("dtype"))
         elif name in ("full", "full_like", "new_full"):
             number, args = (options.pop("fill_value"), args) if "fill_value" in options else (args[-1], args[:-1])
             if type(number) is Scalar:

@@ -9,11 +9,12 @@ from torch import Tensor, nn
 from ampc._capture.calls import Calls, autocast_flag
 from ampc._capture.ir.value import Value
 from ampc._capture.sites import Sites
+from ampc._lazy.assertions import may_be_caught
 from ampc._update.calls import RuleCalls
 from ampc._update.layout import Layout, layout_of, moments_in
 from ampc._update.paths import MOST_RUNS, Results
 from ampc._update.refusal import Untraceable
-from ampc._update.scalars import Scalars
+from ampc._update.scalars import ARITHMETIC_ERRORS, Scalars
 from ampc._update.stand_ins import StandIns
 from ampc._update.subject import Subject
 from ampc._update.surroundings import Surroundings, is_constant
@@ -69,6 +70,7 @@ class Run:
             return decisions.setdefault(condition.name, sides.get(condition.name, False))
 
         self._scalars.decide, self._scalars.as_tensor = decide, stand_ins.as_tensor
+        self._scalars.handles_errors = lambda: may_be_caught(self.step.__code__, ARITHMETIC_ERRORS)
         optimizer = object.__new__(type(real))
         vars(optimizer).update(vars(real), state=stand_ins.states, param_groups=[*stand_ins.groups.values()])
         vars(optimizer).pop("step", None)

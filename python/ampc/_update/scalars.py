@@ -65,6 +65,10 @@ _F32_FUNCTIONS: dict[Any, Callable[..., Value]] = {
 }
 _KEEP_INTEGERS = (operator.add, operator.sub, operator.mul, operator.neg, abs, min, max)
 _NEED_INTEGERS = (operator.floordiv, operator.mod)
+_DIVISIONS = (operator.truediv, *_NEED_INTEGERS)
+_NEVER_RAISE = (*_KEEP_INTEGERS, float, math.tanh, math.erf)
+# What the others raise in Python, where the program gives NaN or an infinity.
+ARITHMETIC_ERRORS = ("ArithmeticError", "ZeroDivisionError", "OverflowError", "ValueError")
 _CONDITIONS: dict[Any, Callable[..., Value]] = {
     math.isnan: lambda a: a.high.ne(a.high),
     math.isinf: lambda a: abs(a.high).eq(math.inf),
@@ -155,9 +159,11 @@ class Scalar:
 class Scalars:
     """The numbers of one trace."""
 
-    # Those of the run that is under way: they take a side of a branch, and make a tensor of no dimensions.
+    # Those of the run that is under way: they take a side of a branch, make a tensor of no dimensions, and tell
+    # whether the step is within a `try` for an arithmetic error.
     decide: Callable[[Value], bool]
     as_tensor: Callable[[Scalar], Tensor]
+    handles_errors: Callable[[], bool]
 
     def __init__(self, graph: RuleGraph, host: HostNumbers, prefix: str) -> None:
         self.graph, self.host, self._prefix = graph, host, prefix
@@ -203,6 +209,11 @@ class Scalars:
     def apply(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """What the function gives for numbers, of which some may be scalars."""
         operands = [*map(self.lift, arguments)]
+        if function not in _NEVER_RAISE and function not in _CONDITIONS and self.handles_errors():
+            if function not in _DIVISIONS:
+                return function(*(x.fixed() for x in operands))
+            if operands[1] == 0:
+                raise ZeroDivisionError("division by zero")
         positions = [x.position for x in operands if x.position is not None]
         if len(positions) == len(operands):
             position = self.host.apply(function, *positions)

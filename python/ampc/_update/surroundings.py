@@ -15,7 +15,7 @@ import sys
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MethodType, ModuleType, SimpleNamespace, TracebackType
 from typing import Any
 
 import torch
@@ -25,7 +25,7 @@ from torch.optim import Optimizer
 from ampc._errors import is_users
 from ampc._lazy.purity import codes_within
 from ampc._update.groups import kind_of
-from ampc._update.refusal import Untraceable
+from ampc._update.refusal import Untraceable, refusal_for
 from ampc._update.shims import shim_for
 
 _MISSING = object()
@@ -61,6 +61,12 @@ def _items(container: Any) -> list[Any]:
 
 def _is_pure(module: Any) -> bool:
     return str(module).partition(".")[0] in _PURE_MODULES
+
+
+def _is_steps_own(error: BaseException, traceback: TracebackType | None) -> bool:
+    """Whether real tensors and numbers would raise it too. The traceback begins at a frame of the step."""
+    is_lookup = isinstance(error, LookupError | AttributeError) and not (traceback and traceback.tb_next)
+    return is_lookup or isinstance(error, ZeroDivisionError | StopIteration | GeneratorExit)
 
 
 def _table(owner: Any) -> Any:
@@ -207,8 +213,21 @@ class Surroundings:
             self._shims[id(table), name] = table, name, shim, own
             table[name] = shim
 
-    def _enter(self, frame: FrameType, *_: object) -> None:
+    def _enter(self, frame: FrameType, *_: object) -> Any:
         """Python calls this before each function."""
+        self._note_code(frame)
+        if frame.f_code not in self._watched:
+            return None
+        frame.f_trace_lines = False
+        return self._note_error
+
+    def _note_error(self, _: FrameType, event: str, raised: Any) -> Any:
+        """An error that only stand-ins cause ends the trace even if the step catches it, as real tensors would not."""
+        if event == "exception" and self._refusal is None and not _is_steps_own(raised[1], raised[2]):
+            self._refusal = refusal_for(raised[1])
+        return self._note_error
+
+    def _note_code(self, frame: FrameType) -> None:
         code, table = frame.f_code, frame.f_globals
         if code in self._codes:
             return
@@ -263,6 +282,9 @@ class Surroundings:
         sys.settrace(self._enter)
         try:
             yield
+        except Exception:
+            if self._refusal is None:
+                raise
         finally:
             sys.settrace(outer)
             if was_collecting:

@@ -8,13 +8,13 @@ from torch import Tensor
 from ampc import _torch_private
 from ampc._capture.ir import text
 from ampc._capture.ir.value import leaf, splat
-from ampc._errors import Error, without_place
+from ampc._errors import Error
 from ampc._model import optim
 from ampc._model.overlap import overlapping_pairs
 from ampc._update import groups, paths
 from ampc._update.graph import RuleGraph
 from ampc._update.layout import Layout, layout_of, moments_in
-from ampc._update.refusal import Untraceable
+from ampc._update.refusal import Untraceable, refusal_for
 from ampc._update.rule import Rule, started_flag
 from ampc._update.run import Run, WritesToGroupsError
 from ampc._update.scalars import Scalars
@@ -130,9 +130,7 @@ def trace(subject: Subject) -> Rule | Error:
                     return _Trace(subject).rule()
                 except WritesToGroupsError as found:
                     subject = found.subject
-    except Untraceable as cause:
-        refusal = cause
-    except Exception as error:  # Whatever it is, the optimizer's own step may do better, or will raise it again.
-        refusal = Untraceable(f"could not be traced: {without_place(Error(str(error) or repr(error)))}")
+    except (Untraceable, Exception) as error:
+        refusal = refusal_for(error)
     file, line = refusal.place
     return Error(f"{file}:{line}: the step of {type(subject.optimizer).__name__} {refusal}")

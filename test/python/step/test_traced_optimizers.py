@@ -1,5 +1,6 @@
 """Optimizers whose `step` is traced, against the same optimizers in eager PyTorch."""
 
+import contextlib
 import copy
 import math
 import os
@@ -66,6 +67,21 @@ def lookahead(_, group, p, state):
         p.copy_(state["slow"])
 
 
+def averages_after_a_silence(_, group, p, state):
+    """As schedule-free optimizers do."""
+    state["count"] = state.get("count", 0) + 1
+    weight = max(state["count"] - 2, 0) * group["lr"]
+    try:
+        state["total"] += weight
+    except KeyError:
+        state["total"] = weight
+    try:
+        share = weight / state["total"]
+    except ZeroDivisionError:
+        share = 0.25
+    p.sub_(p.grad * torch.tensor([[share, 2], [group["lr"], 0.5]], device=p.device).prod())
+
+
 class CountsByGroup(optim.Optimizer):
     """As Apex's optimizers do."""
 
@@ -122,6 +138,7 @@ OTHERS = {
     "rprop": alone(optim.Rprop),
     "first": alone(Rule, update=first_step_differs),
     "lookahead": alone(Rule, update=lookahead, period=3),
+    "silence": alone(Rule, update=averages_after_a_silence),
     "group": alone(CountsByGroup),
     "foreach": alone(AllAtOnce),
     "subclass": alone(Clamped, lr=0.05),
@@ -360,6 +377,26 @@ def keeps_an_alias(_, group, p, state):
     descend(p, group["lr"] * state.setdefault("alias", p.data).abs())
 
 
+def survives_a_failed_factorization(_, group, p, state):
+    try:
+        size = torch.linalg.svdvals(p.grad.reshape(len(p), -1))[0]
+    except RuntimeError:
+        size = 1
+    descend(p, group["lr"] / size)
+
+
+def survives_anything(_, group, p, state):
+    with contextlib.suppress(BaseException):
+        descend(p, round(group["lr"], 1))
+
+
+def survives_a_negative_root(_, group, p, state):
+    try:
+        descend(p, math.sqrt(group["lr"] - 1))
+    except ValueError:
+        descend(p, group["lr"])
+
+
 @pytest.mark.parametrize(
     ("update", "reason"),
     [
@@ -369,6 +406,9 @@ def keeps_an_alias(_, group, p, state):
         (sets_the_rate, "writes 'lr' in its groups"),
         (keeps_a_history, "keeps 'history'"),
         (keeps_an_alias, "share memory"),
+        (survives_a_failed_factorization, "does not support aten.linalg_svd"),
+        (survives_anything, "plain Python number"),
+        (survives_a_negative_root, "plain Python number"),
         (lambda _, group, p, state: descend(p, random.random()), "calls random"),
         (lambda _, group, p, state: descend(p, np.random.rand()), "rand"),
         (lambda _, group, p, state: descend(p, round(group["lr"], 1)), "plain Python number"),
