@@ -13,6 +13,8 @@ from ampc._capture.ir.graph import Graph
 from ampc._capture.ir.value import Value, select, splat
 
 _UPPER_TWELVE_BITS = -(1 << 12)
+# A bound on the relative error of a few operations.
+_ERROR = 2.0**-31
 
 
 class Pair(NamedTuple):
@@ -120,6 +122,11 @@ def is_less(a: Pair, b: Pair) -> Value:
 
 def is_equal(a: Pair, b: Pair) -> Value:
     return a.high.eq(b.high) & Value.eq(*_lows(a, b))
+
+
+def snapped(a: Pair, target: Pair) -> Pair:
+    """The target, if `a` differs from it only by rounding."""
+    return choose(abs(subtract(a, target).high) < abs(target.high) * _ERROR, target, a)
 
 
 def floor(a: Pair) -> Pair:

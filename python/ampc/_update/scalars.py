@@ -65,6 +65,8 @@ _F32_FUNCTIONS: dict[Any, Callable[..., Value]] = {
 }
 _KEEP_INTEGERS = (operator.add, operator.sub, operator.mul, operator.neg, abs, min, max)
 _NEED_INTEGERS = (operator.floordiv, operator.mod)
+_TO_INTEGER = (int, math.floor, math.ceil)
+_EXACT = (operator.neg, abs, min, max, float)
 _DIVISIONS = (operator.truediv, *_NEED_INTEGERS)
 _NEVER_RAISE = (*_KEEP_INTEGERS, float, math.tanh, math.erf)
 # What the others raise in Python, where the program gives NaN or an infinity.
@@ -96,6 +98,8 @@ class Scalar:
         """A known number has a `position` among the host's."""
         self.scalars, self.kind, self.position, self.pair = scalars, kind, position, functools.cache(lower)
         self.in_f32: Callable[[], Value] = lambda: self.pair().high
+        # Whether the program's arithmetic has given it fewer digits than Python's would.
+        self.is_rounded = False
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -156,6 +160,17 @@ class Scalar:
         return repr(self.fixed())
 
 
+def _pairs_for(function: Callable[..., Any], operands: list[Scalar]) -> list[Pair]:
+    """A tie stays one where the result jumps, as in `8 / 10 >= 0.8` and `int(5 * 0.2)`."""
+    first, *others = (x.pair() for x in operands)
+    if any(x.is_rounded for x in operands):
+        if function in _TO_INTEGER:
+            first = pairs.snapped(first, pairs.floor(pairs.add(first, pairs.constant(first.high.graph, 0.5))))
+        elif function in _CONDITIONS and others:
+            first = pairs.snapped(first, others[0])
+    return [first, *others]
+
+
 class Scalars:
     """The numbers of one trace."""
 
@@ -182,6 +197,18 @@ class Scalars:
         if kind is None:
             raise Untraceable(f"computes {self.host.values[position]} from its settings")
         return self._made.setdefault(position, Scalar(self, kind, lambda: Pair(load(0), load(1)), position))
+
+    def rate(self, name: str, position: int) -> Scalar:
+        """Any host may set that hyperparameter. While it is the setting's nearest f32, it has the setting's digits."""
+
+        def lower() -> Pair:
+            setting = self.known(position).pair()
+            return pairs.choose(value.eq(setting.high), Pair(value, setting.low), Pair(value))
+
+        value = leaf(self.graph, f"amp.load {text.symbol(name)}", (), torch.float32)
+        scalar = Scalar(self, float, lower)
+        scalar.in_f32 = lambda: value
+        return self._made.setdefault(name, scalar)
 
     def of_pair(self, pair: Pair) -> Scalar:
         return self._made.setdefault((pair.high.name, pair.low and pair.low.name), Scalar(self, float, lambda: pair))
@@ -219,7 +246,7 @@ class Scalars:
             position = self.host.apply(function, *positions)
             return self.host.guard(position) if type(self.host.values[position]) is bool else self.known(position)
         if function in _CONDITIONS:
-            return self.decide(_CONDITIONS[function](*(x.pair() for x in operands)))
+            return self.decide(_CONDITIONS[function](*_pairs_for(function, operands)))
         if function in (operator.pow, math.pow):
             function, power = operator.pow, self._power(*arguments)
             if power is not None:
@@ -227,11 +254,12 @@ class Scalars:
         are_integers = all(x.kind is int for x in operands)
         if function not in _PAIR_FUNCTIONS or (function in _NEED_INTEGERS and not are_integers):
             raise Untraceable(f"applies {function.__name__} to a number that changes")
-        is_integer = function in (int, math.floor, math.ceil, *_NEED_INTEGERS) or (
+        is_integer = function in (*_TO_INTEGER, *_NEED_INTEGERS) or (
             are_integers and function in _KEEP_INTEGERS
         )
         lower = _PAIR_FUNCTIONS[function]
-        result = Scalar(self, int if is_integer else float, lambda: lower(*(x.pair() for x in operands)))
+        result = Scalar(self, int if is_integer else float, lambda: lower(*_pairs_for(function, operands)))
+        result.is_rounded = not is_integer and (function not in _EXACT or any(x.is_rounded for x in operands))
         if function in _F32_FUNCTIONS:
             result.in_f32 = functools.cache(lambda: _F32_FUNCTIONS[function](*(x.in_f32() for x in operands)))
         return self._made.setdefault((function, *map(id, operands)), result)

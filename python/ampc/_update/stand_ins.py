@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from ampc import _torch_private
 from ampc._capture.ir import text
-from ampc._capture.ir.value import Value, concat, leaf, splat
+from ampc._capture.ir.value import Value, concat, splat
 from ampc._capture.strides import strides_like
 from ampc._model.optim import Group
 from ampc._update import groups, pairs
@@ -113,8 +113,7 @@ class StandIns:
             return value
         if path[1:] == ("lr",):
             # The program computes all that follows from the rate, which any host may set.
-            load = f"amp.load {text.symbol(f'{group_name}:lr')}"
-            scalar = self._scalars.of_value(leaf(self._graph, load, (), torch.float32))
+            scalar = self._scalars.rate(f"{group_name}:lr", self._scalars.host.setting(path))
         else:
             scalar = self._scalars.known(self._scalars.host.setting(path))
         if not isinstance(value, Tensor):

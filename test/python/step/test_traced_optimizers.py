@@ -340,6 +340,23 @@ def test_scalars_keep_their_digits(count, device):
     assert optimizer.state[model.w[0]] == pytest.approx(expected, rel=1e-6, abs=2e-5)
 
 
+def test_ties_go_as_in_python(device):
+    def update(_, group, p, state):
+        count = state["count"] = state.get("count", 0) + 1
+        state["whole"] = int(count * 0.2) + 10 * math.ceil(count / 3) + 100 * math.floor(count * 7777 / 7777)
+        state["late"] = int(count / 10 >= 0.8) + 2 * int(count / 10 == 0.3)
+        state["peak"] = int(group["lr"] == 0.1)
+
+    model, expected = Weights(torch.ones(1, device=device)), {}
+    optimizer = Rule(model.parameters(), update)
+    step = ampc.compile_step(dot, model, optimizer, fullgraph=True)
+    for rate in (0.1, 0.1 + 1e-10) * 8:
+        optimizer.param_groups[0]["lr"] = rate
+        step(torch.ones(1, device=device))
+        update(None, optimizer.param_groups[0], None, expected)
+        assert optimizer.state[model.w[0]] == expected
+
+
 LOG, TOTAL = [], 0
 
 
