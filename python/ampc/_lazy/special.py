@@ -69,16 +69,19 @@ def _read(recorder: "Recorder", function: Function, args: Any, options: Options)
         if truth is not None:
             return truth
     operands = tensors_within((args, options))
-    if _can_peek(recorder, operands):
-        values = iter(_peek(recorder, operands))
-        args, options = map_tensors(lambda _: next(values), (tuple(args), options))
-        return function(*args, **options)
-    if function is Tensor.__bool__ and type(args[0]) is Placeholder and args[0].numel() == 1:
+    can_peek = _can_peek(recorder, operands)
+    is_test = function is Tensor.__bool__ and type(args[0]) is Placeholder and args[0].numel() == 1
+    # An export must check every batch, so it compiles even an `assert` that would be cheap to test now.
+    if is_test and (recorder.is_exporting or not can_peek):
         # The frames are this one, the recorder's, and the one that tests the tensor.
         expected = asserted_truth(sys._getframe(2))
         if expected is not None and not may_be_caught(recorder.call.__code__):
             recorder.record(require, (args[0], expected), {})
             return expected
+    if can_peek:
+        values = iter(_peek(recorder, operands))
+        args, options = map_tensors(lambda _: next(values), (tuple(args), options))
+        return function(*args, **options)
     return recorder.run_in_pytorch(function, args, options, DATA_DEPENDENT_NUMBER)
 
 

@@ -224,3 +224,13 @@ def test_names_that_look_like_symbols_are_left_alone(batches):
     with warnings.catch_warnings(action="error"):
         ampc.compile_step(loss_fn, model, torch.optim.SGD(model.parameters())).export("exported", x)
     assert load_file("exported/state.safetensors").keys() >= model.state_dict().keys()
+
+
+def test_an_assert_on_the_batch_or_a_weight_is_checked_in_every_step(batches):
+    # pytest would rewrite an assert in this file.
+    source = "def f(m, x, y):\n assert m[0].bias.max() < 100\n assert not x.isnan().any()\n return classify(m, x, y)"
+    model, scope = mlp("cpu"), {"classify": classify}
+    exec(compile(source, "losses.py", "exec"), scope)
+    ampc.compile_step(scope["f"], model, torch.optim.SGD(model.parameters(), 0.1)).export("exported", *batches[0])
+    amp_run(*RUN, "--steps", 2)
+    assert "an assert on a tensor failed" in amp_run(*RUN, "--steps", 3, status=1)
