@@ -254,9 +254,7 @@ class Scalars:
         are_integers = all(x.kind is int for x in operands)
         if function not in _PAIR_FUNCTIONS or (function in _NEED_INTEGERS and not are_integers):
             raise Untraceable(f"applies {function.__name__} to a number that changes")
-        is_integer = function in (*_TO_INTEGER, *_NEED_INTEGERS) or (
-            are_integers and function in _KEEP_INTEGERS
-        )
+        is_integer = function in (*_TO_INTEGER, *_NEED_INTEGERS) or (are_integers and function in _KEEP_INTEGERS)
         lower = _PAIR_FUNCTIONS[function]
         result = Scalar(self, int if is_integer else float, lambda: lower(*_pairs_for(function, operands)))
         result.is_rounded = not is_integer and (function not in _EXACT or any(x.is_rounded for x in operands))
