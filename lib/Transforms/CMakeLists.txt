@@ -46,5 +46,6 @@ ampc_compiler_library(ampc-transforms
   Update/InsertLossScaling.cpp
   Update/ReportFaults.cpp
   Update/StepStatus.cpp
-  Update/UpdateRules.cpp)
+  Update/UpdateRules.cpp
+  Update/Weights.cpp)
 target_include_directories(ampc-transforms PRIVATE .)

@@ -3,8 +3,6 @@
 #include "UpdateRules.h"
 #include "ampc/Dialect/IR/Names.h"
 #include "ampc/Transforms/Passes.h"
-#include "llvm/ADT/MapVector.h"
-#include "llvm/Support/xxhash.h"
 
 using namespace mlir;
 
@@ -18,10 +16,9 @@ using Window = runtime::WindowCondition;
 class Expander {
 public:
   Expander(ModuleOp module, const ExpandOptimizerOptions &options)
-      : module(module), states(module), level(options.level),
-        narrowType(getFloatType(module.getContext(), options.dtype)),
+      : module(module), states(module), weights(module, states, options),
         ranks(options.ranks), bucketBytes(options.bucketBytes),
-        keepsCopies(options.weightCopies), stagesBuffers(options.stageBuffers),
+        stagesBuffers(options.stageBuffers),
         keepsGradients(options.keepGradients) {
     if (auto training = findOp<TrainingOp>(*module.getBody())) {
       window = int64_t(training.getAccumulate());
@@ -33,10 +30,7 @@ public:
     for (auto optimizer : module.getOps<OptimizerOp>())
       declareHyperparameters(states, optimizer);
     states.declareCounter(control::kSeed);
-    if (keepsCopies && level >= OptLevel::O2)
-      readNarrowCopies(train.front());
-    else if (level == OptLevel::O3)
-      readRoundedWeights(train.front());
+    weights.redirectReads(train.front());
     checkBuffers(findOp<UpdateOp>(train.front()));
     if (window > 1) {
       if (stagesBuffers)
@@ -47,29 +41,19 @@ public:
       expand(accumulate.front(), &Expander::accumulate);
     }
     expand(train.front(), &Expander::commit);
-    if (!narrowCopies.empty())
-      buildRefresh();
+    weights.buildRefresh();
     eraseUpdateRules(module);
   }
 
 private:
   using Ending = void (Expander::*)(TensorBuilder &, UpdateOp, StepStatus &);
 
-  void readNarrowCopies(Block &body);
-  void readRoundedWeights(Block &body);
   void readStagedBuffers(Block &body);
   void expand(Block &body, Ending ending);
   void accumulate(TensorBuilder &b, UpdateOp update, StepStatus &status);
   void commit(TensorBuilder &b, UpdateOp update, StepStatus &status);
   void storeBuffersIf(Tensor condition);
   void returnGradients(UpdateOp update, ArrayRef<Tensor> gradients);
-  void applyCustomRule(func::FuncOp rule,
-                       const DenseMap<Operation *, Tensor> &gradients,
-                       Tensor applied);
-  StateOp masterOf(StateOp parameter) const;
-  Tensor loadWeight(TensorBuilder &b, StateOp parameter);
-  void storeWeight(StateOp parameter, Tensor next, Tensor applied);
-  void buildRefresh();
 
   SmallVector<StateOp> parametersOf(UpdateOp update) const {
     return llvm::map_to_vector(
@@ -97,63 +81,12 @@ private:
 
   ModuleOp module;
   StateTable states;
-  OptLevel level;
-  FloatType narrowType;
+  Weights weights;
   int64_t ranks, bucketBytes, window = 1;
-  bool keepsCopies, stagesBuffers, keepsGradients;
+  bool stagesBuffers, keepsGradients;
   std::optional<APFloat> maxNorm;
-  llvm::MapVector<StateOp, StateOp> narrowCopies;
 };
 } // namespace
-
-/// Such a weight is copied in each step anyway, and that copy can narrow it.
-static bool isTransposedForConvolutions(arith::TruncFOp cast) {
-  return llvm::all_of(cast->getUsers(), [](Operation *user) {
-    return isa<TransposeOp>(user) &&
-           llvm::all_of(user->getUsers(), llvm::IsaPred<ConvolutionOp>);
-  });
-}
-
-/// At O2 a copy replaces each cast of a parameter. At O3 the copy is the
-/// weight, and the f32 tensor only mirrors it for the host.
-void Expander::readNarrowCopies(Block &body) {
-  for (LoadOp load : llvm::to_vector(body.getOps<LoadOp>())) {
-    StateOp parameter = states.lookup(load.getState());
-    if (parameter.getRole() != Role::Parameter || !elementOf(load).isF32())
-      continue;
-    TensorBuilder b(load);
-    auto loadCopy = [&] {
-      StateOp copy = states.declare(
-          Role::Cache, parameter.getSymName() + names::kNarrowCopySuffix,
-          load.getType().clone(narrowType));
-      narrowCopies[parameter] = copy;
-      return b.load(copy);
-    };
-    for (Operation *user : llvm::to_vector(load->getUsers()))
-      if (auto cast = dyn_cast<arith::TruncFOp>(user);
-          cast && elementOf(cast) == narrowType &&
-          (level == OptLevel::O3 || !isTransposedForConvolutions(cast)))
-        cast.replaceAllUsesWith(loadCopy());
-    if (level == OptLevel::O3 && parameter.getOptimizer())
-      load.replaceAllUsesWith(loadCopy().widened());
-  }
-}
-
-/// At O3 without copies, the weight is what the f32 tensor rounds to.
-void Expander::readRoundedWeights(Block &body) {
-  for (LoadOp load : llvm::to_vector(body.getOps<LoadOp>())) {
-    if (!states.lookup(load.getState()).getOptimizer() ||
-        !elementOf(load).isF32())
-      continue;
-    TensorBuilder b(load);
-    b.setInsertionPointAfter(load);
-    Tensor narrow = b(load).to(narrowType);
-    load.getResult().replaceUsesWithIf(narrow.widened(), [&](OpOperand &use) {
-      auto cast = dyn_cast<arith::TruncFOp>(use.getOwner());
-      return !cast || elementOf(cast) != narrowType;
-    });
-  }
-}
 
 /// Within a window, a buffer's running value is its staged one.
 void Expander::readStagedBuffers(Block &body) {
@@ -273,14 +206,15 @@ void Expander::commit(TensorBuilder &b, UpdateOp update, StepStatus &status) {
       forCustomRules[parameter] = clipped;
       continue;
     }
-    Tensor weight = loadWeight(b, parameter).widened();
-    storeWeight(
+    Tensor weight = weights.load(b, parameter).widened();
+    weights.store(
         parameter,
         applyUpdateRule(states, parameter, weight, clipped, status.applied),
         status.applied);
   }
   for (Operation *rule : findUpdateRules(module))
-    applyCustomRule(cast<func::FuncOp>(rule), forCustomRules, status.applied);
+    applyCustomRule(states, weights, cast<func::FuncOp>(rule), forCustomRules,
+                    status.applied);
   b.setLoc(update.getLoc());
 }
 
@@ -296,41 +230,6 @@ void Expander::returnGradients(UpdateOp update, ArrayRef<Tensor> gradients) {
   returnAlso(update->getParentOfType<func::FuncOp>(), results);
 }
 
-/// Copies the rule, with each of its stores under the condition `applied`.
-void Expander::applyCustomRule(func::FuncOp rule,
-                               const DenseMap<Operation *, Tensor> &gradients,
-                               Tensor applied) {
-  TensorBuilder &b = applied.getBuilder();
-  IRMapping copies;
-  for (BlockArgument argument : rule.getArguments()) {
-    auto name = rule.getArgAttrOfType<FlatSymbolRefAttr>(
-        argument.getArgNumber(), names::kGradientOf);
-    Tensor gradient = gradients.lookup(states.lookup(name.getValue()));
-    copies.map(Value(argument),
-               Value(gradient ? gradient : b.constant(typeOf(argument), 0)));
-  }
-  for (Operation &op : rule.front().without_terminator()) {
-    b.setLoc(op.getLoc());
-    if (auto store = dyn_cast<StoreOp>(op)) {
-      StateOp state = states.lookup(store.getState());
-      Value next = copies.lookup(store.getValue());
-      // A 16-bit weight is rounded stochastically, in place of the rule's cast.
-      auto narrowing = next.getDefiningOp<arith::TruncFOp>();
-      if (state.getOptimizer())
-        storeWeight(state, b(narrowing ? narrowing.getIn() : next).widened(),
-                    applied);
-      else
-        b.store(state, select(applied, b(next), b.load(state)));
-    } else if (auto load = dyn_cast<LoadOp>(op);
-               load && states.lookup(load.getState()).getOptimizer()) {
-      Tensor weight = loadWeight(b, states.lookup(load.getState()));
-      copies.map(load.getResult(), Value(weight.to(elementOf(load))));
-    } else {
-      b.clone(op, copies);
-    }
-  }
-}
-
 void Expander::storeBuffersIf(Tensor condition) {
   TensorBuilder &b = condition.getBuilder();
   for (StoreOp store : bufferStores(*b.getBlock())) {
@@ -338,50 +237,6 @@ void Expander::storeBuffersIf(Tensor condition) {
     b.store(buffer, select(condition, b(store.getValue()), b.load(buffer)));
     store.erase();
   }
-}
-
-StateOp Expander::masterOf(StateOp parameter) const {
-  StateOp copy = narrowCopies.lookup(parameter);
-  return copy && level == OptLevel::O3 ? copy : parameter;
-}
-
-/// The weight that an update starts from, which at O3 has 16 bits.
-Tensor Expander::loadWeight(TensorBuilder &b, StateOp parameter) {
-  Tensor weight = b.load(masterOf(parameter));
-  return level == OptLevel::O3 && elementOf(weight).isF32()
-             ? weight.to(narrowType)
-             : weight;
-}
-
-void Expander::storeWeight(StateOp parameter, Tensor next, Tensor applied) {
-  TensorBuilder &b = applied.getBuilder();
-  StateOp copy = narrowCopies.lookup(parameter), master = masterOf(parameter);
-  Tensor old = b.load(master);
-  Type held = level == OptLevel::O3 && elementOf(old).isF32() ? narrowType
-                                                              : elementOf(old);
-  if (!held.isF32()) {
-    // By name, so that a parameter's stream is the same in every program.
-    auto stream =
-        int64_t(llvm::xxh3_64bits(parameter.getSymName()) | 1ULL << 63);
-    next = roundStochastically(next, cast<FloatType>(held), stream);
-  }
-
-  Tensor kept = select(applied, next.to(elementOf(old)), old);
-  b.store(master, kept);
-  if (master == copy)
-    b.store(parameter, select(applied, next.widened(), b.load(parameter)));
-  else if (copy)
-    b.store(copy, kept.to(narrowType));
-}
-
-void Expander::buildRefresh() {
-  auto builder = OpBuilder::atBlockEnd(module.getBody());
-  auto refresh = func::FuncOp::create(builder, module.getLoc(), names::kRefresh,
-                                      builder.getFunctionType({}, {}));
-  builder.setInsertionPointToEnd(refresh.addEntryBlock());
-  TensorBuilder b(func::ReturnOp::create(builder, module.getLoc()));
-  for (auto [parameter, copy] : narrowCopies)
-    b.store(copy, b.load(parameter).to(narrowType));
 }
 
 namespace {

@@ -81,13 +81,13 @@ void ampc::checkBuffers(UpdateOp update) {
     Tensor next = b(store.getValue());
     if (buffer.getRole() != Role::Buffer || !isa<FloatType>(elementOf(next)))
       continue;
-    Tensor spoiled =
+    Tensor failed =
         becomesNonFinite(b.load(buffer), next).reshape({sizeOf(next)});
     Tensor &earlier = bySize[sizeOf(next)];
-    earlier = earlier ? earlier | spoiled : spoiled;
+    earlier = earlier ? earlier | failed : failed;
   }
-  for (auto [size, spoiled] : bySize)
-    CheckOp::create(b, select(spoiled, b.scalar(b.getF32Type(), kNaN), 0));
+  for (auto [size, failed] : bySize)
+    CheckOp::create(b, select(failed, b.scalar(b.getF32Type(), kNaN), 0));
 }
 
 PublishOp
@@ -177,8 +177,8 @@ Tensor StepStatus::failureCounts() {
 }
 
 void StepStatus::agree(Tensor summed) {
-  auto noneHas = [&](int64_t trouble) {
-    return equal(summed.slice(0, trouble, 1).reshape({}), 0);
+  auto noneHas = [&](int64_t failure) {
+    return equal(summed.slice(0, failure, 1).reshape({}), 0);
   };
   isForwardFinite = noneHas(0);
   sound = sound & isForwardFinite & noneHas(1);

@@ -1,6 +1,7 @@
 #include "UpdateRules.h"
 
-#include <cmath>
+#include "ampc/Dialect/IR/Names.h"
+#include "mlir/IR/IRMapping.h"
 
 using namespace mlir;
 using namespace ampc;
@@ -144,24 +145,37 @@ Tensor ampc::applyUpdateRule(StateTable &states, StateOp parameter,
   return adam(context, weight, gradient);
 }
 
-Tensor ampc::roundStochastically(Tensor wide, FloatType type, int64_t stream) {
-  constexpr double kExponentMask = 0x7f800000;
-  // Exponents are clamped to this. Below it, the spacing between neighbouring
-  // numbers would itself be a subnormal f32.
-  constexpr int kLeastExponent = -100;
-  TensorBuilder &b = wide.getBuilder();
-  const llvm::fltSemantics &format = type.getFloatSemantics();
-  int leastExponent =
-      std::max<int>(APFloat::semanticsMinExponent(format), kLeastExponent);
-  int fractionBits = int(APFloat::semanticsPrecision(format)) - 1;
-
-  Tensor bits =
-      b.make<arith::BitcastOp>(typeOf(wide).clone(b.getI32Type()), wide);
-  Tensor binade =
-      b.make<arith::BitcastOp>(wide.getType(), bits & kExponentMask);
-  Tensor spacing = maximum(binade, std::ldexp(1.0, leastExponent)) *
-                   std::ldexp(1.0, -fractionBits);
-  Tensor steps = wide / spacing, below = steps.apply<math::FloorOp>();
-  Tensor up = less(b.make<RandomOp>(wide.getType(), stream), steps - below);
-  return (select(up, below + 1, below) * spacing).to(type);
+void ampc::applyCustomRule(StateTable &states, Weights &weights,
+                           func::FuncOp rule,
+                           const DenseMap<Operation *, Tensor> &gradients,
+                           Tensor applied) {
+  TensorBuilder &b = applied.getBuilder();
+  IRMapping copies;
+  for (BlockArgument argument : rule.getArguments()) {
+    auto name = rule.getArgAttrOfType<FlatSymbolRefAttr>(
+        argument.getArgNumber(), names::kGradientOf);
+    Tensor gradient = gradients.lookup(states.lookup(name.getValue()));
+    copies.map(Value(argument),
+               Value(gradient ? gradient : b.constant(typeOf(argument), 0)));
+  }
+  for (Operation &op : rule.front().without_terminator()) {
+    b.setLoc(op.getLoc());
+    if (auto store = dyn_cast<StoreOp>(op)) {
+      StateOp state = states.lookup(store.getState());
+      Value next = copies.lookup(store.getValue());
+      // A 16-bit weight is rounded stochastically, in place of the rule's cast.
+      auto narrowing = next.getDefiningOp<arith::TruncFOp>();
+      if (state.getOptimizer())
+        weights.store(state, b(narrowing ? narrowing.getIn() : next).widened(),
+                      applied);
+      else
+        b.store(state, select(applied, b(next), b.load(state)));
+    } else if (auto load = dyn_cast<LoadOp>(op);
+               load && states.lookup(load.getState()).getOptimizer()) {
+      Tensor weight = weights.load(b, states.lookup(load.getState()));
+      copies.map(load.getResult(), Value(weight.to(elementOf(load))));
+    } else {
+      b.clone(op, copies);
+    }
+  }
 }

@@ -1,10 +1,9 @@
-// The arithmetic of one parameter's update.
+// The arithmetic of the optimizers' updates.
 
 #ifndef AMPC_LIB_TRANSFORMS_UPDATE_UPDATERULES_H
 #define AMPC_LIB_TRANSFORMS_UPDATE_UPDATERULES_H
 
-#include "ModuleUtils.h"
-#include "ampc/Dialect/Builders/TensorBuilder.h"
+#include "Weights.h"
 
 namespace ampc {
 
@@ -16,9 +15,12 @@ Tensor applyUpdateRule(StateTable &states, StateOp parameter, Tensor weight,
 /// Declares all of an optimizer's hyperparameters.
 void declareHyperparameters(StateTable &states, OptimizerOp optimizer);
 
-/// Rounds up or down at random, so that updates smaller than the type's
-/// spacing survive on average. A number that the type holds stays as it is.
-Tensor roundStochastically(Tensor wide, mlir::FloatType type, int64_t stream);
+/// Copies a custom optimizer's rule, with each of its stores under the
+/// condition `applied`. `gradients` is keyed by the parameter's state.
+void applyCustomRule(StateTable &states, Weights &weights,
+                     mlir::func::FuncOp rule,
+                     const llvm::DenseMap<mlir::Operation *, Tensor> &gradients,
+                     Tensor applied);
 
 } // namespace ampc
 

@@ -21,7 +21,7 @@ def _marks(buffer: Buffer) -> tuple[int, int]:
     return id(buffer.tensor), 0 if buffer.tensor is None else version_of(buffer.tensor)
 
 
-def _is_spoiled(old: Tensor, new: Tensor) -> bool:
+def _turned_non_finite(old: Tensor, new: Tensor) -> bool:
     """Whether a finite element has become infinite, or a number NaN."""
     if not (new.is_floating_point() or new.is_complex()) or new.layout != torch.strided or old.shape != new.shape:
         return False
@@ -74,10 +74,10 @@ class Backups:
         }
         return {name: tensor.detach() for name, tensor in found.items() if tensor is not None}
 
-    def first_spoiled(self, buffers: Iterable[Buffer]) -> str | None:
+    def first_turned_non_finite(self, buffers: Iterable[Buffer]) -> str | None:
         old = self.values()
         changed = ((buffer.name, buffer.tensor) for buffer in buffers if buffer.name in old)
-        return next((name for name, new in changed if new is not None and _is_spoiled(old[name], new)), None)
+        return next((name for name, new in changed if new is not None and _turned_non_finite(old[name], new)), None)
 
     def adopt(self, values: Mapping[str, Tensor], buffers: Iterable[Buffer]) -> None:
         """Takes backups from a checkpoint."""

@@ -97,7 +97,7 @@ def check_gradients(call: LossCall, loss: float, gradients: Gradients, is_at_flo
     if run.has_overflowed:
         return WindowCondition.NON_FINITE_FORWARD
     norm = total_norm([*gradients.trained.values(), *(gradient for _, gradient in gradients.outside)])
-    bad_buffer = call.backups.first_spoiled(call.inventory.buffers)
+    bad_buffer = call.backups.first_turned_non_finite(call.inventory.buffers)
     if math.isfinite(norm) and bad_buffer is None:
         return WindowCondition.CLEAN
     backs_off = False

@@ -25,7 +25,7 @@ from ampc._step import checkpoint
 from ampc._step.controls import COUNTER, SEED, WINDOW, WINDOW_CONDITION, Controls, WindowCondition
 from ampc._step.host_update import Evaluation, HostUpdate
 from ampc._step.loss_call import LossCall
-from ampc._step.result import Outcome
+from ampc._step.result import PendingStatus
 from ampc._step.scaled_run import ScaledRun
 from ampc._step.statuses import Statuses
 from ampc._step.whole import Operands, Planned, WholePrograms
@@ -141,16 +141,16 @@ class Loop:
 
     def update(
         self, gradients: dict[str, Tensor], condition: WindowCondition, loss: Tensor, evaluate: Evaluation | None = None
-    ) -> Outcome:
+    ) -> PendingStatus:
         """Ends the window with the user's own optimizer."""
         status = None
         try:
             status = self.host_update.apply(gradients, condition, loss, evaluate)
         finally:
             self.close_window(bool(status and status.applied))
-        return Outcome(status, {})
+        return PendingStatus(status, {})
 
-    def update_from_sums(self, loss: Tensor) -> Outcome:
+    def update_from_sums(self, loss: Tensor) -> PendingStatus:
         window, controls = self.model.window, self.session.controls
         means, condition = (
             self.host_update.take_means(window.trained, window.position),

@@ -14,7 +14,7 @@ from ampc._step.gradients import add_to_grads, check_gradients, differentiate, r
 from ampc._step.host_update import Evaluation
 from ampc._step.loop import Loop
 from ampc._step.loss_call import LossCall
-from ampc._step.result import Outcome, StepResult
+from ampc._step.result import PendingStatus, StepResult
 from ampc._torch_private.autograd import gradient_hooks
 
 
@@ -52,7 +52,7 @@ def _evaluation(loop: Loop, batch: tuple[Any, ...]) -> Evaluation:
     return evaluate
 
 
-def _accumulate(loop: Loop, gradients: dict[str, Tensor], condition: WindowCondition, loss: Tensor) -> Outcome:
+def _accumulate(loop: Loop, gradients: dict[str, Tensor], condition: WindowCondition, loss: Tensor) -> PendingStatus:
     window, controls = loop.model.window, loop.session.controls
     loop.host_update.add_to_sums(gradients)
     window.trained |= gradients.keys()
@@ -62,7 +62,7 @@ def _accumulate(loop: Loop, gradients: dict[str, Tensor], condition: WindowCondi
     controls.write(WINDOW_CONDITION, WindowCondition(controls.count(WINDOW_CONDITION)).then(condition))
     if window.position == loop.settings.accumulate:
         return loop.update_from_sums(loss)
-    return Outcome(StepStatus(float(loss), controls.scale, math.nan, False, False), {})
+    return PendingStatus(StepStatus(float(loss), controls.scale, math.nan, False, False), {})
 
 
 def run_in_pieces(loop: Loop, call: LossCall, cause: Error) -> StepResult:
@@ -77,11 +77,11 @@ def run_in_pieces(loop: Loop, call: LossCall, cause: Error) -> StepResult:
         loop.latest, loop.latest_batch, loop.latest_loss = call.pieces.programs, call.batch, loss
         loop.close_call(call, condition is WindowCondition.CLEAN)
         if loop.settings.accumulate == 1:
-            outcome = loop.update(gradients, condition, loss, _evaluation(loop, call.batch))
+            pending = loop.update(gradients, condition, loss, _evaluation(loop, call.batch))
         else:
-            outcome = _accumulate(loop, gradients, condition, loss)
-        loop.statuses.expect(outcome)
+            pending = _accumulate(loop, gradients, condition, loss)
+        loop.statuses.expect(pending)
         loop.session.controls.write(COUNTER, loop.session.controls.count(COUNTER) + 1)
         loop.peers.share_buffers()
         loop.statuses.settle()
-    return StepResult(loss, extras, outcome)
+    return StepResult(loss, extras, pending)

@@ -10,7 +10,7 @@ from ampc._native.library import StepStatus, Symptom
 from ampc._native.runtime import Trainer
 
 
-class Outcome:
+class PendingStatus:
     """One step's status. It must be read before the trainer's next step."""
 
     def __init__(self, source: Trainer | StepStatus, origins: Mapping[str, set[str]]) -> None:
@@ -46,25 +46,25 @@ class StepResult:
     `loss` and the tensors in `extras` are on the model's device. Reading any other attribute waits for the device.
     """
 
-    def __init__(self, loss: Tensor, extras: Any, outcome: Outcome) -> None:
+    def __init__(self, loss: Tensor, extras: Any, pending: PendingStatus) -> None:
         self.loss = loss
         self.extras = extras
-        self._outcome = outcome
+        self._pending = pending
 
     @property
     def skipped(self) -> bool:
         """Whether an update was due, and was dropped because what it would write was not finite."""
-        return bool(self._outcome.status().skipped)
+        return bool(self._pending.status().skipped)
 
     @property
     def scale(self) -> float:
         """The loss scale that this call used."""
-        return float(self._outcome.status().scale)
+        return float(self._pending.status().scale)
 
     @property
     def grad_norm(self) -> float:
         """The norm of the whole gradient, unscaled and before clipping. NaN for a call that only accumulates."""
-        return float(self._outcome.status().grad_norm)
+        return float(self._pending.status().grad_norm)
 
     def __repr__(self) -> str:
         return (

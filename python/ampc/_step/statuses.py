@@ -14,7 +14,7 @@ from ampc._overflows.history import History
 from ampc._overflows.policy import Failure, Gather, OverflowPolicy, new_log
 from ampc._overflows.repairs import Repairs
 from ampc._settings import Settings
-from ampc._step.result import Outcome
+from ampc._step.result import PendingStatus
 
 
 @dataclass(frozen=True)
@@ -34,11 +34,11 @@ class Statuses:
         # Identifies the checkpoint that was loaded last, so that ranks can check that they loaded the same one.
         self.loaded: object = None
         self._schedulers, self._ranks = schedulers, ranks
-        self._unread: tuple[Outcome, Replay | None, bool] | None = None
-        self._unapplied: tuple[Outcome, Replay | None] | None = None
+        self._unread: tuple[PendingStatus, Replay | None, bool] | None = None
+        self._unapplied: tuple[PendingStatus, Replay | None] | None = None
 
-    def expect(self, outcome: Outcome, replay: Replay | None = None, is_call: bool = True) -> None:
-        self._unread = outcome, replay, is_call
+    def expect(self, pending: PendingStatus, replay: Replay | None = None, is_call: bool = True) -> None:
+        self._unread = pending, replay, is_call
 
     def restart(self, calls: int, scheduler_is_due: bool, repairs: Repairs) -> None:
         self.policy.restart(repairs)
@@ -48,15 +48,15 @@ class Statuses:
         """Waits for the latest status, and leaves the scheduler alone."""
         if self._unread is None:
             return
-        outcome, replay, is_call = self._unread
-        status = outcome.status()
+        pending, replay, is_call = self._unread
+        status = pending.status()
         self.scheduler_is_due = bool(status.applied and self._schedulers)
         self._unread = None
         self.history.note(status, is_call)
         if status.applied:
             self.policy.note_status(status)
             return
-        self._unapplied = outcome, replay
+        self._unapplied = pending, replay
         # A diagnosis needs every rank. One rank alone may be reading `overflows`, so it waits for the next call.
         if self._ranks is None:
             self._handle_unapplied()

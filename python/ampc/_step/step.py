@@ -99,11 +99,11 @@ class Step:
         loss = loop.latest_loss
         loss = torch.full((), torch.nan, device=loop.model.inventory.device) if loss is None else loss
         with DeferredSignals():
-            outcome = loop.update_from_sums(loss)
-            loop.statuses.expect(outcome, is_call=False)
+            pending = loop.update_from_sums(loss)
+            loop.statuses.expect(pending, is_call=False)
             loop.model.note_untouched()
             loop.statuses.settle()
-        return StepResult(loss, None, outcome)
+        return StepResult(loss, None, pending)
 
     @property
     @_one_at_a_time

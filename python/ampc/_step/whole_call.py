@@ -16,7 +16,7 @@ from ampc._native.signals import DeferredSignals
 from ampc._step.controls import WINDOW
 from ampc._step.loop import Loop
 from ampc._step.loss_call import LossCall
-from ampc._step.result import Outcome, StepResult
+from ampc._step.result import PendingStatus, StepResult
 from ampc._step.session import Bindings
 from ampc._step.statuses import Replay
 from ampc._step.whole import Operands, Planned, kept_bases
@@ -92,7 +92,7 @@ class _WholeCall:
         if pairs := self._loop.peers.average_others(own):
             torch.autograd.backward([leaf for leaf, _ in pairs], [gradient for _, gradient in pairs])
 
-    def _take_effects(self, outcome: Outcome, outputs: Sequence[Tensor]) -> list[Tensor]:
+    def _take_effects(self, pending: PendingStatus, outputs: Sequence[Tensor]) -> list[Tensor]:
         """Returns the extras' values. Only a call that hands Python more than those waits for its status."""
         loop, call, count = self._loop, self._call, len(self._call.extra_slots)
         results, written, gradients = self._forward.split(outputs)
@@ -100,10 +100,10 @@ class _WholeCall:
         values = dict(zip(slots, (*results[count:], *written), strict=True))
         delivers = gradients or loop.peers.averages_others
         may_take_back = call.backups or (self._commits and (self._window.backups or self._bindings.has_news))
-        is_healthy = not (values or delivers or may_take_back) or outcome.is_healthy(loop.session.trainer)
-        if values and not is_healthy and outcome.fault is None and loop.settings.can_overflow:
+        is_healthy = not (values or delivers or may_take_back) or pending.is_healthy(loop.session.trainer)
+        if values and not is_healthy and pending.fault is None and loop.settings.can_overflow:
             values = _in_float32(call.recorder.tape, values)
-        self._hand_over(values, writes=outcome.fault is None)
+        self._hand_over(values, writes=pending.fault is None)
         if is_healthy and delivers:
             self._deliver(gradients)
         if is_healthy and self._commits:
@@ -118,23 +118,23 @@ class _WholeCall:
         loss, *outputs = self._launch()
         if loop.settings.keep_gradients:
             outputs = self._keep_gradients(outputs)
-        outcome = Outcome(trainer, loop.model.sites.origins)
+        pending = PendingStatus(trainer, loop.model.sites.origins)
         names = functools.partial(self._planned.input_names, call.inventory)
-        loop.statuses.expect(outcome, Replay(trainer, self._program, names, loop.settings))
+        loop.statuses.expect(pending, Replay(trainer, self._program, names, loop.settings))
         loop.latest, loop.latest_batch, loop.latest_loss = self._planned, call.batch, loss
         self._window.position += 1
         self._window.trained |= self._bindings.trained
-        extras = call.extras(self._take_effects(outcome, outputs))
+        extras = call.extras(self._take_effects(pending, outputs))
         loop.peers.share_buffers(self._bindings.written_buffers)
         if self._is_mixed:
             try:
                 loop.statuses.settle()
             finally:
-                outcome = loop.update_from_sums(loss)
-                loop.statuses.expect(outcome, is_call=False)
+                pending = loop.update_from_sums(loss)
+                loop.statuses.expect(pending, is_call=False)
         if not trainer.is_asynchronous:
             loop.statuses.settle()
-        return StepResult(loss, extras, outcome)
+        return StepResult(loss, extras, pending)
 
 
 def run_planned(loop: Loop, call: LossCall, planned: Planned, operands: Operands, kept: Sequence[int]) -> StepResult:

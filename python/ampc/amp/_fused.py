@@ -14,7 +14,7 @@ from ampc._model import optim
 from ampc._model.inventory import Inventory, State
 from ampc._native.runtime import Program, is_dense, target_of
 from ampc._settings import Settings
-from ampc._step.result import Outcome
+from ampc._step.result import PendingStatus
 from ampc._step.session import Session
 
 _NO_MODEL = nn.Module()
@@ -82,7 +82,7 @@ class FusedUpdate:
             self._programs[key] = Program(source, _SETTINGS.pipeline_options(target_of(inventory.device)))
         return self._programs.get(key)
 
-    def run(self, parameters: Sequence[Tensor], skip: Tensor | None) -> Outcome | None:
+    def run(self, parameters: Sequence[Tensor], skip: Tensor | None) -> PendingStatus | None:
         """Queues the update of the parameters that have a gradient. Returns `None` if the fused update cannot do it."""
         present = [parameter for parameter in parameters if parameter.grad is not None]
         if not present or not self.knows_the_rule() or not all(map(_is_plain, present)):
@@ -103,7 +103,7 @@ class FusedUpdate:
         flag = torch.zeros((), dtype=torch.bool, device=inventory.device) if skip is None else skip
         gradients = [parameter.grad for parameter in present if parameter.grad is not None]
         session.step(program, inventory, [flag, *gradients])
-        outcome = Outcome(session.trainer, {})
-        if bindings.unpublished and outcome.status().applied:
+        pending = PendingStatus(session.trainer, {})
+        if bindings.unpublished and pending.status().applied:
             session.publish_moments(bindings, inventory)
-        return outcome
+        return pending

@@ -126,26 +126,31 @@ class Gradients:
             return
         found = [_multiply(gradients._tensors(seen), carried.scale.reciprocal()) for gradients, carried in scaled]
         non_finite = torch.stack(found).any()
-        is_excused = torch.stack([carried.was_non_finite for _, carried in scaled]).any()
+        skips_backoff = torch.stack([carried.was_non_finite for _, carried in scaled]).any()
         bad_loss = torch.stack([carried.bad_loss for _, carried in scaled]).any()
         scaler = scaled[0][1].scaler
         checks = [gradients._check_after(carried, non_finite) for gradients, carried in scaled]
         ranks = STATE.agreeing_ranks()
         if ranks is None and any(hasattr(gradients._optimizer, "synchronize") for gradients in together):
             # Horovod's ranks share only the gradients, so nothing else may decide the scale.
-            is_excused = blames_loss = torch.zeros_like(non_finite)
-            scaler.is_excused, scaler.heeds_diagnoses = False, False
+            skips_backoff = blames_loss = torch.zeros_like(non_finite)
+            scaler.skips_backoff, scaler.heeds_diagnoses = False, False
         elif ranks is None:
-            blames_loss = bad_loss & (not scaler.is_blamed)
+            blames_loss = bad_loss & (not scaler.forces_backoff)
         else:
             # The ranks must agree. Each has its own loss and diagnosis, and under no_sync its own gradients too.
             PROCESS.settle()
-            flags = [non_finite, is_excused | scaler.is_excused, bad_loss, torch.full_like(bad_loss, scaler.is_blamed)]
+            flags = [
+                non_finite,
+                skips_backoff | scaler.skips_backoff,
+                bad_loss,
+                torch.full_like(bad_loss, scaler.forces_backoff),
+            ]
             flags += [flag for finite_check in checks for flag in (finite_check.skip, finite_check.bad_loss)]
-            non_finite, is_excused, bad_loss, is_blamed, *rest = ranks.maximum(torch.stack(flags).int()).bool()
-            blames_loss = bad_loss & ~is_blamed
+            non_finite, skips_backoff, bad_loss, forces_backoff, *rest = ranks.maximum(torch.stack(flags).int()).bool()
+            blames_loss = bad_loss & ~forces_backoff
             agreed = zip(checks, rest[::2], rest[1::2], strict=True)
             checks = [FiniteCheck(own.scaler, own.scale, *pair) for own, *pair in agreed]
-        scaler.adjust(non_finite, is_excused, blames_loss)
+        scaler.adjust(non_finite, skips_backoff, blames_loss)
         for (gradients, _), finite_check in zip(scaled, checks, strict=True):
             gradients.finite_check, gradients._carried = finite_check, None

@@ -15,7 +15,7 @@ from ampc import _torch_private
 from ampc._errors import error_at_user_line
 from ampc._lazy.interception import aside
 from ampc._model import optim
-from ampc._step.result import Outcome
+from ampc._step.result import PendingStatus
 from ampc.amp._buffers import StagedBuffers
 from ampc.amp._fused import FusedUpdate
 from ampc.amp._gradients import FiniteCheck, Gradients, parameters_of
@@ -42,7 +42,7 @@ class Guard:
         # True once a later `initialize` has guarded a wrapper around this guard. This guard then only passes calls on.
         self._is_superseded: bool = False
         self._fused = FusedUpdate(optimizer)
-        self._unreported: tuple[Outcome, FiniteCheck | None] | None = None
+        self._unreported: tuple[PendingStatus, FiniteCheck | None] | None = None
         # The fused update's trainer serves one thread at a time.
         self._lock = threading.RLock()
 
@@ -107,11 +107,11 @@ class Guard:
         finite_check = self._take_finite_check()
         skip = finite_check.skip if finite_check else None
         self._buffers.commit_unless(skip, parameters_of(self._optimizer))
-        outcome = self._fused.run(parameters_of(self._optimizer), skip)
-        if outcome is not None:
+        pending = self._fused.run(parameters_of(self._optimizer), skip)
+        if pending is not None:
             # On a GPU a skip is reported one step late, so that the host never waits for the device.
-            self._unreported = (outcome, finite_check) if self._is_verbose else None
-            if outcome.is_ready:
+            self._unreported = (pending, finite_check) if self._is_verbose else None
+            if pending.is_ready:
                 self._report_fused()
             return None
         if skip is not None and skip:

@@ -20,15 +20,15 @@ class Scaler:
         self._clean_steps = _scalar(0, torch.int64)
         self.adjustments = 0
         # Whether a diagnosis has found that the scale is not at fault, so that the next adjustment is left out.
-        self.is_excused = False
+        self.skips_backoff = False
         # Whether a diagnosis has found that the scale is too high, so that it backs off even if the loss was not
         # finite.
-        self.is_blamed = False
+        self.forces_backoff = False
         # Whether a diagnosis that arrives after its adjustment may undo that adjustment.
         self.heeds_diagnoses = True
         self._before = self.scale, self._clean_steps
-        # The flags of the latest adjustment, without the loss's part, so that `blame` can redo it. None if it was left
-        # out.
+        # The flags of the latest adjustment, without the loss's part, so that `force_backoff` can redo it. None if it
+        # was left out.
         self._latest: tuple[Tensor, Tensor] | None = None
 
     @property
@@ -38,42 +38,43 @@ class Scaler:
     def move_to(self, device: torch.device) -> None:
         self.scale, self._clean_steps = self.scale.to(device), self._clean_steps.to(device)
 
-    def adjust(self, non_finite: Tensor, is_excused: Tensor, blames_loss: Tensor) -> None:
+    def adjust(self, non_finite: Tensor, skips_backoff: Tensor, blames_loss: Tensor) -> None:
         """Grows the scale or backs it off, after one backward pass.
 
-        There is no back-off if `is_excused`, which means that no scale could have kept the gradients finite. Nor is
-        there one if `blames_loss`, since the loss itself was not finite, unless a diagnosis later calls `blame`.
+        There is no back-off if `skips_backoff`, which means that no scale could have kept the gradients finite. Nor is
+        there one if `blames_loss`, since the loss itself was not finite, unless a diagnosis later calls
+        `force_backoff`.
         """
         self._before = self.scale, self._clean_steps
-        self._latest = None if self.is_excused else (non_finite, is_excused)
+        self._latest = None if self.skips_backoff else (non_finite, skips_backoff)
         self.adjustments += 1
-        if not self.is_excused:
-            self._follow(non_finite, is_excused | (non_finite & blames_loss))
-        self.is_excused = self.is_blamed = False
+        if not self.skips_backoff:
+            self._follow(non_finite, skips_backoff | (non_finite & blames_loss))
+        self.skips_backoff = self.forces_backoff = False
 
-    def _follow(self, non_finite: Tensor, is_excused: Tensor) -> None:
+    def _follow(self, non_finite: Tensor, skips_backoff: Tensor) -> None:
         rule = self.rule
         if not isinstance(rule, LossScale):
             return
         self.move_to(non_finite.device)
-        overflowed, clean = non_finite & ~is_excused, ~(non_finite | is_excused)
+        overflowed, clean = non_finite & ~skips_backoff, ~(non_finite | skips_backoff)
         streak = self._clean_steps + clean
         grows = clean & (streak >= rule.growth_interval)
         factor = torch.where(overflowed, rule.backoff_factor, torch.where(grows, rule.growth_factor, 1.0))
         self.scale = (self.scale * factor).clamp(rule.min, rule.max).float()
         self._clean_steps = streak.masked_fill(overflowed | grows, 0)
 
-    def excuse(self, adjustment: int) -> None:
+    def undo_backoff(self, adjustment: int) -> None:
         """Leaves out that adjustment, or undoes it if it is the latest, since the scale was not at fault."""
         if adjustment == self.adjustments:
-            self.is_excused = True
+            self.skips_backoff = True
         elif adjustment == self.adjustments - 1 and self.heeds_diagnoses:
             (self.scale, self._clean_steps), self._latest = self._before, None
 
-    def blame(self, adjustment: int) -> None:
+    def force_backoff(self, adjustment: int) -> None:
         """Lets that adjustment back off whatever the loss was, and redoes it if it is the latest."""
         if adjustment == self.adjustments:
-            self.is_blamed = True
+            self.forces_backoff = True
         elif adjustment == self.adjustments - 1 and self._latest is not None:
             self.scale, self._clean_steps = self._before
             self._follow(*self._latest)
@@ -119,10 +120,10 @@ class Backward:
         return True
 
     def undo_backoff(self) -> None:
-        self._scaler.excuse(self._adjustment)
+        self._scaler.undo_backoff(self._adjustment)
 
     def confirm_backoff(self) -> None:
-        self._scaler.blame(self._adjustment)
+        self._scaler.force_backoff(self._adjustment)
 
 
 def _scalar(number: float | None, dtype: torch.dtype) -> Tensor:

@@ -76,7 +76,8 @@ def InsertProbes : Amp_Pass<"amp-insert-probes"> {
     their gradients. With `every-op`, so has each float that is not a plain view.
     A probe says whether the chosen width stores its value in 16 bits. The
     function asserts and stores nothing, and `unused-outputs` are detached. In a
-    step, the loss and the elements that would spoil a buffer have probes too.
+    step, the loss and the buffers' elements that would stop being finite have
+    probes too.
 
     ```mlir
     %y = math.sqrt %x

@@ -28,8 +28,8 @@ def ExpandOptimizer : Amp_Pass<"amp-expand-optimizer"> {
     gradients, after accumulation. Afterwards each store of a weight, a moment
     or a buffer chooses between the new and the old value by the status, which
     is published first. An update is skipped if a gradient is not finite, if a
-    check or an assertion fails, or if it would spoil a buffer: make a finite
-    element infinite, or a number NaN. The loss only decides what is blamed for
+    check or an assertion fails, or if it would make a finite element of a buffer
+    infinite, or a number NaN. The loss only decides what is blamed for
     a bad gradient: the forward pass or the scale.
 
     The rule of a custom optimizer is inlined, with the same choice at its stores.
@@ -43,7 +43,7 @@ def ExpandOptimizer : Amp_Pass<"amp-expand-optimizer"> {
     `@"amp:accumulate"`. That stores each buffer in a staged copy, or without
     `stage-buffers` in the buffer itself, if the call has no cause to skip. With
     several ranks, an update takes their mean gradient, and every status counts
-    the troubles of all.
+    the failures of all.
 
     ```mlir
     amp.update [@w] with %g
