@@ -151,7 +151,7 @@ class Tracer(TorchDispatchMode):
         return self.alias(tensor).read(self.graph)
 
     def new_input(self, like: Tensor, value: Value, strides: Sequence[int] | None = None) -> Tensor:
-        shape = value.shape[:-1] if like.is_complex() else value.shape
+        shape = value.shape[:-1] if like.dtype.is_complex else value.shape
         fake = self._inference.fake(shape, dense_strides(shape) if strides is None else strides, like)
         return self._register(fake, Alias(Block(value), fake))
 
