@@ -51,12 +51,12 @@ class NamedSymbols(Symbols):
             return f'$"{_STRING_OR_SYMBOL.sub(self._rename, found[1][2:-1])}"'
         return self._renamed.get(found[0], found[0])
 
-    def complete(self, lines: Sequence[str]) -> list[str]:
+    def complete(self, lines: Sequence[str], least: Mapping[str, int]) -> list[str]:
         """The captured lines with the sizes' names, after their defaults and conditions."""
         assert self.environment is not None
         names = list(self._shared)
         guards = self.environment.produce_guards_expression(list(self._shared.values()), ignore_static=False)
-        conditions = [f"2 <= {name}" for name in names]
+        conditions = [f"{least[name]} <= {name}" for name in names]
         if guards:
             guards = re.sub(r"L\['t(\d+)'\]", lambda found: names[int(found[1])], guards)
             conditions += _comparisons(ast.parse(guards, mode="eval").body)

@@ -48,23 +48,24 @@ class OpenSizes:
     def values_in(self, shapes: Shapes) -> dict[str, int]:
         return {name: shapes[position][dim] for name, ((position, dim), *_) in self.dims.items()}
 
-    def _with(self, values: Mapping[str, int]) -> Shapes:
+    def shapes_with(self, values: Mapping[str, int]) -> Shapes:
         changed = {dim: value for name, value in values.items() for dim in self.dims[name]}
         return tuple(
             tuple(changed.get((position, dim), size) for dim, size in enumerate(shape))
             for position, shape in enumerate(self.example)
         )
 
-    def _other_values(self) -> Iterator[dict[str, int]]:
+    def _other_values(self, least: Mapping[str, int]) -> Iterator[dict[str, int]]:
         values = self.values_in(self.example)
         for name, value in values.items():
-            yield from ({name: 2}, {name: value + 1}, {name: 2 * value})
+            yield from ({name: least[name]}, {name: value + 1}, {name: 2 * value})
         yield {name: value + 3 for name, value in values.items()}
         yield from map(self.values_in, self.seen)
 
-    def probes(self) -> list[Shapes]:
-        """Other shapes at which to record the loss. PyTorch treats sizes of 0 and 1 apart, so none has those."""
-        found = (self._with(values) for values in self._other_values() if min(values.values()) > 1)
+    def probes(self, least: Mapping[str, int]) -> list[Shapes]:
+        """Other shapes at which to record the loss, with no size below its `least`."""
+        allowed = (values for values in self._other_values(least) if all(values[n] >= least[n] for n in values))
+        found = map(self.shapes_with, allowed)
         return [shapes for shapes in dict.fromkeys(found) if shapes != self.example]
 
 

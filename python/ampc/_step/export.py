@@ -4,6 +4,7 @@ The loss function reads sizes as plain integers, and no Python checks an export 
 only if recordings at several other sizes all make the same calls, with numbers that one set of formulas explains.
 """
 
+import bisect
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,7 +15,6 @@ import torch
 from torch import Tensor
 
 from ampc._capture.cache import shapes_of
-from ampc._capture.ir.text import Shape
 from ampc._capture.named_symbols import NamedSymbols
 from ampc._errors import Error, user_line
 from ampc._lazy.scripts import Script
@@ -57,22 +57,48 @@ def _is_same(first: Tensor, second: Tensor) -> bool:
     return is_alike and torch.allclose(first, second, rtol=0, atol=0, equal_nan=True)
 
 
-def _resized(tensor: Tensor, shape: Shape) -> Tensor:
+def _resized(batch: tuple[Any, ...], shapes: Shapes) -> Any:
     """Python may read none of its values, so they do not matter."""
-    return tensor if tensor.shape == shape else tensor.new_zeros(shape)
+    tensors: list[Tensor] = []
+    structure = pytree.flatten(batch, tensors)
+    pairs = zip(tensors, shapes, strict=True)
+    return pytree.unflatten(structure, (x if x.shape == shape else x.new_zeros(shape) for x, shape in pairs))
 
 
 def _probe(loop: Loop, batch: tuple[Any, ...], sizes: OpenSizes, shapes: Shapes, tree: Tree) -> _Probe:
-    tensors: list[Tensor] = []
-    structure = pytree.flatten(batch, tensors)
-    with exported_call(loop, pytree.unflatten(structure, map(_resized, tensors, shapes)), tree) as call:
+    with exported_call(loop, _resized(batch, shapes), tree) as call:
         tape, outside = call.recorder.tape, lone_operands(call)[0].loose[len(call.positions) :]
         return _Probe(sizes.values_in(shapes), tape.end, list(tape.numbers), dict(enumerate(tape.metas)), outside)
 
 
+def _least_sizes(loop: Loop, batch: tuple[Any, ...], sizes: OpenSizes, tree: Tree) -> dict[str, int]:
+    """The least value of each size at which the loss function makes the same calls as for `batch`.
+
+    PyTorch treats sizes of 0 and 1 apart. So the least is 2, or more if the size shrinks: 3 for `tokens[:, :-1]`.
+    """
+
+    def end_at(values: dict[str, int]) -> Fork:
+        with exported_call(loop, _resized(batch, sizes.shapes_with(values)), tree) as call:
+            return call.recorder.tape.end
+
+    end = end_at({})
+
+    def least(name: str, example: int) -> int:
+        def is_alike(value: int) -> bool:
+            try:
+                return end_at({name: value}) is end
+            except Exception:  # The model may refuse a size that is made up.
+                return False
+
+        return 2 if is_alike(2) else bisect.bisect_left(range(example), True, lo=3, key=is_alike)
+
+    return {name: least(name, example) for name, example in sizes.values_in(sizes.example).items()}
+
+
 def _symbolic_module(loop: Loop, batch: tuple[Any, ...], sizes: OpenSizes) -> Exported:
     tree, probes = Tree(), []
-    for shapes in sizes.probes():
+    least = _least_sizes(loop, batch, sizes, tree)
+    for shapes in sizes.probes(least):
         try:
             probes.append(_probe(loop, batch, sizes, shapes, tree))
         except Exception:  # The model may refuse a size that is made up.
@@ -88,7 +114,7 @@ def _symbolic_module(loop: Loop, batch: tuple[Any, ...], sizes: OpenSizes) -> Ex
         dims = {name: [(call.positions.index(at), dim) for at, dim in dims] for name, dims in sizes.dims.items()}
         symbols = NamedSymbols(shapes_of(operands.loose), dims)
         forward = operands.capture(call.inventory, symbols, list(assigned), count)
-    return Exported.of(loop, call, replace(forward, lines=symbols.complete(forward.lines)), operands.loose)
+    return Exported.of(loop, call, replace(forward, lines=symbols.complete(forward.lines, least)), operands.loose)
 
 
 def _compile(loop: Loop, batch: tuple[Any, ...], sizes: OpenSizes) -> tuple[Program, Exported]:

@@ -106,6 +106,12 @@ def test_traced_optimizers_follow_their_own_schedules_at_another_batch_size(batc
     torch.testing.assert_close(weights_in(state, twin), dict(twin.state_dict()), rtol=1e-3, atol=1e-4)
 
 
+def test_resuming_a_finished_run_reports_no_loss(batches):
+    scheduled_step()[0].export("exported", *batches[0], updates=4)
+    trained(*RUN)
+    assert amp_run(*RUN, "--checkpoint", "run.safetensors", "--resume").strip() == "step 4/4, no batch was run"
+
+
 def test_a_run_beyond_the_schedule_is_refused_before_it_starts(batches):
     scheduled_step()[0].export("exported", *batches[0], updates=2)
     assert "3 updates to go, but the exported schedule has only 2" in amp_run(*RUN, "--steps", 3, status=1)
@@ -167,7 +173,7 @@ def tagger_step(loss_fn=tag):
     return ampc.compile_step(loss_fn, model, torch.optim.SGD(model.parameters(), 0.05), opt_level="O0"), model
 
 
-def assert_trains_as_eager(model, rows, length, *options):
+def assert_trains_as_eager(model, rows, length, *options, loss_fn=tag):
     data, twin = tokens(2 * rows, length), copy.deepcopy(model)
     np.save("x.npy", data[0].numpy())
     np.save("labels.npy", data[1].numpy())
@@ -175,7 +181,7 @@ def assert_trains_as_eager(model, rows, length, *options):
     optimizer = torch.optim.SGD(twin.parameters(), 0.05)
     for batch in zip(*(tensor.split(rows) for tensor in data), strict=True):
         optimizer.zero_grad()
-        tag(twin, *batch).backward()
+        loss_fn(twin, *batch).backward()
         optimizer.step()
     torch.testing.assert_close(weights_in(state, twin), dict(twin.state_dict()), rtol=1e-4, atol=1e-5)
 
@@ -198,6 +204,20 @@ def test_a_marked_size_stays_open_and_no_other_does():
     step.export("exported", *batch)
     assert_trains_as_eager(model, 3, 4, "--sizes", "batch=3")
     assert 'no size named "length"' in amp_run(*RUN, "--sizes", "length=4", status=1)
+
+
+@pytest.mark.parametrize(("skipped", "least"), [(1, 3), (4, 6)])
+def test_a_size_that_shrinks_stays_open_above_its_least_value(skipped, least):
+    def predict(model, x, labels):
+        return tag(model, x[:, :-skipped], labels[:, skipped:])
+
+    (step, model), batch = tagger_step(predict), tokens(4, 8)
+    for tensor in batch:
+        torch._dynamo.mark_dynamic(tensor, 1)
+    step.export("exported", *batch)
+    for length in least, 11:
+        assert_trains_as_eager(model, 4, length, "--sizes", f"length={length}", loss_fn=predict)
+    assert f"$require({least} <= length)" in amp_run(*RUN, "--sizes", f"length={least - 1}", status=1)
 
 
 @pytest.mark.parametrize(
