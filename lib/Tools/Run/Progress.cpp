@@ -15,6 +15,8 @@ void Progress::say(const std::string &line) {
 }
 
 std::string Progress::summary() const {
+  if (done == first)
+    return llvm::formatv("step {0}/{1}, no batch was run", done, total);
   return llvm::formatv("step {0}/{1}, loss {2:f4}, {3} skipped", done, total,
                        losses ? recentLoss : NAN, skipped);
 }
