@@ -1,7 +1,7 @@
 """The traced parameters, gradients, settings and state that one run of a step gets in place of the real ones."""
 
+import functools
 from collections.abc import Callable, Mapping
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -27,6 +27,12 @@ _KERNEL_SWITCHES = ("foreach", "fused", "capturable")
 def gradient_op(name: str, parameter: Tensor) -> str:
     """It stands in the graph for an argument of the rule."""
     return f"gradient {text.symbol(name)} : {text.tensor_type(tuple(parameter.shape), torch.float32)}"
+
+
+@functools.cache
+def _example(dtype: torch.dtype, device: torch.device | str) -> Tensor:
+    with _torch_private.autograd.without_dispatch_modes():
+        return torch.empty(0, dtype=dtype, device=device)
 
 
 class _Table(dict[Any, Any]):
@@ -72,10 +78,8 @@ class StandIns:
                 self.states[self.parameters[holder]] = self._table(holder, entries)
 
     def _tensor(self, value: Value, dtype: torch.dtype, device: torch.device | str, strides: Any = None) -> Tensor:
-        # The tracer reads only these two.
-        like: Any = SimpleNamespace(dtype=dtype, device=torch.device(device))
         with _torch_private.autograd.without_function_modes():
-            return self._tracer.new_input(like, value, strides)
+            return self._tracer.new_input(_example(dtype, device), value, strides)
 
     def as_tensor(self, scalar: Scalar) -> Tensor:
         value = pairs.to_integer(scalar.pair()) if scalar.kind is int else scalar.in_f32()
