@@ -167,6 +167,8 @@ class Twins:
                 assert result.grad_norm == pytest.approx(self.eager(batch), rel=1e-2)
 
     def assert_alike(self, tolerance=1e-5):
+        # On a GPU, the schedulers advance with the next use of the step.
+        assert self.step.flush() is None
         torch.testing.assert_close(self.model.state_dict(), self.twin.state_dict(), rtol=0, atol=tolerance)
         for pair in zip(self.optimizers, self.references, strict=True):
             assert pair[0].state_dict()["param_groups"] == pair[1].state_dict()["param_groups"]
