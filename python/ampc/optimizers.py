@@ -14,7 +14,7 @@ class FusedAdam(Adam):
     """Adam with Apex's arguments and defaults, whose checkpoints it loads."""
 
     def __new__(cls, params: Any = None, lr: Any = None, bias_correction: bool = True, *_: Any, **__: Any) -> Any:
-        # A `step` of its own would keep ampc from compiling the usual update.
+        # A `step` of its own would keep ampc from using its built-in rule.
         return super().__new__(_UncorrectedAdam if cls is FusedAdam and not bias_correction else cls)
 
     def __init__(

@@ -81,7 +81,7 @@ def test_fused_adam_follows_apex_from_its_checkpoint(corrects, decouples):
         expected = apex_update(expected, weight.grad.double(), moments, count, corrects, decouples)
     torch.testing.assert_close(weight.detach(), expected.float())
     assert type(copy.deepcopy(optimizer)) is type(optimizer)
-    assert (optim.refusal(optimizer) is None) == corrects
+    assert optim.is_built_in(optimizer) == corrects
 
 
 def train_on_ranks(rank, device, wraps):
