@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import torch
+from torch import nn
 
 from ampc._capture.sites import Sites
 from ampc._lazy.meta import Meta
@@ -24,3 +25,5 @@ class Catalog:
     steady: Collection[int]
     # Whether the optimizer must get sparse gradients where the model asks for them.
     keeps_sparse: bool = False
+    # Among them are the norms whose statistics a checkpoint moves twice.
+    modules: Collection[nn.Module] = ()

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import check_backward_validity
 
+from ampc._capture.norms import cumulative_averages
 from ampc._capture.sites import given_site
 from ampc._lazy.arguments import decode
 from ampc._lazy.overwrites import saved_slots
@@ -80,7 +81,9 @@ class Checkpoints:
             recorder.checkpoint = 1 + self._count % 2
         self._blocks.append(block := _Block(len(recorder.tape.nodes), stops_early))
         try:
-            yield
+            # With `momentum=None`, the second run's factor follows from the count that it has raised again.
+            with cumulative_averages(recorder.catalog.modules):
+                yield
         finally:
             recorder.checkpoint, block.stop = outer, len(recorder.tape.nodes)
 

@@ -79,7 +79,7 @@ class Averaging(nn.Module):
 
 
 @BOTH_FORMS
-@pytest.mark.parametrize("between", [lambda: nn.BatchNorm1d(24), Averaging])
+@pytest.mark.parametrize("between", [lambda: nn.BatchNorm1d(24), lambda: nn.BatchNorm1d(24, momentum=None), Averaging])
 def test_buffers_are_written_twice(reentrant, between, device):
     def loss_fn(model, x):
         def counted(h):
