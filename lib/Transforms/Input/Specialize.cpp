@@ -87,7 +87,8 @@ public:
         return failure();
     for (auto [name, size] : sizes)
       if (!size.isUsed)
-        return fail("the module has no size named \"" + name + "\"");
+        return fail("the module has no size named \"" + name + "\". " +
+                    listUsedSizes());
     return SpecializedText{std::move(output),
                            findFixedSizes(source),
                            {values.begin(), values.end()}};
@@ -98,6 +99,16 @@ private:
     int64_t value = 0;
     bool isUsed = false;
   };
+
+  std::string listUsedSizes() const {
+    SmallVector<StringRef> names;
+    for (auto [name, size] : sizes)
+      if (size.isUsed)
+        names.push_back(name);
+    llvm::sort(names);
+    return names.empty() ? "All its shapes are fixed"
+                         : "It has: " + llvm::join(names, ", ");
+  }
 
   LogicalResult readSizes(StringRef option) {
     SmallVector<StringRef> entries;

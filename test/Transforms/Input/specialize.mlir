@@ -4,7 +4,7 @@
 // RUN: not amp-opt %s --amp-specialize=sizes=n=9,b=4,m=2 2>&1 | FileCheck %s --check-prefix=UNKNOWN
 // RUN: not amp-opt %s --amp-specialize=sizes=n=9,b=x 2>&1 | FileCheck %s --check-prefix=NUMBER
 
-// UNKNOWN: the module has no size named "m"
+// UNKNOWN: the module has no size named "m". It has: b, n
 // NUMBER: expected each of the sizes to be NAME=N, with N above zero, found "b=x"
 
 // CHECK: amp.fixed_sizes = array<i64: 3, 5, 15>
