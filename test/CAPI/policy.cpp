@@ -154,6 +154,14 @@ static void aHostMayCompileItsOwnRepairs() {
   host.program = host.load(std::string("sizes=n=1 ") + kind + "=" + op);
   EXPECT(host.step(200).applied);
 
+  for (ampc_repair_mode mode : {AMPC_REPAIR_BY_HOST, AMPC_REPAIR_AND_RELOAD}) {
+    Host resumed(mode, "widen=earlier#0");
+    EXPECT(resumed.step(1).applied && !resumed.report.repaired);
+    resumed.step(200);
+    EXPECT(resumed.report.repaired && resumed.report.repair_count == 2);
+    EXPECT(resumed.report.repairs[1].op == std::string("earlier#0"));
+  }
+
   Host unrepaired(AMPC_REPAIR_NEVER);
   EXPECT(unrepaired.step(200).skipped && !unrepaired.report.repaired);
   EXPECT(unrepaired.says(AMPC_MESSAGE_NEW_PLACE, "forward overflow"));

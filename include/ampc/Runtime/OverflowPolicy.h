@@ -48,6 +48,8 @@ public:
   /// ampc.h says what these two do.
   void noteFinding(int64_t step, Finding finding);
   void noteStatus(const ampc_verdict *status, const char *latestText = nullptr);
+  /// Reports list these too, as a host may compile from a report alone.
+  void noteCompiledRepairs(const Repairs &given);
 
   int64_t statusCount() const { return statuses; }
   const Repairs &getRepairs() const { return repairs; }
@@ -80,6 +82,8 @@ private:
   ampc_repair_mode mode;
   bool hostSkipsUpdates;
   Repairs repairs;
+  /// Those, and the ones that programs came with, which call for no reload.
+  Repairs reportedRepairs;
   std::map<FailureKind, Allowance> allowances;
   /// The cause, op, name and source of each place that has had its message.
   std::set<std::tuple<ampc_cause, std::string, std::string, std::string>>

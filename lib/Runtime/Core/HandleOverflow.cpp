@@ -115,6 +115,7 @@ static bool isAtFloor(const Program &program, float scale) {
 
 void Trainer::handleOverflow(const Program &program, OverflowPolicy &policy,
                              const ampc_overflow_context &context) {
+  policy.noteCompiledRepairs(loadedVariant(program).precision.repairs);
   if (program.region)
     return handleFailedPass(program, policy, context);
   if (latest != findLoaded(program).program)

@@ -232,6 +232,12 @@ void OverflowPolicy::warnOfStall(float scale, const char *latestText) {
   messages.push_back({AMPC_MESSAGE_STALL, texts.emplace_back(text).c_str()});
 }
 
+void OverflowPolicy::noteCompiledRepairs(const Repairs &given) {
+  for (const auto &[op, repair] : given)
+    if (isMatrixOpName(op))
+      reportedRepairs.add(op, repair);
+}
+
 void OverflowPolicy::startReport() {
   decision = {};
   overflows.clear();
@@ -251,7 +257,8 @@ ampc_overflow_report OverflowPolicy::finishReport() {
          .action = overflow.action.c_str(),
          .text = texts.emplace_back(overflow.text()).c_str()});
   repairViews.clear();
-  for (const auto &[op, repair] : repairs)
+  reportedRepairs.add(repairs);
+  for (const auto &[op, repair] : reportedRepairs)
     repairViews.push_back({op.c_str(), nameOf(repair)});
   return {.messages = messages.data(),
           .message_count = messages.size(),
