@@ -156,7 +156,8 @@ AMPC_API void ampc_trainer_unload(ampc_trainer *trainer,
  * such reason. Each is listed once, and lasts as long as the trainer. */
 AMPC_API const char *ampc_trainer_fallback(ampc_trainer *trainer, size_t index);
 
-/* Copy a whole named state from or to host memory, after all queued work. */
+/* Copy a whole named state from or to host memory, after all queued work.
+ * Writing a hyperparameter takes it off its schedule. */
 AMPC_API ampc_error *ampc_trainer_write(ampc_trainer *trainer, const char *name,
                                         const void *data, size_t bytes);
 AMPC_API ampc_error *ampc_trainer_read(ampc_trainer *trainer, const char *name,
@@ -257,8 +258,9 @@ typedef struct ampc_named_tensor {
   ampc_tensor tensor; /* in host memory */
 } ampc_named_tensor;
 
-/* Saves all of a loaded program's state, and any `extras` of the host's own. If
- * the process dies at any moment, `path` holds the old file or the new one. */
+/* Saves all of a loaded program's state, its stored inputs, the rest of its
+ * schedule, and any `extras` of the host's own. If the process dies at any
+ * moment, `path` holds the old file or the new one. */
 AMPC_API ampc_error *ampc_trainer_save(ampc_trainer *trainer,
                                        const ampc_program *program,
                                        const char *path,
@@ -270,10 +272,25 @@ AMPC_API ampc_error *ampc_trainer_save(ampc_trainer *trainer,
 AMPC_API ampc_error *ampc_checkpoint_options(const char *path, char **options);
 
 /* Writes the state of a loaded program, bound or not. A file that is cut short,
- * foreign, newer or of another model is refused, and changes nothing. */
+ * foreign, newer or of another model is refused, and changes nothing.
+ * Hyperparameters then follow the file's schedule, if it has one. Only an
+ * applied update advances it, so a step first waits for the status of the
+ * update before it. An update beyond the schedule's end is refused. */
 AMPC_API ampc_error *ampc_trainer_restore(ampc_trainer *trainer,
                                           const ampc_program *program,
                                           const char *path);
+
+/* Gives how many more updates the schedule of a loaded program has values for,
+ * or -1 if none of its hyperparameters follows one. */
+AMPC_API ampc_error *ampc_trainer_scheduled_updates(ampc_trainer *trainer,
+                                                    const ampc_program *program,
+                                                    int64_t *updates);
+
+/* Gives the value that a restored file had for the input of that name, or NULL.
+ * An export stores each tensor that its loss reads from outside the batch. The
+ * value is in host memory, and lasts until the trainer's next restore. */
+AMPC_API const ampc_tensor *ampc_trainer_stored_input(ampc_trainer *trainer,
+                                                      const char *name);
 
 /* Regions
  *
@@ -483,7 +500,7 @@ typedef struct ampc_overflow_report {
   /* One for each op that was repaired, or else one if the call failed. */
   const ampc_overflow *overflows;
   size_t overflow_count;
-  const ampc_repair *repairs; /* all that the policy has, old and new */
+  const ampc_repair *repairs; /* all, with the program's earlier ones */
   size_t repair_count;
   int32_t repaired; /* whether any is new */
   /* A gradient failed, but not because of the loss scale. A step's back-off has

@@ -290,6 +290,26 @@ ampc_error *ampc_trainer_restore(ampc_trainer *trainer,
   });
 }
 
+ampc_error *ampc_trainer_scheduled_updates(ampc_trainer *trainer,
+                                           const ampc_program *program,
+                                           int64_t *updates) {
+  return guarded([&] {
+    *required(updates, "updates") =
+        required(trainer, "trainer")
+            ->scheduledUpdates(required(program, "program")->program)
+            .value_or(-1);
+  });
+}
+
+const ampc_tensor *ampc_trainer_stored_input(ampc_trainer *trainer,
+                                             const char *name) {
+  if (trainer && name)
+    for (const auto &[input, stored] : trainer->storedInputs)
+      if (input == name)
+        return &stored->tensor;
+  return nullptr;
+}
+
 ampc_error *ampc_trainer_stage(ampc_trainer *trainer,
                                const ampc_tensor *tensors, size_t count,
                                ampc_tensor *staged) {

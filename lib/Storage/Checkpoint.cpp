@@ -6,6 +6,7 @@
 #include "llvm/Support/FormatVariadic.h"
 #include "llvm/Support/JSON.h"
 
+#include <cmath>
 #include <deque>
 #include <set>
 
@@ -64,6 +65,31 @@ static bool isInModel(const runtime::Slot &slot) {
   return slot.role == AMPC_ROLE_PARAMETER || slot.role == AMPC_ROLE_BUFFER;
 }
 
+static std::string scheduleName(const runtime::Slot &slot) {
+  return slot.name + ":schedule";
+}
+
+/// The slot's schedule or stored input. It may borrow from `contents`.
+static std::optional<StoredTensor>
+findCarried(runtime::Trainer &trainer, const runtime::Slot &slot,
+            std::deque<std::string> &contents) {
+  if (slot.role == AMPC_ROLE_INPUT && trainer.storedInputs.contains(slot.name))
+    return describeExtra(
+        {slot.name.c_str(), trainer.storedInputs.at(slot.name)->tensor});
+  const runtime::Schedule *schedule = slot.role == AMPC_ROLE_HYPERPARAMETER
+                                          ? trainer.findSchedule(slot.name)
+                                          : nullptr;
+  if (!schedule)
+    return std::nullopt;
+  std::string &content = contents.emplace_back();
+  for (float value : *schedule)
+    content.append(reinterpret_cast<const char *>(&value), sizeof(value));
+  return StoredTensor{scheduleName(slot),
+                      Element::of(AMPC_F32),
+                      {int64_t(schedule->size())},
+                      content};
+}
+
 void saveCheckpoint(runtime::Trainer &trainer, const runtime::Program &program,
                     std::span<const ampc_named_tensor> extras,
                     const std::string &path) {
@@ -77,6 +103,10 @@ void saveCheckpoint(runtime::Trainer &trainer, const runtime::Program &program,
       taken.insert(slot.name);
   for (const ampc_named_tensor &extra : extras)
     taken.insert(describeExtra(extra).name);
+  for (const runtime::Slot &slot : program.slots)
+    if (auto carried = findCarried(trainer, slot, contents);
+        carried && taken.insert(carried->name).second)
+      tensors.push_back(*carried);
   for (const runtime::Slot &slot : program.slots) {
     if (!isSaved(slot))
       continue;
@@ -141,6 +171,32 @@ std::string optionsOfCheckpoint(const std::string &path) {
   return options;
 }
 
+static runtime::Schedule readSchedule(const StoredTensor &tensor,
+                                      const std::string &path) {
+  std::string subject = "\"" + tensor.name + "\" in " + path;
+  if (tensor.shape.size() != 1)
+    throw Error(subject + " is " + tensor.describe() + ", and not a vector");
+  std::vector<float> values(tensor.shape[0]);
+  tensor.convert(0, values.size(), AMPC_F32,
+                 reinterpret_cast<std::byte *>(values.data()));
+  if (!llvm::all_of(values, [](float value) { return std::isfinite(value); }))
+    throw Error(subject + " is not all finite");
+  return {values.begin(), values.end()};
+}
+
+static std::unique_ptr<runtime::StoredInput>
+readInput(const StoredTensor &tensor, ampc_type type) {
+  auto input = std::make_unique<runtime::StoredInput>();
+  size_t count = tensor.data.size() / tensor.element.bytes;
+  input->shape = tensor.shape;
+  // Even an empty tensor needs an address.
+  input->bytes.resize(std::max<size_t>(count * runtime::byteWidth(type), 1));
+  tensor.convert(0, count, type, input->bytes.data());
+  input->tensor = {input->bytes.data(), type, int32_t(input->shape.size()),
+                   input->shape.data()};
+  return input;
+}
+
 void restoreCheckpoint(runtime::Trainer &trainer,
                        const runtime::Program &program,
                        const std::string &path) {
@@ -173,8 +229,27 @@ void restoreCheckpoint(runtime::Trainer &trainer,
                     ", and not " + expected);
     found.emplace_back(slot.name, tensor->data);
   }
+  std::map<std::string, runtime::Schedule> schedules;
+  decltype(trainer.storedInputs) inputs;
+  for (const runtime::Slot &slot : program.slots) {
+    if (slot.role == AMPC_ROLE_HYPERPARAMETER) {
+      if (const StoredTensor *tensor = file.find(scheduleName(slot)))
+        schedules[slot.name] = readSchedule(*tensor, path);
+    } else if (slot.role == AMPC_ROLE_INPUT &&
+               !llvm::is_contained(llvm::make_first_range(found), slot.name)) {
+      if (const StoredTensor *tensor = file.find(slot.name))
+        inputs[slot.name] = readInput(*tensor, slot.type);
+    }
+  }
+
   for (const auto &[name, data] : found)
     trainer.write(name, data.data(), data.size());
+  for (auto &[name, schedule] : schedules)
+    trainer.setSchedule(name, std::move(schedule));
+  for (const runtime::Slot &slot : program.slots)
+    if (slot.role == AMPC_ROLE_INPUT)
+      trainer.storedInputs.erase(slot.name);
+  trainer.storedInputs.merge(inputs);
 }
 
 } // namespace ampc::storage

@@ -3,7 +3,7 @@ ampc_plain_library(ampc-run
   Run/DataFile.cpp
   Run/Dataset.cpp
   Run/Feed.cpp
+  Run/Place.cpp
   Run/Progress.cpp
   Run/Run.cpp
-  Run/Schedule.cpp
   Run/Session.cpp)

@@ -7,11 +7,22 @@
 #include "ampc/Runtime/Diagnosis.h"
 #include "ampc/Runtime/OverflowPolicy.h"
 
+#include <deque>
 #include <functional>
 #include <map>
 #include <string_view>
 
 namespace ampc::runtime {
+
+/// A hyperparameter's value for each coming update, the next one first.
+using Schedule = std::deque<float>;
+
+/// An input's value from a state file. `tensor` points into the other members.
+struct StoredInput {
+  std::vector<int64_t> shape;
+  std::vector<std::byte> bytes;
+  ampc_tensor tensor{};
+};
 
 /// The object behind `ampc_trainer`; ampc.h says what each method does. A
 /// method that refuses its arguments throws `Error` and changes nothing.
@@ -49,6 +60,14 @@ public:
   /// Fills in `status`, and then throws if the step broke an assertion.
   void awaitStatus(ampc_verdict &status);
 
+  void setSchedule(std::string_view hyperparameter, Schedule schedule);
+  /// Null if the hyperparameter follows none.
+  const Schedule *findSchedule(std::string_view hyperparameter);
+  std::optional<int64_t> scheduledUpdates(const Program &program);
+
+  /// Checkpoints carry these along. Steps take only what the host passes.
+  std::map<std::string, std::unique_ptr<StoredInput>> storedInputs;
+
   /// `outputIsUsed` is empty if all are.
   ampc_backward_plan planBackward(const Program &program,
                                   std::span<const int32_t> outputIsUsed);
@@ -81,6 +100,7 @@ private:
     bool isParameter = false, isCache = false;
     /// For a cache, the `parameterVersion` that it was derived from.
     uint64_t version = 0;
+    std::optional<Schedule> schedule;
   };
   using States = std::map<std::string, State, std::less<>>;
 
@@ -141,6 +161,11 @@ private:
   void refreshStaleCaches(LoadedProgram &loaded);
   void noteUpdate(const LoadedProgram &loaded);
   int64_t getWindowPosition();
+  void writeScheduledValue(const State &state);
+  void requireScheduledValues(const LoadedProgram &loaded) const;
+  void dropSchedule(State &state) noexcept;
+  /// Must come before anything that publishes a status.
+  void settleSchedules();
   /// Takes a step, calling `run` on the entry that is due.
   template <typename Run>
   void advance(const Program &program, std::span<const ampc_tensor> inputs,
@@ -163,6 +188,8 @@ private:
   uint64_t parameterVersion = 1;
   /// Mirrors `control::kWindow`, so that choosing an entry waits for no device.
   std::optional<int64_t> windowPosition;
+  /// The states whose schedules advance if the latest update was applied.
+  std::vector<State *> unsettled;
   std::vector<ampc_timing> timings;
   std::vector<Finding> findings;
   std::vector<ampc_finding> findingViews;

@@ -7,5 +7,6 @@ ampc_plain_library(ampc-runtime
   OverflowPolicy.cpp
   Regions.cpp
   Replay.cpp
+  Schedules.cpp
   Tensors.cpp
   Trainer.cpp)

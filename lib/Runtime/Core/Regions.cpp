@@ -84,6 +84,7 @@ void Trainer::forward(const Program &program,
   setOwnBases(loaded);
   setSavedBase(loaded, saved);
 
+  settleSchedules();
   const std::vector<std::string> &faults = loaded.program->faults;
   latestInputs.clear();
   latestRegionPublished = std::ranges::any_of(

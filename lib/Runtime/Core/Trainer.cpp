@@ -25,6 +25,9 @@ void Trainer::bind(std::string_view name, const ampc_tensor &tensor) {
   state.shape.assign(type.shape.begin(), type.shape.end());
   state.type = type.element;
   state.data = static_cast<std::byte *>(tensor.data);
+  // Memory that only moves keeps its schedule.
+  if (state.owned)
+    dropSchedule(state);
   state.owned.reset();
   noteHostChange(name, state);
 }
@@ -44,12 +47,16 @@ Trainer::State &Trainer::findState(std::string_view name, size_t bytes) {
 
 void Trainer::write(std::string_view name, const void *data, size_t bytes) {
   State &state = findState(name, bytes);
+  dropSchedule(state);
   noteHostChange(name, state);
   device.backend().upload(state.data, data, bytes);
 }
 
 void Trainer::read(std::string_view name, void *data, size_t bytes) {
-  device.backend().download(data, findState(name, bytes).data, bytes);
+  const State &state = findState(name, bytes);
+  if (state.schedule)
+    settleSchedules();
+  device.backend().download(data, state.data, bytes);
 }
 
 void Trainer::noteHostChange(std::string_view name, const State &state) {
@@ -319,8 +326,11 @@ void Trainer::noteUpdate(const LoadedProgram &loaded) {
   auto slots = std::span(loaded.program->slots).last(loaded.states.size());
   for (size_t i = 0; i < slots.size(); ++i)
     parameterVersion += slots[i].written && loaded.states[i]->isParameter;
-  for (State *state : loaded.states)
+  for (State *state : loaded.states) {
     state->version = parameterVersion;
+    if (state->schedule)
+      unsettled.push_back(state);
+  }
 }
 
 int64_t Trainer::getWindowPosition() {
@@ -349,6 +359,9 @@ void Trainer::advance(const Program &program,
   bool accumulates = program.window > 1;
   int64_t position = accumulates ? getWindowPosition() : 0;
   bool updates = position >= program.window - 1;
+  settleSchedules();
+  if (updates)
+    requireScheduledValues(loaded);
   Executable &executable = updates ? *loaded.train : *loaded.accumulate;
   try {
     run(updates ? loaded.program->train : loaded.program->accumulate,

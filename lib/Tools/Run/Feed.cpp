@@ -73,10 +73,9 @@ void Feed::orderItems(int64_t epoch) {
     std::swap(order[left - 1], order[random() % left]);
 }
 
-std::span<const ampc_tensor> Feed::batchAt(int64_t step) {
-  orderItems(step / batchesPerEpoch());
-  std::span chosen = std::span(order).subspan(
-      step % batchesPerEpoch() * itemsPerBatch, itemsPerBatch);
+std::span<const ampc_tensor> Feed::batchAt(int64_t epoch, int64_t item) {
+  orderItems(epoch);
+  std::span chosen = std::span(order).subspan(item, itemsPerBatch);
   for (size_t i = 0; i < sources.size(); ++i) {
     Source &source = sources[i];
     size_t count = source.elementsPerItem;
@@ -88,10 +87,12 @@ std::span<const ampc_tensor> Feed::batchAt(int64_t step) {
   return tensors;
 }
 
-std::vector<ampc_named_tensor> Feed::inputsFromState() const {
+std::vector<ampc_named_tensor>
+Feed::inputsReplacing(const storage::TensorFile &state) const {
   std::vector<ampc_named_tensor> kept;
   for (size_t i = 0; i < sources.size(); ++i)
-    if (sources[i].array.isFromState())
+    if (!sources[i].array.isFromState() && sources[i].elementsPerItem == 0 &&
+        state.find(sources[i].input))
       kept.push_back({sources[i].input.c_str(), tensors[i]});
   return kept;
 }

@@ -14,11 +14,15 @@ public:
   Feed(std::span<const ampc_slot> inputs, std::vector<Array> arrays,
        std::optional<uint64_t> seed);
 
-  int64_t batchesPerEpoch() const { return items / itemsPerBatch; }
-  /// The batch of that step, in host memory that lasts until the next call.
-  std::span<const ampc_tensor> batchAt(int64_t step);
-  /// The inputs that came from the state, and so belong in the next one.
-  std::vector<ampc_named_tensor> inputsFromState() const;
+  int64_t itemCount() const { return items; }
+  int64_t batchSize() const { return itemsPerBatch; }
+  /// The batch that starts so many items into the epoch, in host memory that
+  /// lasts until the next call.
+  std::span<const ampc_tensor> batchAt(int64_t epoch, int64_t item);
+  /// The values that a data file gives in place of the state's, and that so
+  /// belong in the next state.
+  std::vector<ampc_named_tensor>
+  inputsReplacing(const storage::TensorFile &state) const;
 
 private:
   struct Source {

@@ -1,13 +1,13 @@
 // amp-run: trains a module on batches from files.
 
-#include "Feed.h"
+#include "Place.h"
 #include "Progress.h"
-#include "Schedule.h"
 #include "Session.h"
 #include "ampc/Tools/Tools.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/CommandLine.h"
 #include "llvm/Support/FileSystem.h"
+#include "llvm/Support/FormatVariadic.h"
 #include "llvm/Support/MemoryBuffer.h"
 #include "llvm/Support/Path.h"
 
@@ -19,7 +19,6 @@ namespace fs = llvm::sys::fs;
 using namespace ampc::run;
 using ampc::storage::Error, ampc::storage::TensorFile;
 
-static constexpr const char *kStepsDone = "amp-run:steps";
 static constexpr const char *kOverview = R"(Trains a step on batches from files.
 
   amp-run exported/ images.npy labels.npy --epochs 3 --checkpoint run.safetensors
@@ -67,9 +66,10 @@ struct Options {
   cl::opt<std::string> sizes{
       "sizes", category, cl::value_desc("LIST"),
       cl::desc("The module's symbolic sizes, as in batch=64,length=9")};
-  cl::opt<uint64_t> seed{"seed", category, cl::value_desc("N"),
-                         cl::desc("For shuffling, and for a new run's weights "
-                                  "and dropout (default: 0)")};
+  cl::opt<uint64_t> seed{
+      "seed", category, cl::value_desc("N"),
+      cl::desc("For shuffling, and for a new run's weights "
+               "and dropout (default: as saved, or else 0)")};
   cl::opt<bool> inOrder{"no-shuffle", category,
                         cl::desc("Take examples in the files' order")};
   cl::opt<bool> noRepair{"no-repair", category,
@@ -107,7 +107,8 @@ static std::string findState(const Options &options) {
 }
 
 static Session::Settings chooseSettings(const Options &options,
-                                        const std::string &state) {
+                                        const std::string &state,
+                                        const std::string &sizes) {
   std::string name =
       options.model + (fs::is_directory(options.model) ? "/model.mlir" : "");
   auto source = llvm::MemoryBuffer::getFile(name);
@@ -122,10 +123,11 @@ static Session::Settings chooseSettings(const Options &options,
     pipeline += saved;
     ampc_text_destroy(saved);
   }
-  for (const cl::opt<std::string> *option :
-       {&options.dtype, &options.level, &options.sizes})
+  for (const cl::opt<std::string> *option : {&options.dtype, &options.level})
     if (!option->empty())
       pipeline += " " + option->ArgStr.str() + "=" + *option;
+  if (!sizes.empty())
+    pipeline += " sizes=" + sizes;
   return {(*source)->getBuffer().str(),
           name,
           llvm::StringRef(pipeline).trim().str(),
@@ -145,29 +147,18 @@ static void drawWeights(Session &session, const Options &options) {
   session.randomizeWeights(options.seed);
 }
 
-/// Writes the hyperparameters of the first update.
-static Schedule startSchedule(Session &session, const Options &options,
-                              const TensorFile *state) {
-  if (options.rate.getNumOccurrences()) {
-    session.setLearningRate(options.rate);
-    return {};
-  }
-  if (!state)
-    return {};
+static void requireLearningRate(const Session &session) {
   std::vector<ampc_slot> slots = session.slotsWith(AMPC_ROLE_HYPERPARAMETER);
-  Schedule schedule(slots, *state);
-  schedule.write(session);
   std::erase_if(slots, [](const ampc_slot &slot) {
     return !std::string_view(slot.name).ends_with(":lr");
   });
-  if (schedule.isEmpty() && !slots.empty() &&
+  if (!session.scheduledUpdates() && !slots.empty() &&
       llvm::all_of(slots, [&](const ampc_slot &slot) {
         return session.read(slot.name) == 0;
       }))
     throw Error("the saved learning rate is 0 and has no schedule, so nothing "
                 "would be learnt. Give --lr, or export a step that was given "
                 "its scheduler");
-  return schedule;
 }
 
 static int64_t readCount(const TensorFile &state, const char *name) {
@@ -186,38 +177,66 @@ static int64_t updatesIn(int64_t batches, TensorFile &state) {
                  std::max<uint64_t>(window, 1));
 }
 
+static void requireSchedule(const Session &session, int64_t updates) {
+  if (auto left = session.scheduledUpdates(); left && updates > *left)
+    throw Error(llvm::formatv(
+        "the run has {0} updates to go, but the exported schedule has only {1} "
+        "left. Run fewer steps, export a longer schedule with "
+        "step.export(..., updates=N), or give a constant --lr",
+        updates, *left));
+}
+
+/// The count of steps at which the run ends.
+static int64_t findEnd(const Options &options, const Place &place) {
+  bool countsSteps = options.steps.getNumOccurrences();
+  uint64_t asked = countsSteps ? options.steps : uint64_t(options.epochs);
+  uint64_t begun = countsSteps ? place.stepsDone() : place.epochsBegun();
+  if (begun > asked)
+    throw Error(llvm::formatv(
+        "the checkpoint has reached {0} {1}, but the run ends with {0} {2}. "
+        "--{0}s counts from the start of the first run",
+        countsSteps ? "step" : "epoch", begun, asked));
+  return countsSteps ? int64_t(asked) : place.stepsAfter(int64_t(asked));
+}
+
 static int train(const Options &options) {
   checkOptions(options);
   Dataset dataset(std::vector(options.data.begin(), options.data.end()));
   std::string statePath = findState(options);
   bool resumes = !statePath.empty() && statePath == options.checkpoint;
-  Session session(chooseSettings(options, statePath));
   std::optional<TensorFile> state;
-  if (!statePath.empty()) {
-    session.restore(statePath);
+  if (!statePath.empty())
     state = TensorFile::open(statePath);
-  }
+  Place place = resumes ? Place(*state) : Place();
+  std::optional<uint64_t> seed = place.chooseOrder(
+      options.seed.getNumOccurrences() ? std::optional<uint64_t>(options.seed)
+                                       : std::nullopt,
+      options.inOrder.getNumOccurrences() ? std::optional(!options.inOrder)
+                                          : std::nullopt);
+  Session session(
+      chooseSettings(options, statePath, place.chooseSizes(options.sizes)));
+  if (state)
+    session.restore(statePath);
   if (!resumes && !options.weights.empty())
     session.loadWeights(TensorFile::open(options.weights), options.weights);
   else if (!state)
     drawWeights(session, options);
-  Schedule schedule =
-      startSchedule(session, options, state ? &*state : nullptr);
+  if (options.rate.getNumOccurrences())
+    session.setLearningRate(options.rate);
+  else if (state)
+    requireLearningRate(session);
 
   std::vector<ampc_slot> inputs = session.slotsWith(AMPC_ROLE_INPUT);
-  Feed feed(inputs, dataset.arraysFor(inputs, state ? &*state : nullptr),
-            options.inOrder ? std::nullopt
-                            : std::optional<uint64_t>(options.seed));
-  int64_t done = resumes ? readCount(*state, kStepsDone) : 0;
-  auto total = int64_t(options.steps.getNumOccurrences()
-                           ? options.steps
-                           : uint64_t(options.epochs) * feed.batchesPerEpoch());
+  Feed feed(inputs, dataset.arraysFor(inputs, state ? &*state : nullptr), seed);
+  place.enter(feed);
+  int64_t total = findEnd(options, place);
   if (state)
-    schedule.requireUpdates(updatesIn(total - done, *state));
+    requireSchedule(session, updatesIn(total - place.stepsDone(), *state));
   auto save = [&] {
-    std::vector<ampc_named_tensor> extras = feed.inputsFromState();
-    extras.push_back({kStepsDone, {&done, AMPC_I64, 0, nullptr}});
-    schedule.addTo(extras);
+    std::vector<ampc_named_tensor> extras;
+    if (state)
+      extras = feed.inputsReplacing(*state);
+    place.addTo(extras);
     if (!options.checkpoint.empty())
       session.save(options.checkpoint, extras);
   };
@@ -226,21 +245,20 @@ static int train(const Options &options) {
     std::signal(signal, [](int number) { stoppedBy = number; });
   // A file that cannot be written shows now, and not after hours of work.
   save();
-  Progress progress(done, total);
+  Progress progress(place.stepsDone(), total);
   try {
-    while (done < total && !stoppedBy) {
-      auto status = session.step(done, feed.batchAt(done));
-      progress.note(status);
-      if (status.applied)
-        schedule.advance(session);
-      if (++done % options.saveEvery == 0)
+    while (place.stepsDone() < total && !stoppedBy) {
+      progress.note(session.step(place.stepsDone(), place.nextBatch(feed)));
+      place.advance();
+      if (place.stepsDone() % options.saveEvery == 0)
         save();
     }
   } catch (const Error &error) {
     // A bad batch has changed no weight, so the work before it is worth
     // keeping.
     save();
-    throw Error("step " + std::to_string(done) + ": " + error.what());
+    throw Error("step " + std::to_string(place.stepsDone()) + ": " +
+                error.what());
   }
   save();
   Progress::say("");

@@ -95,19 +95,23 @@ void Session::randomizeWeights(uint64_t seed) {
 }
 
 void Session::setLearningRate(float rate) {
-  for (const ampc_slot &slot : slotsWith(AMPC_ROLE_HYPERPARAMETER))
-    if (std::string_view(slot.name).ends_with(":lr"))
-      check(ampc_trainer_write(trainer.get(), slot.name, &rate, sizeof(rate)));
+  for (const ampc_slot &slot : slotsWith(AMPC_ROLE_HYPERPARAMETER)) {
+    float value =
+        std::string_view(slot.name).ends_with(":lr") ? rate : read(slot.name);
+    check(ampc_trainer_write(trainer.get(), slot.name, &value, sizeof(value)));
+  }
+}
+
+std::optional<int64_t> Session::scheduledUpdates() const {
+  int64_t count = 0;
+  check(ampc_trainer_scheduled_updates(trainer.get(), program.get(), &count));
+  return count < 0 ? std::nullopt : std::optional(count);
 }
 
 float Session::read(const char *name) const {
   float value = 0;
   check(ampc_trainer_read(trainer.get(), name, &value, sizeof(value)));
   return value;
-}
-
-void Session::write(const char *name, float value) {
-  check(ampc_trainer_write(trainer.get(), name, &value, sizeof(value)));
 }
 
 void Session::restore(const std::string &path) {

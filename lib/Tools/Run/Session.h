@@ -29,10 +29,12 @@ public:
   /// Draws each matrix that is all zeros uniformly, as Glorot and Bengio scale
   /// it.
   void randomizeWeights(uint64_t seed);
+  /// Every other hyperparameter leaves its schedule too.
   void setLearningRate(float rate);
+  /// Nothing if there is no schedule.
+  std::optional<int64_t> scheduledUpdates() const;
   /// Of an f32 scalar, such as a hyperparameter.
   float read(const char *name) const;
-  void write(const char *name, float value);
   void restore(const std::string &path);
   void save(const std::string &path, std::span<const ampc_named_tensor> extras);
 

@@ -41,6 +41,12 @@ def export(model=None, **options):
     return step, model
 
 
+def assert_same_training(found, expected):
+    """The same batches may lie at other places in other files."""
+    place = dict.fromkeys(("amp-run:epoch", "amp-run:row", "amp-run:rows"), 0)
+    assert_identical(found | place, expected | place)
+
+
 @pytest.fixture(autouse=True)
 def data(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -108,9 +114,18 @@ def test_every_way_of_saving_the_data_gives_one_result(data):
         for name, array in zip(("x é.npy", "y.npy"), arrays, strict=True):
             with Path(name).open("wb") as file:
                 np.lib.format.write_array(file, array, version=(1 + index % 3, 0))
-        assert_identical(trained("exported", "x é.npy", "y.npy", "--no-shuffle", name=f"{index}.st"), expected)
+        assert_same_training(trained("exported", "x é.npy", "y.npy", "--no-shuffle", name=f"{index}.st"), expected)
     save_file({"input 1": data[1].int(), "input 0": data[0], "spare": torch.zeros(0)}, "data.safetensors")
     assert_identical(trained("exported", "data.safetensors", "--no-shuffle", name="named.st"), expected)
+
+
+def test_a_checkpoint_keeps_a_tensor_that_replaced_one_from_outside_the_batch():
+    export()
+    common = "exported", "x.npy", "labels.npy"
+    assert_identical(trained(*common, name="plain.st")["input 2"], CLASS_WEIGHTS)
+    save_file({"input 2": torch.ones(5)}, "even.safetensors")
+    trained(*common, "even.safetensors")
+    assert_identical(trained(*common, "--epochs", 2, "--resume")["input 2"], torch.ones(5))
 
 
 def test_a_kill_at_any_moment_leaves_a_checkpoint_that_resumes_exactly():
@@ -332,7 +347,7 @@ def test_large_data_that_changes_ends_the_run_with_a_checkpoint(data, cuts_short
     for name, tensor, dtype in zip(("xs.npy", "ys.npy"), data, (np.float64, np.uint8), strict=True):
         np.lib.format.open_memmap(name, "w+", dtype, (5_000_000, *tensor.shape[1:]))[:35] = tensor.numpy()
     expected = trained("exported", "x.npy", "labels.npy", "--no-shuffle", name="small.st")
-    assert_identical(trained("exported", "xs.npy", "ys.npy", "--no-shuffle", "--steps", 4), expected)
+    assert_same_training(trained("exported", "xs.npy", "ys.npy", "--no-shuffle", "--steps", 4), expected)
     with endless_run("xs.npy", "ys.npy", "--no-shuffle") as process:
         with Path("xs.npy").open("wb" if cuts_short else "r+b") as file:
             file.write(b"new")

@@ -203,7 +203,50 @@ def test_a_marked_size_stays_open_and_no_other_does():
         torch._dynamo.mark_dynamic(tensor, 0)
     step.export("exported", *batch)
     assert_trains_as_eager(model, 3, 4, "--sizes", "batch=3")
-    assert 'no size named "length"' in amp_run(*RUN, "--sizes", "length=4", status=1)
+    assert 'no size named "length". It has: batch' in amp_run(*RUN, "--sizes", "length=4", status=1)
+
+
+@pytest.fixture
+def row_counter():
+    """An export whose buffer `seen` counts how often it has had each of 12 rows."""
+
+    def count(model, rows):
+        model.seen.add_((rows == torch.arange(12)).sum(0))
+        return model(rows.float()).mean()
+
+    model, rows = nn.Linear(1, 1), torch.arange(12)[:, None]
+    model.register_buffer("seen", torch.zeros(12))
+    np.save("rows.npy", rows.numpy())
+    torch._dynamo.mark_dynamic(batch := rows[:3], 0)
+    ampc.compile_step(count, model, torch.optim.SGD(model.parameters(), 0.01)).export("exported", batch)
+    return "exported", "rows.npy", "--resume"
+
+
+@pytest.mark.parametrize("order", [("--seed", 5), ("--no-shuffle",)])
+def test_a_resumed_run_keeps_its_order_and_sizes(row_counter, order):
+    options = *order, "--sizes", "batch=2"
+    trained(*row_counter, *options, "--steps", 2)
+    assert_identical(
+        trained(*row_counter, "--steps", 9), trained(*row_counter, *options, "--steps", 9, name="whole.st")
+    )
+
+
+def test_a_resumed_run_with_other_options_takes_each_example_once_in_an_epoch(row_counter):
+    def refusal(*options):
+        return amp_run(*row_counter, *options, "--checkpoint", "run.safetensors", status=1)
+
+    trained(*row_counter, "--seed", 5, "--sizes", "batch=2", "--steps", 8)
+    for order in ("--seed", 6), ("--no-shuffle",):
+        assert "within an epoch that began with --seed 5" in refusal(*order, "--epochs", 3)
+    assert "has reached epoch 2, but the run ends with epoch 1" in refusal()
+    assert "has reached step 8, but the run ends with step 7" in refusal("--steps", 7)
+    state = trained(*row_counter, "--sizes", "batch=4", "--epochs", 2)
+    assert (state["seen"].tolist(), state["amp-run:steps"]) == ([2] * 12, 10)
+    state = trained(*row_counter, "--seed", 6, "--sizes", "batch=6", "--epochs", 4)
+    assert (state["seen"].tolist(), state["amp-run:steps"]) == ([4] * 12, 14)
+    trained(*row_counter, "--steps", 15)
+    np.save("rows.npy", np.arange(18)[:, None])
+    assert "has 18 rows, but had 12" in amp_run(*row_counter, "--epochs", 5, "--checkpoint", "run.safetensors")
 
 
 @pytest.mark.parametrize(("skipped", "least"), [(1, 3), (4, 6)])
