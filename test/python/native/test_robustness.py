@@ -221,7 +221,7 @@ def test_too_many_ops_are_refused():
     body = "".join(f"%{index} = math.sin %x : tensor<f32>\n" for index in range(500_000))
     source = f"func.func @train(%x: tensor<f32>) -> tensor<f32> {{\n{body}return %0 : tensor<f32>\n}}"
     with pytest.raises(
-        ampc.Error, match=r"step\.mlir:1:1: error: the function has 500001 ops, and the limit is 500000"
+        ampc.Error, match=r"step\.mlir:1:1: error: the step has at least 500001 ops, and the limit is 500000"
     ):
         runtime.Program(source, "")
 
