@@ -33,7 +33,7 @@ static LogicalResult verifyBuffer(OpResult result, Attribute buffer,
   }
   if (auto name = dyn_cast<FlatSymbolRefAttr>(buffer)) {
     auto state = symbols.lookup<StateOp>(name.getAttr());
-    if (state && state.getType() == result.getType())
+    if (state && state.getTypeAttr() == TypeAttr::get(result.getType()))
       return success();
     return op->emitOpError("overwrites ")
            << name << ", which is no state of type " << result.getType();
@@ -46,8 +46,11 @@ static LogicalResult verifyBuffer(OpResult result, Attribute buffer,
          << buffer;
 }
 
-/// Checks all buffers at once, since each may need a look at the states.
+/// Checks all buffers at once, since each may need a look at the states. MLIR
+/// has yet to verify the module and its ops, so this trusts none of them.
 static LogicalResult verifyPlan(ModuleOp module, int64_t arenaBytes) {
+  if (module->getNumRegions() != 1 || !module->getRegion(0).hasOneBlock())
+    return success();
   SymbolTable symbols(module);
   WalkResult walked = module.walk([&](Operation *op) {
     if (auto buffers = op->getAttrOfType<ArrayAttr>(names::kBufferAssignment))

@@ -82,3 +82,8 @@ module attributes {amp.arena_bytes = 256} {
     return
   }
 }
+
+// -----
+
+// expected-error @below {{region with 1 blocks}}
+"builtin.module"() ({}) {amp.arena_bytes = 0} : () -> ()

@@ -28,7 +28,7 @@ def buffers_of_launches(planned):
         operands, results = re.findall(r"%[\w#]+", rest), left.split(", ")
         if op == "amp.strided":
             buffers[left] = buffers.get(operands[0])
-        if not (places := re.search(r"amp\.places = \[(.*?)\]", rest)):
+        if not (places := re.search(r"amp\.buffer_assignment = \[(.*?)\]", rest)):
             continue
         if several := re.fullmatch(r"(%\w+):(\d+)", left):
             results = [f"{several[1]}#{index}" for index in range(int(several[2]))]

@@ -21,7 +21,7 @@ NAMES = ["setup", *cli.STAGES]
 
 @pytest.fixture
 def host(tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT / "python"))
+    monkeypatch.setenv("PYTHONPATH", f"{ROOT}/python:{ROOT}/tools")
     return Host(tmp_path, tmp_path, simulator=None)
 
 

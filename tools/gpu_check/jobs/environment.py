@@ -30,7 +30,7 @@ def main(job: Job) -> None:
     from ampc._native import library
 
     if Path(library.__file__).parents[2] != Path(__file__).parents[2]:
-        sys.exit(f"error: ampc was imported from {Path(library.__file__).parent}, and not from the wheel")
+        sys.exit(f"error: ampc was imported from {Path(library.__file__).parents[1]}, and not from the wheel")
     library.library()
     for name in ("transformers", "torchvision", "pytest"):
         facts[name] = importlib.import_module(name).__version__
