@@ -5,8 +5,6 @@
 using namespace mlir;
 using namespace ampc;
 
-static bool isFloat(Value value) { return isa<FloatType>(elementOf(value)); }
-
 static SmallVector<Type> gradientTypesOf(ValueRange values) {
   return llvm::map_to_vector(
       llvm::make_filter_range(values, isFloat), [](Value value) -> Type {

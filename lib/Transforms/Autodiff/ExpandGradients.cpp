@@ -10,8 +10,6 @@ namespace ampc {
 #define GEN_PASS_DEF_EXPANDGRADIENTS
 #include "ampc/Transforms/Passes.h.inc"
 
-static bool isFloat(Value value) { return isa<FloatType>(elementOf(value)); }
-
 /// The ops before `gradient` that depend on its inputs, in order. Adds their
 /// results to `active`.
 static SmallVector<Operation *> findDependents(GradientOp gradient,

@@ -13,8 +13,6 @@ namespace ampc {
 #define GEN_PASS_DEF_INSERTPROBES
 #include "ampc/Transforms/Passes.h.inc"
 
-static bool isFloat(Value value) { return isa<FloatType>(elementOf(value)); }
-
 /// Whether the op's result has all the elements of its operand, and no others.
 static bool onlyRearranges(Operation *op) {
   return isa<ReshapeOp, TransposeOp, BroadcastOp, DetachOp>(op);

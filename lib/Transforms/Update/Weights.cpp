@@ -93,20 +93,22 @@ StateOp Weights::masterOf(StateOp parameter) const {
   return copy && level == OptLevel::O3 ? copy : parameter;
 }
 
+/// The type whose values a master weight takes, which at O3 has 16 bits.
+Type Weights::precisionOf(Value master) const {
+  return level == OptLevel::O3 && elementOf(master).isF32() ? Type(narrowType)
+                                                            : elementOf(master);
+}
+
 Tensor Weights::load(TensorBuilder &b, StateOp parameter) {
   Tensor weight = b.load(masterOf(parameter));
-  return level == OptLevel::O3 && elementOf(weight).isF32()
-             ? weight.to(narrowType)
-             : weight;
+  return weight.to(precisionOf(weight));
 }
 
 void Weights::store(StateOp parameter, Tensor next, Tensor applied) {
   TensorBuilder &b = applied.getBuilder();
   StateOp copy = narrowCopies.lookup(parameter), master = masterOf(parameter);
   Tensor old = b.load(master);
-  Type held = level == OptLevel::O3 && elementOf(old).isF32() ? narrowType
-                                                              : elementOf(old);
-  if (!held.isF32()) {
+  if (Type held = precisionOf(old); !held.isF32()) {
     // By name, so that a parameter's stream is the same in every program.
     auto stream =
         int64_t(llvm::xxh3_64bits(parameter.getSymName()) | 1ULL << 63);

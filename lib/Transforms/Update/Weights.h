@@ -34,6 +34,7 @@ private:
   void readNarrowCopies(mlir::Block &body);
   void readRoundedWeights(mlir::Block &body);
   StateOp masterOf(StateOp parameter) const;
+  mlir::Type precisionOf(mlir::Value master) const;
 
   mlir::ModuleOp module;
   StateTable &states;

@@ -7,6 +7,11 @@
 
 namespace ampc {
 
+/// Only such a tensor can have a gradient.
+inline bool isFloat(mlir::Value tensor) {
+  return llvm::isa<mlir::FloatType>(elementOf(tensor));
+}
+
 class Adjoints {
 public:
   explicit Adjoints(TensorBuilder &builder) : builder(builder) {}
