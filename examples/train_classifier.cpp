@@ -78,6 +78,11 @@ static int countCorrect(const Floats &logits, const Labels &labels) {
   return correct;
 }
 
+static void printMessages(const ampc_overflow_report &report) {
+  for (size_t i = 0; i < report.message_count; ++i)
+    std::fprintf(stderr, "%s\n", report.messages[i].text);
+}
+
 int main(int argc, char **argv) {
   if (argc != 2) {
     std::fprintf(stderr, "usage: train-classifier classifier.mlir\n");
@@ -110,15 +115,23 @@ int main(int argc, char **argv) {
   for (int step = 1; step <= kSteps; ++step) {
     drawSpirals(random, points, labels);
     std::vector<float> before = w2.values;
+    ampc_overflow_report report;
+    // Now and then, looks for the errors of f16 that give no NaN.
+    if (ampc_probe_is_due(program, step - 1)) {
+      ampc_batch batch{inputs, 2, nullptr, 0};
+      ampc_overflow_context context{};
+      context.step = step - 1;
+      context.batch = &batch;
+      check(ampc_trainer_probe(trainer, program, policy, &context, &report));
+      printMessages(report);
+    }
     check(ampc_trainer_step(trainer, program, inputs, 2, outputs, 2));
     ampc_verdict status;
     check(ampc_trainer_verdict(trainer, &status));
     // Finds the cause of a skip, and widens any op that f16 cannot hold.
-    ampc_overflow_report report;
     check(ampc_trainer_handle_overflow(trainer, program, policy, nullptr,
                                        &report));
-    for (size_t i = 0; i < report.message_count; ++i)
-      std::fprintf(stderr, "%s\n", report.messages[i].text);
+    printMessages(report);
 
     updates += status.applied;
     if (status.skipped || updates == 1 || step % 100 == 0)

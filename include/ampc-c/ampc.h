@@ -95,6 +95,11 @@ AMPC_API const ampc_slot *ampc_program_slot(const ampc_program *program,
                                             size_t index);
 AMPC_API size_t ampc_program_arena_bytes(const ampc_program *program);
 
+/* The name of a matrix op that the compiler gave 16-bit operands, or NULL for
+ * an index past the last. */
+AMPC_API const char *ampc_program_narrow_op(const ampc_program *program,
+                                            size_t index);
+
 /* Where ampc_compile got the machine code of the program's kernels. */
 typedef struct {
   size_t built, found_in_memory, found_on_disk;
@@ -360,7 +365,10 @@ typedef enum ampc_cause {
   AMPC_GRADIENT_OVERFLOW = 0, /* a scaled gradient is beyond 16 bits */
   AMPC_FORWARD_OVERFLOW = 1,  /* a forward value fails only in 16 bits */
   AMPC_NOT_FINITE_IN_FP32 = 2,
-  AMPC_UNDECIDED = 3
+  AMPC_UNDECIDED = 3,
+  /* Only ampc_trainer_probe finds these two, which give no NaN. */
+  AMPC_UNDERFLOW = 4, /* a value or a gradient is too small for f16 */
+  AMPC_ROUNDING = 5   /* an op's rounding swamps what its users need */
 } ampc_cause;
 
 /* A text that does not apply is empty. */
@@ -373,7 +381,7 @@ typedef struct ampc_finding {
   const char *source; /* "file:line" */
   double magnitude;   /* the largest in fp32, times the scale for a gradient */
   /* The pipeline option that mends it when given `name`, if one does: "widen"
-   * or "widen-result". */
+   * or "widen-result". In a policy's report it may also be "scale". */
   const char *repair;
 } ampc_finding;
 
@@ -409,8 +417,11 @@ AMPC_API ampc_error *ampc_trainer_excuse_scale(ampc_trainer *trainer);
 typedef struct ampc_overflow_policy ampc_overflow_policy;
 
 typedef struct ampc_repair {
-  const char *op;   /* a matrix op's name, such as "head#0" */
-  const char *kind; /* the pipeline option: "widen" or "widen-result" */
+  /* A matrix op's name, such as "head#0". For a scale, the exponent of its
+   * power of two follows, as in "head#0:20". */
+  const char *op;
+  const char
+      *kind; /* the pipeline option: "widen", "widen-result" or "scale" */
 } ampc_repair;
 
 typedef enum ampc_repair_mode {
@@ -440,7 +451,8 @@ AMPC_API void ampc_overflow_policy_destroy(ampc_overflow_policy *policy);
 
 /* As MPI_Allgather, on host memory: `all_gather` fills `all` with the `bytes`
  * of each rank in order, and returns whether it succeeded. It is called only
- * after a failure, by all ranks alike, and must make no call on the trainer. */
+ * after a failure or in a probe, by all ranks alike, and must make no call on
+ * the trainer. */
 typedef struct ampc_gather {
   void *context;
   size_t ranks;
@@ -475,7 +487,8 @@ typedef struct ampc_overflow_context {
 typedef enum ampc_message_kind {
   AMPC_MESSAGE_REPAIR = 0,
   AMPC_MESSAGE_NEW_PLACE = 1, /* the first unrepaired failure of an op */
-  AMPC_MESSAGE_STALL = 2      /* after 50 skips in a row, then 500, and so on */
+  AMPC_MESSAGE_STALL = 2,     /* after 50 skips in a row, then 500, and so on */
+  AMPC_MESSAGE_PROBE_FAILED = 3
 } ampc_message_kind;
 
 typedef struct ampc_message {
@@ -518,6 +531,21 @@ ampc_trainer_handle_overflow(ampc_trainer *trainer, const ampc_program *program,
                              const ampc_overflow_context *context,
                              ampc_overflow_report *report);
 
+/* Whether a probe is due before that step, counting from zero: at the first,
+ * and at growing intervals after it. A region's steps are its updates. */
+AMPC_API int32_t ampc_probe_is_due(const ampc_program *program, int64_t step);
+
+/* Call it before a step, with that step's inputs in `context->batch`. It
+ * measures what each op loses to rounding and to underflow, and repairs as
+ * ampc_trainer_handle_overflow does. It changes no state, and takes about as
+ * long as a step. For a region, call it before the forward pass, and in f16
+ * again with the outputs' gradients. With AMPC_REPAIR_NEVER it does nothing. */
+AMPC_API ampc_error *ampc_trainer_probe(ampc_trainer *trainer,
+                                        const ampc_program *program,
+                                        ampc_overflow_policy *policy,
+                                        const ampc_overflow_context *context,
+                                        ampc_overflow_report *report);
+
 /* For a host that makes its own updates: counts one, for the stall warning. A
  * NULL `status` stands for a finite forward pass that has no backward pass.
  * `latest`, if not NULL, is the overflow's text for that warning to quote. */
@@ -544,7 +572,8 @@ AMPC_API ampc_error *ampc_explain(const char *source, size_t size,
                                   char **json);
 
 /* Replays as ampc_trainer_diagnose does, in fp32 and with today's weights, and
- * gives the range and the exponents of each matrix op's values and gradients.
+ * gives the range and the exponents of each matrix op's values and gradients,
+ * and the error that its rounding makes.
  * With `every_op`, it gives just the ranges, of all values. */
 AMPC_API ampc_error *ampc_trainer_measure(ampc_trainer *trainer,
                                           const ampc_program *program,

@@ -176,6 +176,12 @@ size_t ampc_program_arena_bytes(const ampc_program *program) {
   return program ? program->program.arenaBytes : 0;
 }
 
+const char *ampc_program_narrow_op(const ampc_program *program, size_t index) {
+  return program && index < program->program.narrowOps.size()
+             ? program->program.narrowOps[index].c_str()
+             : nullptr;
+}
+
 ampc_kernel_counts ampc_program_kernel_counts(const ampc_program *program) {
   if (!program)
     return {};
@@ -474,6 +480,31 @@ static ampc_error *giveReport(ampc_overflow_policy *policy,
   });
 }
 
+static void checkContext(const ampc_overflow_context &context) {
+  checkedBatch(context.batch);
+  requiredSpan(context.outputs, context.output_count, "context->outputs");
+  if (context.gather &&
+      (!context.gather->all_gather || context.gather->ranks == 0))
+    throw Error("`context->gather` needs a function, and at least one rank");
+}
+
+int32_t ampc_probe_is_due(const ampc_program *program, int64_t step) {
+  return program && step % program->program.window == 0 &&
+         ampc::runtime::isProbeDue(step / program->program.window);
+}
+
+ampc_error *ampc_trainer_probe(ampc_trainer *trainer,
+                               const ampc_program *program,
+                               ampc_overflow_policy *policy,
+                               const ampc_overflow_context *context,
+                               ampc_overflow_report *report) {
+  return giveReport(policy, report, [&] {
+    checkContext(*required(context, "context"));
+    required(trainer, "trainer")
+        ->probe(required(program, "program")->program, *policy, *context);
+  });
+}
+
 ampc_error *ampc_trainer_handle_overflow(ampc_trainer *trainer,
                                          const ampc_program *program,
                                          ampc_overflow_policy *policy,
@@ -483,11 +514,7 @@ ampc_error *ampc_trainer_handle_overflow(ampc_trainer *trainer,
     ampc_overflow_context context = given ? *given : ampc_overflow_context();
     if (!given)
       context.step = policy->statusCount();
-    checkedBatch(context.batch);
-    requiredSpan(context.outputs, context.output_count, "context->outputs");
-    if (context.gather &&
-        (!context.gather->all_gather || context.gather->ranks == 0))
-      throw Error("`context->gather` needs a function, and at least one rank");
+    checkContext(context);
     required(trainer, "trainer")
         ->handleOverflow(required(program, "program")->program, *policy,
                          context);

@@ -13,6 +13,11 @@ namespace {
 /// Choices are strings, as LLVM would report a bad enum on the host's stderr.
 struct Options : PassPipelineOptions<Options> {
   Target target() const { return Target::parse(targetName).value_or(Target()); }
+  ListOption<std::string> &subjectsOf(Repair kind) {
+    return kind == Repair::Scale   ? scale
+           : kind == Repair::Widen ? widen
+                                   : widenResult;
+  }
 
   Option<std::string> targetName{*this, "target",
                                  llvm::cl::desc("cpu, sm_80 or sm_90"),
@@ -71,13 +76,21 @@ struct Options : PassPipelineOptions<Options> {
   ListOption<std::string> widenResult{
       *this, "widen-result",
       llvm::cl::desc("The matrix ops whose result is f32")};
+  ListOption<std::string> scale{
+      *this, "scale",
+      llvm::cl::desc("The matrix ops whose gradients have their own scale")};
   Option<std::string> probes{
       *this, "probes",
-      llvm::cl::desc("For a replay: none, matrix, samples or every"),
+      llvm::cl::desc("For a replay: none, matrix, samples, every, rounding or "
+                     "gradients"),
       llvm::cl::init("none")};
   Option<bool> probeInF32{*this, "probe-in-f32",
                           llvm::cl::desc("For a replay: narrow nothing")};
 };
+
+/// In the order of `Probes`.
+constexpr std::array<StringRef, 6> kProbeNames{
+    "none", "matrix", "samples", "every", "rounding", "gradients"};
 
 using Passes = SmallVector<std::unique_ptr<Pass>>;
 } // namespace
@@ -89,7 +102,7 @@ static void addTraining(Passes &passes, const Options &options, OptLevel level,
   passes.push_back(createAssignPrecision({level, dtype, options.target()}));
   if (options.checks)
     passes.push_back(createCheckOverflow());
-  passes.push_back(createDifferentiate());
+  passes.push_back(createDifferentiate({llvm::to_vector(options.scale)}));
   passes.push_back(createInsertLossScaling());
   // Ranks sum whole gradients.
   if (options.ranks == 1)
@@ -106,13 +119,25 @@ static void addTraining(Passes &passes, const Options &options, OptLevel level,
 /// From chosen widths to a function that only measures.
 static void addProbing(Passes &passes, const Options &options, OptLevel level,
                        NarrowType dtype) {
-  passes.push_back(
-      createInsertProbes({options.probes == "every", dtype, options.target(),
-                          llvm::to_vector(options.unusedOutputs)}));
-  if (!options.probeInF32)
-    passes.push_back(createAssignPrecision({level, dtype, options.target()}));
-  passes.push_back(createDifferentiate());
-  passes.push_back(createCollectProbes({options.probes == "samples"}));
+  Target target = options.target();
+  SmallVector<int64_t> unused = llvm::to_vector(options.unusedOutputs);
+  if (options.probes == "rounding") {
+    passes.push_back(createProbeRounding({dtype, target}));
+    passes.push_back(createAssignPrecision({level, dtype, target}));
+    return;
+  }
+  if (options.probes == "gradients") {
+    passes.push_back(createAssignPrecision({level, NarrowType::BF16, target}));
+    passes.push_back(createProbeGradients({target, unused}));
+  } else {
+    passes.push_back(
+        createInsertProbes({options.probes == "every", dtype, target, unused}));
+    if (!options.probeInF32)
+      passes.push_back(createAssignPrecision({level, dtype, target}));
+  }
+  passes.push_back(createDifferentiate({llvm::to_vector(options.scale)}));
+  passes.push_back(createCollectProbes(
+      {options.probes == "samples", options.probes == "gradients"}));
 }
 
 static Passes graphPasses(const Options &options) {
@@ -157,14 +182,12 @@ static Passes graphPasses(const Options &options) {
 }
 
 static void applyVariant(const Variant &variant, Options &options) {
-  constexpr std::array kProbeNames{"none", "matrix", "samples", "every"};
   if (variant.probes != Probes::None) {
-    options.probes = kProbeNames[size_t(variant.probes)];
+    options.probes = kProbeNames[size_t(variant.probes)].str();
     options.probeInF32 = variant.probeInF32;
   }
-  for (const auto &[op, repair] : variant.repairs)
-    (repair == Repair::Widen ? options.widen : options.widenResult)
-        .push_back(op);
+  for (const auto &[subject, kind] : variant.repairs.entries())
+    options.subjectsOf(kind).push_back(subject);
   for (int64_t output : variant.unusedOutputs)
     options.unusedOutputs.push_back(output);
   if (variant.avoidedCalls.contains(FusedCall::Epilogue))
@@ -173,12 +196,11 @@ static void applyVariant(const Variant &variant, Options &options) {
     options.attention = "generated";
 }
 
-static PipelineChoices choicesOf(const Options &options) {
+static PipelineChoices choicesOf(Options &options) {
   PipelineChoices choices{options.target(), {options.level, options.dtype, {}}};
-  for (const std::string &op : options.widen)
-    choices.precision.repairs.add(op, Repair::Widen);
-  for (const std::string &op : options.widenResult)
-    choices.precision.repairs.add(op, Repair::WidenResult);
+  for (Repair kind : {Repair::Widen, Repair::WidenResult, Repair::Scale})
+    for (const std::string &subject : options.subjectsOf(kind))
+      choices.precision.repairs.add({subject, kind});
   return choices;
 }
 
@@ -190,12 +212,13 @@ ampc::buildPipeline(OpPassManager &passes, StringRef text,
   std::string problem;
   llvm::raw_string_ostream problems(problem);
   if (failed(options.parseFromString(text, problems)))
-    return onError("cannot read the options \"" + text +
-                   "\": expected NAME=VALUE, with the names target, opt-level, "
-                   "dtype, sizes, attention, epilogues, checks, fusion, widen, "
-                   "widen-result, weight-copies, stage-buffers, ranks, rank, "
-                   "bucket-bytes, stop-after, unused-outputs, keep-gradients "
-                   "and expose-gradients");
+    return onError(
+        "cannot read the options \"" + text +
+        "\": expected NAME=VALUE, with the names target, opt-level, "
+        "dtype, sizes, attention, epilogues, checks, fusion, widen, "
+        "widen-result, scale, weight-copies, stage-buffers, ranks, rank, "
+        "bucket-bytes, stop-after, unused-outputs, keep-gradients "
+        "and expose-gradients");
   auto check = [&](const Options::Option<std::string> &option,
                    ArrayRef<StringRef> choices) {
     if (llvm::is_contained(choices, option.getValue()))
@@ -208,7 +231,7 @@ ampc::buildPipeline(OpPassManager &passes, StringRef text,
       failed(check(options.level, {"O0", "O1", "O2", "O3"})) ||
       failed(check(options.dtype, {"f16", "bf16"})) ||
       failed(check(options.attention, {"library", "generated"})) ||
-      failed(check(options.probes, {"none", "matrix", "samples", "every"})))
+      failed(check(options.probes, kProbeNames)))
     return failure();
   if (options.rank < 0 || options.rank >= options.ranks)
     return onError("expected rank to be from 0 to below ranks, found rank=" +

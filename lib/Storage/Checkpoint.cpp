@@ -27,9 +27,8 @@ static StoredTensor describedAs(const runtime::Slot &slot) {
 /// The one stored form of repairs: {"head#0": "widen", ...}.
 static std::string repairsToJson(const Repairs &repairs) {
   llvm::json::Object object;
-  for (const auto &[op, repair] : repairs)
-    if (isMatrixOpName(op))
-      object[op] = nameOf(repair);
+  for (const auto &[subject, kind] : repairs.entries())
+    object[subject] = nameOf(kind);
   return llvm::formatv("{0}", llvm::json::Value(std::move(object)));
 }
 
@@ -42,8 +41,8 @@ static std::optional<Repairs> repairsFromJson(llvm::StringRef text) {
   if (!kinds)
     return std::nullopt;
   Repairs repairs;
-  for (const auto &[op, kind] : *kinds)
-    if (!isMatrixOpName(op) || !repairs.add(op, repairNamed(kind)))
+  for (const auto &[subject, kind] : *kinds)
+    if (!repairs.add({subject, repairNamed(kind)}))
       return std::nullopt;
   return repairs;
 }
@@ -166,8 +165,8 @@ std::string optionsOfCheckpoint(const std::string &path) {
   if (!repairs)
     throw Error(path + " has damaged repairs in its metadata");
   std::string options = "opt-level=" + level + " dtype=" + dtype;
-  for (const auto &[op, repair] : *repairs)
-    options += llvm::formatv(" {0}={1}", nameOf(repair), op);
+  for (const auto &[subject, kind] : repairs->entries())
+    options += llvm::formatv(" {0}={1}", nameOf(kind), subject);
   return options;
 }
 

@@ -36,6 +36,9 @@ ampc_compiler_library(ampc-transforms
   Precision/ChoosePrecision.cpp
   Precision/CollectProbes.cpp
   Precision/InsertProbes.cpp
+  Precision/Measurements.cpp
+  Precision/ProbeGradients.cpp
+  Precision/ProbeRounding.cpp
   Simplify/MultiplyTable.cpp
   Simplify/PropagateLayout.cpp
   Simplify/RecognizeAttention.cpp

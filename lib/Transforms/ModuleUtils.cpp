@@ -64,6 +64,18 @@ void ampc::eraseUpdateRules(ModuleOp module) {
     optimizer.removeRuleAttr();
 }
 
+void ampc::eraseCustomGradients(ModuleOp module) {
+  module.walk([](CustomGradientOp op) {
+    op.replaceAllUsesWith(op.getValues());
+    op.erase();
+  });
+  SetVector<Operation *> rules = findUpdateRules(module);
+  for (auto function :
+       llvm::make_early_inc_range(module.getOps<func::FuncOp>()))
+    if (isHelper(function) && !rules.contains(function))
+      function.erase();
+}
+
 Value ampc::appendArgument(func::FuncOp function, Type type, Location loc,
                            NamedAttribute attribute) {
   (void)function.insertArgument(

@@ -37,6 +37,9 @@ llvm::SetVector<mlir::Operation *> findUpdateRules(mlir::ModuleOp module);
 /// Erases the update rules, once they are inlined or will never be.
 void eraseUpdateRules(mlir::ModuleOp module);
 
+/// Erases the custom gradients, likewise. Their calls keep their values.
+void eraseCustomGradients(mlir::ModuleOp module);
+
 /// Adds a last argument, with one attribute.
 mlir::Value appendArgument(mlir::func::FuncOp function, mlir::Type type,
                            mlir::Location loc, mlir::NamedAttribute attribute);

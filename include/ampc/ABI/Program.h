@@ -315,8 +315,9 @@ struct CudaKernel : CudaShares {
   std::string ptx{};
 };
 
-/// A value that a replay measures. Its outputs are its least element, its
-/// greatest, and a sample if `sampleSize` is not zero.
+/// A value that a replay measures. It has two outputs, and then a sample if
+/// `sampleSize` is not zero. The two are its least and greatest element, unless
+/// --amp-probe-rounding or --amp-probe-gradients made it.
 struct Probe {
   /// As `ampc::ProbeRole`, which the op reference explains under `amp.probe`.
   enum class Role { Given, Constant, Computed, Operand, Product, Outcome };
@@ -344,6 +345,8 @@ struct PrecisionOptions {
 struct Program {
   Target target;
   PrecisionOptions precision;
+  /// The names of the matrix ops that the compiler gave 16-bit operands.
+  std::vector<std::string> narrowOps;
   /// The floor of a dynamic loss scale. A fixed scale has none.
   std::optional<double> minScale;
   /// The inputs in order, then the outputs in order, then the state.

@@ -1,28 +1,33 @@
-// The matrix ops that are widened because they failed in 16 bits.
+// The matrix ops that are widened or rescaled because they failed in 16 bits.
 
 #ifndef AMPC_ABI_REPAIRS_H
 #define AMPC_ABI_REPAIRS_H
 
+#include <charconv>
 #include <compare>
+#include <cstdint>
 #include <map>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace ampc {
 
-/// Each includes the one before it.
-enum class Repair { None, WidenResult, Widen };
+/// Each widening includes the one before it. `Scale` stands apart: it gives the
+/// op's gradients a power of two on top of the loss scale.
+enum class Repair { None, WidenResult, Widen, Scale };
 
 /// The pipeline option that makes the repair, which is also its stored name.
 constexpr const char *nameOf(Repair repair) {
   return repair == Repair::Widen         ? "widen"
          : repair == Repair::WidenResult ? "widen-result"
+         : repair == Repair::Scale       ? "scale"
                                          : "";
 }
 
 /// Gives `None` for any other name.
 constexpr Repair repairNamed(std::string_view name) {
-  for (Repair repair : {Repair::Widen, Repair::WidenResult})
+  for (Repair repair : {Repair::Widen, Repair::WidenResult, Repair::Scale})
     if (name == nameOf(repair))
       return repair;
   return Repair::None;
@@ -39,30 +44,81 @@ constexpr bool isMatrixOpName(std::string_view name) {
 
 class Repairs {
 public:
-  /// Whether the op has that repair, or a wider one.
-  bool covers(const std::string &op, Repair repair) const {
-    auto found = byOp.find(op);
-    return repair <= (found == byOp.end() ? Repair::None : found->second);
+  /// Both that power of two and its inverse are normal f32 numbers.
+  static constexpr int kMostExponent = 120;
+
+  /// A repair as it is stored, and as the pipeline option KIND=SUBJECT. The
+  /// subject is an op's name, and for a scale also its exponent: "head#0:20".
+  struct Entry {
+    std::string subject;
+    Repair kind;
+  };
+
+  /// Whether the op has that widening, or a wider one.
+  bool covers(const std::string &op, Repair widening) const {
+    auto found = widenings.find(op);
+    return widening <=
+           (found == widenings.end() ? Repair::None : found->second);
   }
   /// Returns whether the op is now wider than it was.
-  bool add(const std::string &op, Repair repair) {
-    if (covers(op, repair))
+  bool widen(const std::string &op, Repair widening) {
+    if (covers(op, widening))
       return false;
-    byOp[op] = repair;
+    widenings[op] = widening;
     return true;
   }
-  void add(const Repairs &others) {
-    for (const auto &[op, repair] : others)
-      add(op, repair);
+
+  int exponentOf(const std::string &op, int otherwise = 0) const {
+    auto found = exponents.find(op);
+    return found == exponents.end() ? otherwise : found->second;
+  }
+  /// A zero is kept, as it may have to replace a program's own exponent.
+  void scale(const std::string &op, int exponent) { exponents[op] = exponent; }
+
+  /// Returns false, and adds nothing, if the entry is malformed.
+  bool add(const Entry &entry) {
+    bool isScale = entry.kind == Repair::Scale;
+    std::string op =
+        entry.subject.substr(0, isScale ? entry.subject.find(':') : SIZE_MAX);
+    if (entry.kind == Repair::None || !isMatrixOpName(op) ||
+        (isScale && op == entry.subject))
+      return false;
+    if (!isScale) {
+      widen(op, entry.kind);
+      return true;
+    }
+    const char *end = entry.subject.data() + entry.subject.size();
+    unsigned exponent = 0;
+    auto parsed = std::from_chars(&entry.subject[op.size() + 1], end, exponent);
+    if (parsed.ec != std::errc() || parsed.ptr != end ||
+        exponent > kMostExponent)
+      return false;
+    scale(op, int(exponent));
+    return true;
+  }
+  /// Where both scale an op, `later` holds.
+  void add(const Repairs &later) {
+    for (const auto &[op, widening] : later.widenings)
+      widen(op, widening);
+    for (const auto &[op, exponent] : later.exponents)
+      scale(op, exponent);
   }
 
-  using Map = std::map<std::string, Repair>;
-  Map::const_iterator begin() const { return byOp.begin(); }
-  Map::const_iterator end() const { return byOp.end(); }
+  std::vector<Entry> entries() const {
+    std::vector<Entry> all;
+    all.reserve(widenings.size() + exponents.size());
+    for (const auto &[op, widening] : widenings)
+      all.push_back({op, widening});
+    for (const auto &[op, exponent] : exponents)
+      all.push_back({op + ":" + std::to_string(exponent), Repair::Scale});
+    return all;
+  }
+
   auto operator<=>(const Repairs &) const = default;
 
 private:
-  Map byOp;
+  std::map<std::string, Repair> widenings;
+  std::map<std::string, int> exponents;
 };
 
 } // namespace ampc

@@ -20,9 +20,10 @@ constexpr const char *optionAvoiding(FusedCall call) {
                                      : "attention=generated";
 }
 
-/// Which values a replay measures: the matrix ops', those with a sample of
-/// their elements, or every op's.
-enum class Probes { None, Matrix, Samples, Every };
+/// What a replay measures. The first three give ranges: of the matrix ops'
+/// values, of those with a sample of their elements, or of every op's. The
+/// others give the errors that rounding causes, and the gradients' sizes.
+enum class Probes { None, Matrix, Samples, Every, Rounding, Gradients };
 
 /// How a program differs from the one that the host compiled. Each field
 /// matches a pipeline option, and by default changes nothing.

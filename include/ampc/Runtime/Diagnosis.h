@@ -22,7 +22,15 @@ struct Reading {
 struct Readings {
   const Program *program = nullptr;
   std::vector<Reading> all;
+  /// For a report: the relative error of each 16-bit op's result, by its name.
+  std::map<std::string, double> errors{};
 };
+
+inline Finding findingAt(const Probe &probe, ampc_cause cause, double magnitude,
+                         Repair repair = Repair::None) {
+  return {cause,        probe.isGradient, probe.op,  probe.name,
+          probe.module, probe.source,     magnitude, repair};
+}
 
 /// Runs the batch at a loss scale, with the probes and any further repairs of
 /// `probing`.

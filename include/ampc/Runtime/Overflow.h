@@ -1,4 +1,4 @@
-// One value that was not finite, and the words that report it.
+// One value that failed in 16 bits, and the words that report it.
 
 #ifndef AMPC_RUNTIME_OVERFLOW_H
 #define AMPC_RUNTIME_OVERFLOW_H
@@ -22,7 +22,16 @@ struct Finding {
   std::string op{}, name{}, module{}, source{};
   double magnitude = NAN;
   Repair repair = Repair::None;
+  /// For `Repair::Scale`, the exponent that suits the op's largest gradient. It
+  /// is negative if no scale of its own would.
+  int exponent = 0;
+  /// For `AMPC_ROUNDING`, what the error reaches, such as "the loss's terms".
+  std::string user{};
 };
+
+/// The exponent that brings a scaled f16 gradient of that size near 2^8. There
+/// it can grow 256 times, and has 22 bits below it before any is lost.
+inline int exponentSuiting(double largest) { return 7 - std::ilogb(largest); }
 
 /// A finding, and what was done about it. See `ampc_overflow`.
 struct Overflow {

@@ -1,6 +1,7 @@
 // Decides what follows a step or pass that was not finite: whether to replay
 // it, what to widen, whether the loss scale's back-off stands, and what to tell
-// the user. Python, amp-run and C hosts all use this one policy.
+// the user. It also acts on what a probe finds. Python, amp-run and C hosts all
+// use this one policy.
 
 #ifndef AMPC_RUNTIME_OVERFLOWPOLICY_H
 #define AMPC_RUNTIME_OVERFLOWPOLICY_H
@@ -45,6 +46,11 @@ public:
     bool isRepaired = false, undoesBackoff = false;
   };
   Decision handle(const FailedCall &call, const ampc_overflow_context &context);
+  /// `probe` gives what QuietErrors.h finds, and may throw. `compiled` are the
+  /// repairs that the program has.
+  void handleProbe(const std::function<std::vector<Finding>()> &probe,
+                   const Repairs &compiled,
+                   const ampc_overflow_context &context);
   /// ampc.h says what these two do.
   void noteFinding(int64_t step, Finding finding);
   void noteStatus(const ampc_verdict *status, const char *latestText = nullptr);
@@ -53,6 +59,7 @@ public:
 
   int64_t statusCount() const { return statuses; }
   const Repairs &getRepairs() const { return repairs; }
+  bool mayRepair() const { return mode != AMPC_REPAIR_NEVER; }
   bool reloadsPrograms() const { return mode == AMPC_REPAIR_AND_RELOAD; }
 
 private:
@@ -72,11 +79,15 @@ private:
   using FailureKind = std::tuple<bool, ampc_scale_level, uint8_t, uint8_t>;
 
   void replay(const FailedCall &call, const ampc_overflow_context &context);
+  /// Makes the finding's repair and reports it, unless the op already has it.
+  void repair(const Finding &finding, const Repairs &compiled, int64_t step,
+              int32_t rank);
   std::string actionWithoutRepair(const FailedCall &call,
                                   const Finding &finding) const;
   const char *backoffAction() const;
   const char *skipAction() const;
   void announce();
+  void announceRepairs();
   void warnOfStall(float scale, const char *latestText);
 
   ampc_repair_mode mode;
@@ -89,6 +100,10 @@ private:
   std::set<std::tuple<ampc_cause, std::string, std::string, std::string>>
       announced;
   std::optional<Overflow> latest;
+  /// What the probes of one step have found of each op's gradients. Pieces,
+  /// layers and ranks may share an op's name, and one scale must suit them all.
+  std::map<std::string, Finding> gradients;
+  int64_t probedStep = -1;
 
   /// The default dynamic scale falls from its largest value to its smallest in
   /// 38 skips, so only a longer run is a stall.

@@ -4,8 +4,8 @@
 #define AMPC_RUNTIME_TRAINER_H
 
 #include "ampc/Runtime/Device.h"
-#include "ampc/Runtime/Diagnosis.h"
 #include "ampc/Runtime/OverflowPolicy.h"
+#include "ampc/Runtime/QuietErrors.h"
 
 #include <deque>
 #include <functional>
@@ -83,6 +83,8 @@ public:
   void undoBackoff();
   void handleOverflow(const Program &program, OverflowPolicy &policy,
                       const ampc_overflow_context &context);
+  void probe(const Program &program, OverflowPolicy &policy,
+             const ampc_overflow_context &context);
   std::span<const ampc_finding> diagnose(const Program &program,
                                          const ampc_batch *batch);
   Readings measure(const Program &program, const ampc_batch *batch,
@@ -129,6 +131,10 @@ private:
   };
 
   Rerun prepareRerun(const Program &program, const ampc_batch *batch);
+  Measurements runProbes(const Rerun &rerun, const Variant &probing,
+                         float scale, std::span<const uint32_t> idle = {});
+  std::vector<Finding> findQuietErrors(const Rerun &rerun,
+                                       const ampc_overflow_context &context);
   Readings replay(const Rerun &rerun, const Variant &probing, float scale);
   std::vector<Finding> findCauses(const Program &program,
                                   const ampc_batch *batch);

@@ -1,9 +1,20 @@
 #include "ampc/Dialect/Rules/Adjoints.h"
 
 #include "ampc/Dialect/IR/Names.h"
+#include "llvm/Support/SaveAndRestore.h"
 
 using namespace mlir;
 using namespace ampc;
+
+void Adjoints::add(Value value, Value contribution) {
+  assertThat(shapeOf(contribution) == shapeOf(value),
+             "a gradient has the shape of its value");
+  if (opScale != 1) {
+    contribution = builder(contribution).widened() * (1 / opScale);
+    unscaled.insert(value);
+  }
+  contributions[value].push_back(contribution);
+}
 
 Tensor Adjoints::total(Value value) {
   auto found = contributions.find(value);
@@ -12,6 +23,15 @@ Tensor Adjoints::total(Value value) {
   Tensor sum = builder(found->second.front());
   for (Value contribution : llvm::drop_begin(found->second))
     sum = sum.widened() + builder(contribution).widened();
+  if (opScale != 1)
+    sum = sum.widened() * opScale;
+  Operation *op = value.getDefiningOp();
+  if (unscaled.contains(value) &&
+      isa_and_present<ReshapeOp, TransposeOp, BroadcastOp, SliceOp,
+                      arith::TruncFOp>(op)) {
+    unscaled.insert(op->getOperand(0));
+    return sum.widened();
+  }
   return sum.to(gradientType(value));
 }
 
@@ -19,6 +39,9 @@ void Adjoints::addEagerly(Value value, Value contribution) {
   // Limits how far the gradient is pushed back. A mask may be a sum over all
   // earlier layers, and walking that for each layer would take quadratic time.
   constexpr size_t kMostSteps = 16;
+  if (opScale != 1)
+    contribution = builder(contribution).widened() * (1 / opScale);
+  llvm::SaveAndRestore<double> withoutScale(opScale, 1);
   SmallVector<std::pair<Value, Value>> reached{{value, contribution}};
   for (size_t next = 0; next < reached.size(); ++next) {
     auto [tensor, gradient] = reached[next];

@@ -11,8 +11,9 @@ using namespace mlir;
 
 namespace ampc {
 
-static OwningOpRef<ModuleOp> runOnCopy(ModuleOp module, const Twine &options,
-                                       std::string *optLevel = nullptr) {
+static OwningOpRef<ModuleOp>
+runOnCopy(ModuleOp module, const Twine &options,
+          runtime::PrecisionOptions *precision = nullptr) {
   OwningOpRef<ModuleOp> copy = module.clone();
   auto passes = PassManager::on<ModuleOp>(module.getContext());
   auto report = [&](const Twine &message) {
@@ -23,8 +24,8 @@ static OwningOpRef<ModuleOp> runOnCopy(ModuleOp module, const Twine &options,
       buildPipeline(passes, options.str(), report, Through::Graph);
   if (failed(choices) || failed(passes.run(*copy)))
     return nullptr;
-  if (optLevel)
-    *optLevel = choices->precision.optLevel;
+  if (precision)
+    *precision = choices->precision;
   return copy;
 }
 
@@ -46,7 +47,8 @@ static int64_t multiplyAddsOf(MatrixOp op) {
   return sizeOf(first) / width(first) * weights;
 }
 
-static Explanation::MatrixOp describeMatrixOp(MatrixOp op) {
+static Explanation::MatrixOp describeMatrixOp(MatrixOp op,
+                                              const Repairs &repairs) {
   auto text = [&](StringRef name) {
     return op->getAttrOfType<StringAttr>(name).str();
   };
@@ -54,13 +56,18 @@ static Explanation::MatrixOp describeMatrixOp(MatrixOp op) {
     Type type = elementOf(tensor);
     return type.isF32() ? "f32" : type.isF16() ? "f16" : "bf16";
   };
+  std::string reason = text(names::kReason);
+  if (int exponent = repairs.exponentOf(text(names::kOpName));
+      exponent > 0 && elementOf(op->getOperand(0)).isF16())
+    reason += "; repaired with a scale of 2^" + std::to_string(exponent) +
+              " on its gradients";
   return {.name = text(names::kOpName),
           .op = plainNameOf(op).str(),
           .module = moduleOf(op->getLoc()).str(),
           .source = sourceOf(op->getLoc()),
           .operandType = typeName(op->getOperand(0)),
           .resultType = typeName(op->getResult(0)),
-          .reason = text(names::kReason),
+          .reason = reason,
           .flops = 2 * multiplyAddsOf(op)};
 }
 
@@ -103,15 +110,16 @@ FailureOr<Explanation> explainModule(ModuleOp module, StringRef options) {
   if (failed(mixed))
     return failure();
   FailureOr<runtime::Program> wide = plan(module, options + " opt-level=O0");
-  Explanation explanation;
-  OwningOpRef<ModuleOp> typed =
-      runOnCopy(module, options + " stop-after=amp-assign-precision",
-                &explanation.optLevel);
+  runtime::PrecisionOptions precision;
+  OwningOpRef<ModuleOp> typed = runOnCopy(
+      module, options + " stop-after=amp-assign-precision", &precision);
   if (failed(wide) || !typed)
     return failure();
 
+  Explanation explanation;
+  explanation.optLevel = precision.optLevel;
   typed->walk([&](MatrixOp op) {
-    explanation.matrixOps.push_back(describeMatrixOp(op));
+    explanation.matrixOps.push_back(describeMatrixOp(op, precision.repairs));
   });
   explanation.commands = mixed->train.notes;
   if (const std::optional<runtime::CompiledRegion> &region = mixed->region)

@@ -78,6 +78,9 @@ std::string toJson(const runtime::Readings &readings) {
                             numberOrText(probe->high)};
     if (!sample.empty())
       value["exponents"] = countExponents(sample);
+    if (auto error = readings.errors.find(probe->name);
+        error != readings.errors.end() && !sample.empty() && !probe->isGradient)
+      value["error"] = numberOrText(error->second);
     values.push_back(std::move(value));
   }
   return print(json::Object{{"values", std::move(values)}});

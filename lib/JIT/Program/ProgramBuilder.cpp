@@ -275,14 +275,16 @@ LogicalResult buildProgram(ModuleOp module, Program &program) {
                             "ampc_lower takes the option stop-after");
   program.arenaBytes = arenaBytes.getInt();
 
-  if (auto probes = module->getAttrOfType<ArrayAttr>(names::kProbes)) {
+  if (auto probes = module->getAttrOfType<ArrayAttr>(names::kProbes))
     llvm::append_range(
         program.probes,
         llvm::map_range(probes.getAsRange<DictionaryAttr>(), readProbe));
-    program.narrowLimit = module->getAttrOfType<FloatAttr>(names::kNarrowLimit)
-                              .getValueAsDouble();
-  }
+  if (auto limit = module->getAttrOfType<FloatAttr>(names::kNarrowLimit))
+    program.narrowLimit = limit.getValueAsDouble();
 
+  if (auto narrowOps = module->getAttrOfType<ArrayAttr>(names::kNarrowOps))
+    for (StringRef name : narrowOps.getAsValueRange<StringAttr>())
+      program.narrowOps.push_back(name.str());
   if (auto fallbacks = module->getAttrOfType<ArrayAttr>(names::kFallbacks))
     for (StringRef reason : fallbacks.getAsValueRange<StringAttr>())
       program.fallbacks.push_back(reason.str());

@@ -5,6 +5,7 @@ ampc_plain_library(ampc-runtime
   HandleOverflow.cpp
   Overflow.cpp
   OverflowPolicy.cpp
+  QuietErrors.cpp
   Regions.cpp
   Replay.cpp
   Schedules.cpp

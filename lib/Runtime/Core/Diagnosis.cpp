@@ -35,6 +35,10 @@ namespace {
 using Role = Probe::Role;
 using Findings = std::vector<Finding>;
 
+/// Rounding to 16 bits may have made the step's value a little larger than the
+/// replay's.
+constexpr double kMargin = 1 - 1.0 / 64;
+
 double magnitudeOf(const Reading &reading) {
   return std::isnan(reading.greatest)
              ? reading.greatest
@@ -43,12 +47,6 @@ double magnitudeOf(const Reading &reading) {
 
 bool isFinite(const Reading &reading) {
   return std::isfinite(magnitudeOf(reading));
-}
-
-Finding findingAt(const Probe &probe, ampc_cause cause, double magnitude,
-                  Repair repair = Repair::None) {
-  return {cause,        probe.isGradient, probe.op,  probe.name,
-          probe.module, probe.source,     magnitude, repair};
 }
 
 /// The probe at which the failure of `last` began. Masks put -inf into many
@@ -147,10 +145,45 @@ public:
       for (Finding &finding : backward)
         finding.repair = Repair::None;
     }
-    return backward.empty() ? blameRounding() : backward;
+    if (backward.empty())
+      return blameRounding();
+    return huge ? backward : blameOwnScales(backward);
   }
 
 private:
+  int exponentOf(const std::string &op) const {
+    return wide.program->precision.repairs.exponentOf(op);
+  }
+
+  /// A gradient as the step stores it, at a loss scale of one.
+  double storedSize(const Reading &gradient) const {
+    return std::ldexp(magnitudeOf(gradient), exponentOf(gradient.probe->name));
+  }
+
+  /// If only their own scales take those ops' gradients too far, it is these
+  /// that must fall, and not the loss scale.
+  Findings blameOwnScales(Findings overflows) const {
+    std::map<std::string_view, double> largest;
+    for (const Reading &reading : wide.all)
+      if (const Probe &probe = *reading.probe;
+          probe.isNarrow && probe.isGradient)
+        largest[probe.name] =
+            std::max(largest[probe.name], magnitudeOf(reading) * failure.scale);
+    auto fitsUnscaled = [&](const Finding &finding) {
+      return exponentOf(finding.name) > 0 && std::isfinite(finding.magnitude) &&
+             largest[finding.name] < wide.program->narrowLimit * kMargin;
+    };
+    if (!std::ranges::all_of(overflows, fitsUnscaled)) {
+      std::erase_if(overflows, fitsUnscaled);
+      return overflows;
+    }
+    for (Finding &finding : overflows) {
+      finding.repair = Repair::Scale;
+      finding.exponent = exponentSuiting(largest[finding.name]);
+    }
+    return overflows;
+  }
+
   /// A gradient whose square is beyond f32 fails a step, whatever its types.
   const Reading *findTooLargeForNorm() const {
     auto found = std::ranges::find_if(wide.all, [](const Reading &reading) {
@@ -188,14 +221,12 @@ private:
 
   /// One finding for each op that narrows a value which does not fit.
   Findings findTooLarge(bool inGradient) const {
-    // Rounding to 16 bits may have made the step's value a little larger than
-    // the replay's.
-    constexpr double kMargin = 1 - 1.0 / 64;
     Findings findings;
     std::set<std::string_view> named;
     for (const Reading &reading : wide.all) {
       const Probe &probe = *reading.probe;
-      double size = magnitudeOf(reading) * (inGradient ? failure.scale : 1);
+      double size = inGradient ? storedSize(reading) * failure.scale
+                               : magnitudeOf(reading);
       if (!probe.isNarrow || probe.isGradient != inGradient ||
           size < wide.program->narrowLimit * kMargin ||
           !named.insert(probe.name).second)
@@ -218,7 +249,7 @@ private:
     for (const Reading &reading : wide.all)
       if (reading.probe->isNarrow && reading.probe->isGradient)
         scale = std::min(scale,
-                         wide.program->narrowLimit / 4 / magnitudeOf(reading));
+                         wide.program->narrowLimit / 4 / storedSize(reading));
     return float(scale);
   }
 
@@ -236,7 +267,7 @@ private:
       if (probe.role != Role::Product || probe.isGradient ||
           std::ranges::none_of(suspects, isThisOp))
         continue;
-      trial.repairs.add(probe.name, repair);
+      trial.repairs.widen(probe.name, repair);
       findings.push_back(findingAt(probe, AMPC_FORWARD_OVERFLOW,
                                    magnitudeOf(reading), repair));
     }

@@ -61,11 +61,12 @@ struct Reader {
 static void visitFields(Finding &finding, auto &visit) {
   visit(finding.cause);
   visit(finding.inGradient);
-  for (std::string *text :
-       {&finding.op, &finding.name, &finding.module, &finding.source})
+  for (std::string *text : {&finding.op, &finding.name, &finding.module,
+                            &finding.source, &finding.user})
     visit(*text);
   visit(finding.magnitude);
   visit(finding.repair);
+  visit(finding.exponent);
 }
 
 std::vector<RankDiagnosis> gatherDiagnoses(const ampc_gather *gather,
@@ -87,9 +88,8 @@ std::vector<RankDiagnosis> gatherDiagnoses(const ampc_gather *gather,
   for (size_t rank = 0; rank < all.size(); ++rank) {
     Reader read{{bytes.data() + rank * stride, sizes[rank]}};
     read(all[rank].error);
-    do
+    while (!read.bytes.empty())
       visitFields(all[rank].findings.emplace_back(), read);
-    while (!read.bytes.empty());
   }
   return all;
 }

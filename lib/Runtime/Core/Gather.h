@@ -9,7 +9,7 @@
 
 namespace ampc::runtime {
 
-/// One rank's replay. It has at least one finding, even if it failed.
+/// One rank's replay or probe. A replay has a finding even if it failed.
 struct RankDiagnosis {
   std::vector<Finding> findings;
   std::string error{};

@@ -113,6 +113,31 @@ static bool isAtFloor(const Program &program, float scale) {
   return !program.minScale || scale <= *program.minScale * kRounding;
 }
 
+static void requireGather(const Program &program,
+                          const ampc_overflow_context &context) {
+  if (program.sumSignature && !context.gather)
+    throw Error("the program was compiled for several ranks, which need "
+                "`context->gather` to decide alike");
+}
+
+void Trainer::probe(const Program &program, OverflowPolicy &policy,
+                    const ampc_overflow_context &context) {
+  if (!context.batch)
+    throw Error("a probe needs `context->batch`");
+  requireGather(program, context);
+  Rerun rerun = prepareRerun(program, context.batch);
+  const Repairs &compiled = rerun.loaded.program->precision.repairs;
+  policy.noteCompiledRepairs(compiled);
+  if (!policy.mayRepair())
+    return;
+  // The probe may overwrite the copies of the latest inputs.
+  latestInputs.clear();
+  policy.handleProbe([&] { return findQuietErrors(rerun, context); }, compiled,
+                     context);
+  if (policy.reloadsPrograms() && !program.region)
+    reloadWith(policy.getRepairs());
+}
+
 void Trainer::handleOverflow(const Program &program, OverflowPolicy &policy,
                              const ampc_overflow_context &context) {
   policy.noteCompiledRepairs(loadedVariant(program).precision.repairs);
@@ -121,9 +146,7 @@ void Trainer::handleOverflow(const Program &program, OverflowPolicy &policy,
   if (latest != findLoaded(program).program)
     throw Error("the latest step was not one of this program, or its overflow "
                 "has already been handled");
-  if (program.sumSignature && !context.gather)
-    throw Error("the program was compiled for several ranks, which need "
-                "`context->gather` to decide alike");
+  requireGather(program, context);
   ampc_verdict status = statusOf(device.backend().awaitStatus());
   OverflowPolicy::Decision decision;
   if (ampc_symptom symptom = awaitSymptom(); symptom != AMPC_HEALTHY) {

@@ -47,6 +47,17 @@ static std::string describeSize(const Finding &finding) {
 }
 
 static std::string describeEvidence(const Finding &finding) {
+  std::string percent = formatNumber(100 * finding.magnitude, 3) + "%";
+  if (finding.cause == AMPC_ROUNDING)
+    return finding.place() + " alone puts " + finding.user + " off by " +
+           percent;
+  if (finding.cause == AMPC_UNDERFLOW)
+    return finding.place() +
+           (finding.inGradient
+                ? " averages " + formatNumber(finding.magnitude, 3) +
+                      " with the loss scale, which is too small for f16"
+                : " has values so small that f16 loses " + percent +
+                      " of them");
   std::string evidence = finding.place() + " " + describeSize(finding);
   if (finding.cause != AMPC_UNDECIDED)
     return evidence;
@@ -57,8 +68,9 @@ static std::string describeEvidence(const Finding &finding) {
 }
 
 std::string Overflow::text() const {
-  constexpr std::array kCauses{"gradient overflow", "forward overflow",
-                               "non-finite in fp32 too", "undecided"};
+  constexpr std::array kCauses{
+      "gradient overflow", "forward overflow", "non-finite in fp32 too",
+      "undecided",         "underflow",        "rounding"};
   return "step " + std::to_string(step) +
          (rank < 0 ? "" : ", rank " + std::to_string(rank)) + ": " +
          kCauses.at(finding.cause) + (wasReplayed ? "" : ", presumably") +

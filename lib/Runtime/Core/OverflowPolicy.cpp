@@ -1,6 +1,7 @@
 #include "ampc/Runtime/OverflowPolicy.h"
 #include "Gather.h"
 #include "ampc/Runtime/Backend.h"
+#include "ampc/Runtime/QuietErrors.h"
 
 #include <utility>
 
@@ -9,11 +10,10 @@ namespace ampc::runtime {
 OverflowPolicy::OverflowPolicy(const ampc_overflow_settings &settings)
     : mode(settings.repair), hostSkipsUpdates(!settings.is_advisory) {
   for (auto [op, kind] : std::span(settings.repairs, settings.repair_count)) {
-    if (!op || !kind || !isMatrixOpName(op) ||
-        repairNamed(kind) == Repair::None)
+    if (!op || !kind || !repairs.add({op, repairNamed(kind)}))
       throw Error("a repair needs a matrix op's name, such as \"head#0\", and "
-                  "the kind \"widen\" or \"widen-result\"");
-    repairs.add(op, repairNamed(kind));
+                  "the kind \"widen\" or \"widen-result\"; or the name with an "
+                  "exponent, such as \"head#0:20\", and the kind \"scale\"");
   }
 }
 
@@ -56,7 +56,9 @@ OverflowPolicy::handle(const FailedCall &call,
   ampc_cause cause = overflows.front().finding.cause;
   decision.undoesBackoff =
       call.inGradient &&
-      (cause == AMPC_FORWARD_OVERFLOW || cause == AMPC_NOT_FINITE_IN_FP32);
+      (cause == AMPC_FORWARD_OVERFLOW || cause == AMPC_NOT_FINITE_IN_FP32 ||
+       (decision.isRepaired &&
+        overflows.front().finding.repair == Repair::Scale));
   if (decision.isRepaired || cause != AMPC_NOT_FINITE_IN_FP32 ||
       !context.is_quiet_about_fp32)
     announce();
@@ -90,18 +92,18 @@ static size_t findLeadingRank(std::span<const RankDiagnosis> ranks) {
 static bool needsRepair(const FailedCall &call, const Finding &finding) {
   return finding.repair != Repair::None &&
          (finding.cause != AMPC_GRADIENT_OVERFLOW ||
+          finding.repair == Repair::Scale ||
           call.scaleLevel == AMPC_SCALE_AT_FLOOR);
+}
+
+static int32_t rankToName(std::span<const RankDiagnosis> ranks, size_t rank) {
+  return ranks.size() > 1 ? int32_t(rank) : -1;
 }
 
 void OverflowPolicy::replay(const FailedCall &call,
                             const ampc_overflow_context &context) {
   std::vector<RankDiagnosis> ranks =
       gatherDiagnoses(context.gather, diagnoseOwn(call));
-  auto record = [&](size_t rank, const Finding &finding, std::string action) {
-    bool namesRank = ranks.size() > 1 && !finding.op.empty();
-    overflows.push_back({finding, context.step, std::move(action),
-                         namesRank ? int32_t(rank) : -1});
-  };
   size_t leader = findLeadingRank(ranks);
   const Finding &leading = ranks[leader].findings.front();
 
@@ -111,19 +113,90 @@ void OverflowPolicy::replay(const FailedCall &call,
         !needsRepair(call, first))
       continue;
     for (const Finding &finding : ranks[rank].findings)
-      if (!call.repairs.covers(finding.name, finding.repair) &&
-          repairs.add(finding.name, finding.repair))
-        record(rank, finding,
-               finding.repair == Repair::Widen ? "widened the op to f32"
-                                               : "widened its result to f32");
+      repair(finding, call.repairs, context.step, rankToName(ranks, rank));
   }
   decision.isRepaired = !overflows.empty();
   if (decision.isRepaired)
     return;
   const std::string &error = ranks[leader].error;
-  record(leader, leading,
-         actionWithoutRepair(call, leading) +
-             (error.empty() ? "" : "; the replay failed: " + error));
+  overflows.push_back(
+      {leading, context.step,
+       actionWithoutRepair(call, leading) +
+           (error.empty() ? "" : "; the replay failed: " + error),
+       leading.op.empty() ? -1 : rankToName(ranks, leader)});
+}
+
+void OverflowPolicy::repair(const Finding &finding, const Repairs &compiled,
+                            int64_t step, int32_t rank) {
+  if (finding.repair != Repair::Scale) {
+    if (!compiled.covers(finding.name, finding.repair) &&
+        repairs.widen(finding.name, finding.repair))
+      overflows.push_back({finding, step,
+                           finding.repair == Repair::Widen
+                               ? "widened the op to f32"
+                               : "widened its result to f32",
+                           rank});
+    return;
+  }
+  int exponent = std::max(finding.exponent, 0),
+      before =
+          repairs.exponentOf(finding.name, compiled.exponentOf(finding.name));
+  // Of several ranks' overflows, the largest decides.
+  if (finding.cause == AMPC_UNDERFLOW ? exponent == before : exponent >= before)
+    return;
+  repairs.scale(finding.name, exponent);
+  std::string power = "2^" + std::to_string(exponent);
+  overflows.push_back(
+      {finding, step,
+       exponent < before ? "lowered its own scale to " + power
+                         : "gave its gradients a scale of their own, " + power,
+       rank});
+}
+
+void OverflowPolicy::handleProbe(
+    const std::function<std::vector<Finding>()> &probe, const Repairs &compiled,
+    const ampc_overflow_context &context) {
+  RankDiagnosis own;
+  try {
+    own.findings = probe();
+  } catch (const std::exception &error) {
+    own.error = error.what();
+    texts.push_back(
+        "step " + std::to_string(context.step) +
+        ": the probe failed, so errors that give no NaN may go unnoticed: " +
+        own.error);
+    messages.push_back({AMPC_MESSAGE_PROBE_FAILED, texts.back().c_str()});
+  }
+  std::vector<RankDiagnosis> ranks =
+      gatherDiagnoses(context.gather, std::move(own));
+
+  if (std::exchange(probedStep, context.step) != context.step)
+    gradients.clear();
+  std::vector<const Finding *> measured;
+  std::set<std::string_view> names;
+  for (size_t rank = 0; rank < ranks.size(); ++rank) {
+    for (const Finding &finding : ranks[rank].findings) {
+      if (!finding.inGradient) {
+        repair(finding, compiled, context.step, rankToName(ranks, rank));
+        continue;
+      }
+      Finding &all = gradients.try_emplace(finding.name, finding).first->second;
+      all.magnitude = std::min(all.magnitude, finding.magnitude);
+      all.exponent = std::min(all.exponent, finding.exponent);
+      if (names.insert(finding.name).second)
+        measured.push_back(&all);
+    }
+  }
+  for (const Finding *each : measured)
+    if (std::optional<Finding> needed = chooseScale(
+            *each,
+            repairs.exponentOf(each->name, compiled.exponentOf(each->name)));
+        needed && !repairs.covers(each->name, Repair::Widen))
+      repair(*needed, compiled, context.step, -1);
+
+  decision.isRepaired = !overflows.empty();
+  if (decision.isRepaired)
+    announceRepairs();
 }
 
 void OverflowPolicy::noteFinding(int64_t step, Finding finding) {
@@ -181,15 +254,26 @@ std::string OverflowPolicy::actionWithoutRepair(const FailedCall &call,
 /// Such as ". It also widened ops in up, down, head and 2 more".
 static std::string listOtherRepairs(std::span<const Overflow> others) {
   constexpr size_t kMostNamed = 3;
+  bool onlyWidens = std::ranges::none_of(others, [](const Overflow &other) {
+    return other.finding.repair == Repair::Scale;
+  });
   std::string text;
   for (size_t i = 0; i < std::min(others.size(), kMostNamed); ++i) {
     const Finding &finding = others[i].finding;
-    text += i == 0 ? ". It also widened ops in " : ", ";
+    text += i > 0        ? ", "
+            : onlyWidens ? ". It also widened ops in "
+                         : ". It also repaired ops in ";
     text += finding.module.empty() ? finding.source : finding.module;
   }
   if (others.size() > kMostNamed)
     text += " and " + std::to_string(others.size() - kMostNamed) + " more";
   return text;
+}
+
+void OverflowPolicy::announceRepairs() {
+  texts.push_back(overflows.front().text() +
+                  listOtherRepairs(std::span(overflows).subspan(1)));
+  messages.push_back({AMPC_MESSAGE_REPAIR, texts.back().c_str()});
 }
 
 /// Each repair has a message, and each other place has one the first time. A
@@ -198,12 +282,8 @@ void OverflowPolicy::announce() {
   latest = overflows.back();
   const Overflow &first = overflows.front();
   const Finding &at = first.finding;
-  if (decision.isRepaired) {
-    texts.push_back(first.text() +
-                    listOtherRepairs(std::span(overflows).subspan(1)));
-    messages.push_back({AMPC_MESSAGE_REPAIR, texts.back().c_str()});
-    return;
-  }
+  if (decision.isRepaired)
+    return announceRepairs();
   bool isRoutine =
       at.cause == AMPC_GRADIENT_OVERFLOW && first.action == backoffAction();
   if (!isRoutine &&
@@ -233,9 +313,7 @@ void OverflowPolicy::warnOfStall(float scale, const char *latestText) {
 }
 
 void OverflowPolicy::noteCompiledRepairs(const Repairs &given) {
-  for (const auto &[op, repair] : given)
-    if (isMatrixOpName(op))
-      reportedRepairs.add(op, repair);
+  reportedRepairs.add(given);
 }
 
 void OverflowPolicy::startReport() {
@@ -258,8 +336,9 @@ ampc_overflow_report OverflowPolicy::finishReport() {
          .text = texts.emplace_back(overflow.text()).c_str()});
   repairViews.clear();
   reportedRepairs.add(repairs);
-  for (const auto &[op, repair] : reportedRepairs)
-    repairViews.push_back({op.c_str(), nameOf(repair)});
+  for (auto &[subject, kind] : reportedRepairs.entries())
+    repairViews.push_back(
+        {texts.emplace_back(std::move(subject)).c_str(), nameOf(kind)});
   return {.messages = messages.data(),
           .message_count = messages.size(),
           .overflows = overflowViews.data(),

@@ -1,7 +1,10 @@
-// The trainer's part in a diagnosis: running a batch again, with probes.
+// The trainer's part in a diagnosis or a probe: running a batch only to
+// measure.
 //
-// A replay reads the trainer's weights, and has its own arena and counters. So
-// it changes no state, and healthy steps keep their memory and their graphs.
+// A replay reads the trainer's weights, and has its own counters, so it changes
+// no state. It borrows the arena, which holds nothing between steps. If that is
+// too small it has its own, so healthy steps keep their memory and their
+// graphs.
 
 #include "Tensors.h"
 #include "ampc/ABI/StateNames.h"
@@ -46,8 +49,8 @@ Trainer::Rerun Trainer::prepareRerun(const Program &program,
   return rerun;
 }
 
-Readings Trainer::replay(const Rerun &rerun, const Variant &probing,
-                         float scale) {
+Measurements Trainer::runProbes(const Rerun &rerun, const Variant &probing,
+                                float scale, std::span<const uint32_t> idle) {
   Variant variant = rerun.variant;
   variant.probes = probing.probes;
   variant.probeInF32 = probing.probeInF32;
@@ -78,12 +81,26 @@ Readings Trainer::replay(const Rerun &rerun, const Variant &probing,
   std::byte *outputs =
       own.emplace_back(device.allocateFilled(measured.size(), {})).get();
 
-  probed.bases.front() = allocate(program.arenaBytes);
+  auto borrow = [&](const Memory &memory, size_t bytes) {
+    return memory && bytes <= capacityOf(memory) ? memory.get()
+                                                 : allocate(bytes);
+  };
+  std::vector<std::byte *> inputs = rerun.inputs;
+  if (variant.probes == Probes::Rounding) {
+    std::byte *on = holding(1.0F), *off = holding(0.0F);
+    inputs.resize(rerun.loaded.inputCount);
+    for (uint32_t index = 0; index < program.probes.size(); ++index)
+      if (Probe::Role role = program.probes[index].role;
+          role == Probe::Role::Product || role == Probe::Role::Computed)
+        inputs.push_back(std::ranges::binary_search(idle, index) ? off : on);
+  }
+
+  probed.bases.front() = borrow(arena, program.arenaBytes);
   for (size_t i = 0; i < program.slots.size(); ++i) {
     const Slot &slot = program.slots[i];
     std::byte *&base = probed.bases[1 + i];
     if (slot.role == AMPC_ROLE_INPUT) {
-      base = rerun.inputs.at(i);
+      base = inputs.at(i);
     } else if (slot.role == AMPC_ROLE_OUTPUT) {
       base = outputs + offsets[i - probed.inputCount];
     } else if (slot.name == control::kScale) {
@@ -98,22 +115,36 @@ Readings Trainer::replay(const Rerun &rerun, const Variant &probing,
           findState(slot.name, TensorType{slot.type, slot.shape}.bytes()).data;
     }
   }
-  probed.forward->run(probed.bases, allocate(probed.forward->workspaceBytes()));
+  // The workspace may hold the copies of the latest step's inputs.
+  size_t scratch = probed.forward->workspaceBytes();
+  probed.forward->run(probed.bases, latestInputs.empty()
+                                        ? borrow(workspace, scratch)
+                                        : allocate(scratch));
   device.backend().download(measured.data(), outputs, measured.size());
 
-  Readings readings{&program, {}};
+  Measurements found{&program, {}};
   auto next = offsets.begin();
   auto take = [&](float *numbers, size_t count) {
     std::memcpy(numbers, &measured[*next++], count * sizeof(float));
   };
   for (const Probe &probe : program.probes) {
-    Reading &reading = readings.all.emplace_back(Reading{&probe});
-    take(&reading.least, 1);
-    take(&reading.greatest, 1);
-    reading.sample.resize(probe.sampleSize);
+    Measurement &measurement = found.all.emplace_back();
+    take(&measurement.first, 1);
+    take(&measurement.second, 1);
+    measurement.sample.resize(probe.sampleSize);
     if (probe.sampleSize > 0)
-      take(reading.sample.data(), reading.sample.size());
+      take(measurement.sample.data(), measurement.sample.size());
   }
+  return found;
+}
+
+Readings Trainer::replay(const Rerun &rerun, const Variant &probing,
+                         float scale) {
+  Measurements found = runProbes(rerun, probing, scale);
+  Readings readings{found.program, {}};
+  for (auto &[least, greatest, sample] : found.all)
+    readings.all.push_back({&found.program->probes[readings.all.size()], least,
+                            greatest, std::move(sample)});
   return readings;
 }
 
@@ -137,17 +168,56 @@ std::span<const ampc_finding> Trainer::diagnose(const Program &program,
                                                 const ampc_batch *batch) {
   findings = findCauses(program, batch);
   findingViews.clear();
-  for (const Finding &finding : findings)
+  for (Finding &finding : findings) {
+    // A finding has no room for an exponent, and widening mends it as well.
+    if (finding.repair == Repair::Scale)
+      finding.repair = Repair::Widen;
     findingViews.push_back(finding.view());
+  }
   return findingViews;
 }
 
 Readings Trainer::measure(const Program &program, const ampc_batch *batch,
                           bool everyOp) {
-  return replay(
-      prepareRerun(program, batch),
+  Rerun rerun = prepareRerun(program, batch);
+  Readings readings = replay(
+      rerun,
       {.probes = everyOp ? Probes::Every : Probes::Samples, .probeInF32 = true},
       1);
+  if (!everyOp && !rerun.loaded.program->narrowOps.empty())
+    readings.errors = measureOwnErrors([&](const Variant &probing, auto idle) {
+      return runProbes(rerun, probing, 1, idle);
+    });
+  return readings;
+}
+
+std::vector<Finding>
+Trainer::findQuietErrors(const Rerun &rerun,
+                         const ampc_overflow_context &context) {
+  const Program &program = *rerun.loaded.program;
+  if (program.narrowOps.empty())
+    return {};
+  float scale = 1;
+  if (program.minScale)
+    read(control::kScale, &scale, sizeof(scale));
+  RunProbes run = [&](const Variant &probing, std::span<const uint32_t> idle) {
+    return runProbes(rerun, probing, scale, idle);
+  };
+  bool isBackward = program.region && context.batch->output_count > 0;
+  std::vector<Finding> found =
+      isBackward ? std::vector<Finding>() : findForwardErrors(run);
+  if (program.precision.dtype != "f16" || (program.region && !isBackward))
+    return found;
+
+  Repairs widened;
+  for (const Finding &finding : found)
+    widened.widen(finding.name, finding.repair);
+  double mostBackoff = program.minScale ? scale / *program.minScale : 1;
+  if (program.region && context.scale_level != AMPC_SCALE_AT_FLOOR)
+    mostBackoff = INFINITY;
+  std::ranges::move(measureGradients(run, widened, mostBackoff),
+                    std::back_inserter(found));
+  return found;
 }
 
 } // namespace ampc::runtime

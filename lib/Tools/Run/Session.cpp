@@ -128,6 +128,21 @@ ampc_verdict Session::step(int64_t number, std::span<const ampc_tensor> batch) {
   std::vector<ampc_tensor> staged(batch.size());
   check(ampc_trainer_stage(trainer.get(), batch.data(), batch.size(),
                            staged.data()));
+  ampc_batch inputs{staged.data(), staged.size(), nullptr, 0};
+  ampc_overflow_context context{};
+  context.step = number;
+  context.batch = &inputs;
+  ampc_overflow_report report{};
+  auto showMessages = [&] {
+    for (const ampc_message &message :
+         std::span(report.messages, report.message_count))
+      settings.report(message.text);
+  };
+  if (ampc_probe_is_due(program.get(), number)) {
+    check(ampc_trainer_probe(trainer.get(), program.get(), policy.get(),
+                             &context, &report));
+    showMessages();
+  }
   check(ampc_trainer_step(trainer.get(), program.get(), staged.data(),
                           staged.size(), nullptr, 0));
   while (const char *reason =
@@ -138,14 +153,9 @@ ampc_verdict Session::step(int64_t number, std::span<const ampc_tensor> batch) {
   ampc_verdict status;
   Handle<ampc_error> fault(ampc_trainer_verdict(trainer.get(), &status),
                            ampc_error_destroy);
-  ampc_overflow_context context{};
-  context.step = number;
-  ampc_overflow_report report;
   check(ampc_trainer_handle_overflow(trainer.get(), program.get(), policy.get(),
                                      &context, &report));
-  for (const ampc_message &message :
-       std::span(report.messages, report.message_count))
-    settings.report(message.text);
+  showMessages();
   // An assertion that a value is finite may have failed only because of f16.
   if (fault && report.repaired)
     settings.report(ampc_error_message(fault.get()));

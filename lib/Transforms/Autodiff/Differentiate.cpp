@@ -1,10 +1,12 @@
 #include "Backpropagate.h"
 #include "ModuleUtils.h"
+#include "ampc/ABI/Repairs.h"
 #include "ampc/Analysis/Activity.h"
 #include "ampc/Dialect/IR/Names.h"
 #include "ampc/Dialect/Rules/Adjoints.h"
 #include "ampc/Transforms/Passes.h"
 #include "llvm/ADT/MapVector.h"
+#include "llvm/Support/SaveAndRestore.h"
 
 using namespace mlir;
 
@@ -14,15 +16,23 @@ namespace ampc {
 
 using StateGradients = llvm::MapVector<Attribute, Tensor>;
 
+static double scaleOf(Operation *op, const Repairs &repairs) {
+  auto name = op->getAttrOfType<StringAttr>(names::kOpName);
+  if (!name || !elementOf(op->getOperand(0)).isF16())
+    return 1;
+  return std::ldexp(1, repairs.exponentOf(name.str()));
+}
+
 /// Carries the gradients in `adjoints` back to the arguments and the states.
 static LogicalResult backpropagate(Block &body, const Activity &activity,
-                                   Adjoints &adjoints,
+                                   const Repairs &repairs, Adjoints &adjoints,
                                    StateGradients &gradients) {
   for (Operation *op :
        llvm::to_vector(llvm::make_pointer_range(llvm::reverse(body)))) {
     if (!hasGradient(op, adjoints,
                      [&](Value value) { return activity.isActive(value); }))
       continue;
+    llvm::SaveAndRestore scaled(adjoints.opScale, scaleOf(op, repairs));
     if (auto load = dyn_cast<LoadOp>(op)) {
       adjoints.builder.setLoc(load.getLoc());
       Tensor &sum = gradients[load.getStateAttr()];
@@ -40,7 +50,8 @@ static NamedAttribute gradientOf(Builder &builder, size_t number) {
 }
 
 static LogicalResult differentiateStep(func::FuncOp train,
-                                       const Activity &activity) {
+                                       const Activity &activity,
+                                       const Repairs &repairs) {
   Operation *end = train.front().getTerminator();
   Value loss = end->getOperand(0);
   if (!activity.isActive(loss))
@@ -54,7 +65,8 @@ static LogicalResult differentiateStep(func::FuncOp train,
   adjoints.lossScale = seed;
   adjoints.add(loss, seed);
   StateGradients gradients;
-  if (failed(backpropagate(train.front(), activity, adjoints, gradients)))
+  if (failed(
+          backpropagate(train.front(), activity, repairs, adjoints, gradients)))
     return failure();
 
   b.setLoc(loss.getLoc());
@@ -78,7 +90,8 @@ static LogicalResult differentiateStep(func::FuncOp train,
 }
 
 static LogicalResult differentiateForward(func::FuncOp forward,
-                                          const Activity &activity) {
+                                          const Activity &activity,
+                                          const Repairs &repairs) {
   Operation *end = forward.front().getTerminator();
   SmallVector<BlockArgument> inputs(forward.getArguments());
   TensorBuilder b(end);
@@ -89,7 +102,7 @@ static LogicalResult differentiateForward(func::FuncOp forward,
                    appendArgument(forward, typeOf(output).clone(b.getF32Type()),
                                   output.getLoc(), gradientOf(b, number)));
   StateGradients none;
-  if (failed(backpropagate(forward.front(), activity, adjoints, none)))
+  if (failed(backpropagate(forward.front(), activity, repairs, adjoints, none)))
     return failure();
 
   b.setLoc(end->getLoc());
@@ -103,29 +116,28 @@ static LogicalResult differentiateForward(func::FuncOp forward,
   return success();
 }
 
-/// Their rules have been inlined, so only the values are still needed.
-static void eraseCustomGradients(ModuleOp module) {
-  module.walk([](CustomGradientOp op) {
-    op.replaceAllUsesWith(op.getValues());
-    op.erase();
-  });
-  SetVector<Operation *> rules = findUpdateRules(module);
-  for (auto function :
-       llvm::make_early_inc_range(module.getOps<func::FuncOp>()))
-    if (isHelper(function) && !rules.contains(function))
-      function.erase();
-}
-
 namespace {
 struct DifferentiatePass : impl::DifferentiateBase<DifferentiatePass> {
+  using Base::Base;
+
   void runOnOperation() override {
     ModuleOp module = getOperation();
     func::FuncOp entry = findEntryPoint(module);
     if (!entry)
       return signalPassFailure();
+    Repairs repairs;
+    for (const std::string &subject : scale) {
+      if (!repairs.add({subject, Repair::Scale})) {
+        module.emitError(
+            "expected scale=OP:EXPONENT, with an exponent from 0 to ")
+            << Repairs::kMostExponent << ", found \"" << subject << '"';
+        return signalPassFailure();
+      }
+    }
     Activity activity(module);
-    if (failed(findForward(module) ? differentiateForward(entry, activity)
-                                   : differentiateStep(entry, activity)))
+    if (failed(findForward(module)
+                   ? differentiateForward(entry, activity, repairs)
+                   : differentiateStep(entry, activity, repairs)))
       return signalPassFailure();
     eraseCustomGradients(module);
     eraseDeadOps(entry.front());

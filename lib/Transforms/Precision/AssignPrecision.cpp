@@ -1,6 +1,7 @@
 #include "ModuleUtils.h"
 #include "ampc/Analysis/IndexSpace.h"
 #include "ampc/Dialect/Builders/TensorBuilder.h"
+#include "ampc/Dialect/IR/Names.h"
 #include "ampc/Transforms/Precision/Widths.h"
 
 using namespace mlir;
@@ -60,8 +61,6 @@ struct AssignPrecisionPass : impl::AssignPrecisionBase<AssignPrecisionPass> {
   using Base::Base;
 
   static void assign(MatrixOp op, Narrower &narrower) {
-    if (widthOf(op) == Width::Wide || !elementOf(op->getOperand(0)).isF32())
-      return;
     for (OpOperand &operand : matrixOperandsOf(op))
       operand.set(narrower.narrow(operand.get()));
     if (widthOf(op) == Width::Wide_Result)
@@ -77,14 +76,23 @@ struct AssignPrecisionPass : impl::AssignPrecisionBase<AssignPrecisionPass> {
 
   void runOnOperation() override {
     chooseWidths(getOperation(), {level, dtype, target, {}, {}});
+    SmallVector<Attribute> narrowed;
     for (auto function : getOperation().getOps<func::FuncOp>()) {
       for (Block &block : function) {
         Narrower narrower(getFloatType(&getContext(), dtype));
-        for (MatrixOp op : block.getOps<MatrixOp>())
+        for (MatrixOp op : block.getOps<MatrixOp>()) {
+          if (!willBeNarrowed(op))
+            continue;
           assign(op, narrower);
+          if (Attribute name = op->getAttr(names::kOpName))
+            narrowed.push_back(name);
+        }
         eraseDeadOps(block);
       }
     }
+    if (!narrowed.empty())
+      getOperation()->setAttr(names::kNarrowOps,
+                              ArrayAttr::get(&getContext(), narrowed));
   }
 };
 } // namespace

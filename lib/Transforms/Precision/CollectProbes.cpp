@@ -1,10 +1,7 @@
+#include "Measurements.h"
 #include "ModuleUtils.h"
-#include "ampc/Dialect/Builders/TensorBuilder.h"
 #include "ampc/Dialect/IR/Names.h"
-#include "ampc/Dialect/IR/Origin.h"
 #include "ampc/Transforms/Precision/Widths.h"
-
-#include <numeric>
 
 using namespace mlir;
 
@@ -12,42 +9,21 @@ namespace ampc {
 #define GEN_PASS_DEF_COLLECTPROBES
 #include "ampc/Transforms/Passes.h.inc"
 
-/// The elements of `value` as an f32 vector, in memory order. Views that change
-/// no minimum or maximum are skipped.
-static Tensor elementsOf(Tensor value) {
-  while (isa_and_present<ReshapeOp, TransposeOp, BroadcastOp, TapOp>(
-      value.getDefiningOp()))
-    value = value.getBuilder()(value.getDefiningOp()->getOperand(0));
-  return value.widened().reshape({sizeOf(value)});
-}
-
-/// An evenly spaced sample of the elements. The stride is coprime with their
-/// number, so it favours no row or column.
-static Tensor sampleOf(Tensor elements) {
-  constexpr int64_t kSampleSize = 16384;
-  int64_t size = sizeOf(elements), stride = size / kSampleSize;
-  if (size <= kSampleSize)
-    return elements;
-  while (std::gcd(stride, size) != 1)
-    ++stride;
-  TensorBuilder &b = elements.getBuilder();
-  Tensor places = b.iota({kSampleSize}, 0, b.getI64Type()) * double(stride);
-  places = b.make<arith::RemSIOp>(places, places.filled(double(size)));
-  return b.make<GatherOp>(typeOf(elements).clone({kSampleSize}), elements,
-                          places, 0);
-}
-
-/// Prepares the backward pass for a replay: the loss scale becomes a state that
-/// the replay sets, the update goes, and the gradients of outputs become
-/// ordinary inputs.
-static void takeOverGradients(func::FuncOp function) {
+/// Prepares the backward pass for a replay: the update goes, and the gradients
+/// of outputs become ordinary inputs. The loss scale becomes a state that the
+/// replay sets, or with `keepsFixedScale` may be the module's constant.
+static void takeOverGradients(func::FuncOp function, bool keepsFixedScale) {
   Block &body = function.front();
   if (auto seed = findOp<SeedOp>(body)) {
     TensorBuilder b(seed);
     auto module = function->getParentOfType<ModuleOp>();
-    StateOp scale = StateTable(module).declareScalar(
-        Role::Control, control::kScale, b.getF32FloatAttr(1));
-    seed.replaceAllUsesWith(Value(b.load(scale) * seedBoostOf(module)));
+    auto settings = findOp<LossScaleOp>(*module.getBody());
+    Tensor scale =
+        keepsFixedScale && settings && settings.getFixed()
+            ? b.scalar(b.getF32Type(), settings.getFixed()->convertToDouble())
+            : b.load(StateTable(module).declareScalar(
+                  Role::Control, control::kScale, b.getF32FloatAttr(1)));
+    seed.replaceAllUsesWith(Value(scale * seedBoostOf(module)));
   }
   if (auto update = findOp<UpdateOp>(body))
     update.erase();
@@ -59,38 +35,41 @@ static void takeOverGradients(func::FuncOp function) {
                       /*range=*/nullptr);
 }
 
+/// The greatest magnitude, and the mean of those that are not zero.
+static SmallVector<Value> sizesOf(Tensor elements) {
+  Tensor sizes = elements.apply<math::AbsFOp>();
+  Tensor count = less(0, sizes).widened().reduceAll(Combiner::Sum);
+  return {sizes.reduceAll(Combiner::Max),
+          sizes.reduceAll(Combiner::Sum) / maximum(count, 1)};
+}
+
 namespace {
 struct CollectProbesPass : impl::CollectProbesBase<CollectProbesPass> {
   using Base::Base;
 
-  /// Adds the probe's outputs, and returns its description.
-  DictionaryAttr measure(ProbeOp probe, ArrayRef<int64_t> parents,
-                         SmallVector<Value> &outputs) {
+  int64_t measure(ProbeOp probe, ArrayRef<int64_t> parents,
+                  Measurements &measurements) {
     TensorBuilder b(probe);
     Tensor elements = elementsOf(b(probe.getValue()));
-    outputs.push_back(elements.reduceAll(Combiner::Min));
-    outputs.push_back(elements.reduceAll(Combiner::Max));
-    NamedAttrList entry(probe->getAttrDictionary());
+    NamedAttrList label(probe->getAttrDictionary());
+    if (sizes)
+      return measurements.add(label, probe.getLoc(), {}, sizesOf(elements));
+    SmallVector<Value> numbers{elements.reduceAll(Combiner::Min),
+                               elements.reduceAll(Combiner::Max)};
     if (samples && probe.getRole() == ProbeRole::Product) {
-      outputs.push_back(sampleOf(elements));
-      entry.set("sample", b.getI64IntegerAttr(sizeOf(outputs.back())));
+      numbers.push_back(sampleOf(elements));
+      label.set("sample", b.getI64IntegerAttr(sizeOf(numbers.back())));
     }
-    entry.set("module", b.getStringAttr(moduleOf(probe.getLoc())));
-    entry.set("source", b.getStringAttr(sourceOf(probe.getLoc())));
-    entry.set("parents", b.getDenseI64ArrayAttr(parents));
-    return entry.getDictionary(&getContext());
+    return measurements.add(label, probe.getLoc(), parents, numbers);
   }
 
   void runOnOperation() override {
-    ModuleOp module = getOperation();
-    func::FuncOp function = findEntryPoint(module);
+    func::FuncOp function = findEntryPoint(getOperation());
     if (!function)
       return signalPassFailure();
-    takeOverGradients(function);
-    eraseUpdateRules(module);
+    takeOverGradients(function, /*keepsFixedScale=*/sizes);
 
-    SmallVector<Attribute> entries;
-    SmallVector<Value> outputs;
+    Measurements measurements;
     DenseMap<Value, SmallVector<int64_t>> nearest;
     for (Operation &op : llvm::make_early_inc_range(function.front())) {
       SetVector<int64_t> parents;
@@ -99,20 +78,13 @@ struct CollectProbesPass : impl::CollectProbesBase<CollectProbesPass> {
       for (Value result : op.getResults())
         nearest[result] = llvm::to_vector(parents);
       if (auto probe = dyn_cast<ProbeOp>(op)) {
-        nearest[probe.getValue()] = {int64_t(entries.size())};
-        entries.push_back(measure(probe, parents.getArrayRef(), outputs));
+        if (!sizes || probe.getNarrow())
+          nearest[probe.getValue()] = {
+              measure(probe, parents.getArrayRef(), measurements)};
         probe.erase();
       }
     }
-
-    Builder builder(module);
-    function.front().getTerminator()->setOperands(outputs);
-    function.removeResAttrsAttr();
-    function.setFunctionType(builder.getFunctionType(
-        function.getArgumentTypes(), ValueRange(outputs).getTypes()));
-    function.setName(names::kForward);
-    module->setAttr(names::kProbes, builder.getArrayAttr(entries));
-    eraseDeadOps(function.front());
+    measurements.returnFrom(function);
   }
 };
 } // namespace

@@ -30,13 +30,14 @@ from ampc._lazy.flops import FlopCounter
 from ampc._lazy.pieces import Pieces
 from ampc._model.inventory import Inventory
 from ampc._native.library import Role, StepStatus, Symptom
-from ampc._native.runtime import Program, Trainer, dense_copy, is_dense
+from ampc._native.runtime import Batch, Program, Trainer, dense_copy, is_dense
+from ampc._overflows.policy import Occasion
 from ampc._settings import Settings
 from ampc._step.controls import COUNTER, SCALE, SEED
 from ampc._step.gradients import differentiate
 from ampc._step.loop import Loop
 from ampc._step.loss_call import LossCall
-from ampc._step.standalone import Standalone, capture_alone, lone_call
+from ampc._step.standalone import Standalone, capture_alone, lone_call, lone_policy
 from ampc._step.whole import obstacle
 
 # In f16, autocast's scale is the first at which its gradient is finite, of those that give the true one these norms.
@@ -65,8 +66,8 @@ def _lower_scale(settings: Settings, scale: float) -> float:
     return float(torch.tensor(lower, dtype=torch.float32, device="cpu"))
 
 
-def _run_program(loop: Loop, inventory: Inventory, program: Program, standalone: Standalone) -> tuple[Values, float]:
-    """Runs one batch on a trainer of its own, backing a dynamic scale off until the gradients are finite."""
+def _load(loop: Loop, inventory: Inventory, program: Program) -> tuple[Trainer, list[Tensor]]:
+    """Gives a trainer of its own, and the tensors that must outlive it."""
     trainer = Trainer(inventory.device)
     trainer.follow_stream()
     bound = []
@@ -78,7 +79,23 @@ def _run_program(loop: Loop, inventory: Inventory, program: Program, standalone:
     for name, value in loop.model.session.controls.read_all().items():
         if name in (SEED, COUNTER, SCALE) and name in program.names[Role.CONTROL]:
             trainer.write(name, value)
+    return trainer, bound
 
+
+def _as_probed(loop: Loop, inventory: Inventory, program: Program, standalone: Standalone) -> Program:
+    """With the repairs that the step's next call would begin with, if it has yet to probe these ops."""
+    policy = lone_policy(loop, may_repair=loop.settings.repair)
+    if not policy.wants_probe(program, program.narrow_ops, None):
+        return program
+    trainer, _bound = _load(loop, inventory, program)
+    batch = Batch(program, inventory.device, standalone.forward.inputs(standalone.loose))
+    is_repaired = policy.probe(trainer, program, Occasion(0, batch=batch)).is_repaired
+    return Program(program.source, program.options + policy.options) if is_repaired else program
+
+
+def _run_program(loop: Loop, inventory: Inventory, program: Program, standalone: Standalone) -> tuple[Values, float]:
+    """Runs one batch, backing a dynamic scale off until the gradients are finite."""
+    trainer, _bound = _load(loop, inventory, program)
     status = StepStatus()
     while True:
         outputs = trainer.step(program, standalone.forward.inputs(standalone.loose))
@@ -110,7 +127,8 @@ class _Whole:
         self._program = Program(self._source, self._options)
 
     def compiled(self) -> tuple[Values, float]:
-        return _run_program(self._loop, self._call.inventory, self._program, self._standalone)
+        program = _as_probed(self._loop, self._call.inventory, self._program, self._standalone)
+        return _run_program(self._loop, self._call.inventory, program, self._standalone)
 
     def compiled_at_o0(self) -> Values:
         program = Program(self._source, f"{self._options} opt-level=O0")
@@ -157,8 +175,9 @@ class _InPieces:
 
     def compiled(self) -> tuple[Values, float]:
         loop, scale = self._loop, self._loop.model.session.controls.scale
+        policy = lone_policy(loop, may_repair=loop.settings.repair)
         while True:
-            call = lone_call(loop, scale=scale)
+            call = lone_call(loop, scale=scale, policy=policy)
             call.recorder.counter = FlopCounter()
             values, lower = self._run(call, Arithmetic()), _lower_scale(loop.settings, scale)
             # For `explain`.

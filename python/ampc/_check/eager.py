@@ -89,6 +89,6 @@ class _EagerRecorder(Recorder):
 def leave_to_pytorch(call: LossCall, arithmetic: Arithmetic) -> None:
     """For a call that has not been recorded yet."""
     run, recorder = call.pieces, call.recorder
-    call.pieces = pieces = _EagerPieces(run.pieces, run.number, run._seed, run.scale)
+    call.pieces = pieces = _EagerPieces(run.pieces, run.probes, run._seed, run.scale)
     pieces.arithmetic = arithmetic
     call.recorder = _EagerRecorder(recorder.tree, recorder.catalog, pieces, call)

@@ -12,9 +12,11 @@ from torch import Tensor
 from ampc._capture.parallel import synchronized_norms
 from ampc._distributed.ranks import Comparison
 from ampc._distributed.replica import Replica
-from ampc._distributed.sums import Sums
+from ampc._distributed.sums import PathsDifferError, Sums
 from ampc._model.follower import Follower
 from ampc._native.runtime import Program
+from ampc._overflows.policy import OverflowPolicy
+from ampc._overflows.repairs import merged, updated
 from ampc._step.controls import WindowCondition
 
 # Leaves of autograd's graph, with their gradients.
@@ -39,6 +41,11 @@ class Peers:
             return contextlib.nullcontext()
         return self._sums.serving(self._compare(self._replica, (program.sum_signature, is_mixed)))
 
+    def meet_for_probe(self, program: Program) -> None:
+        """Raises `PathsDifferError` unless every rank is about to probe the same program."""
+        if self._replica is not None and not self._compare(self._replica, (program.sum_signature, "probe")).finish():
+            raise PathsDifferError
+
     def meet(self, channels: int | None = None) -> None:
         """Checks that the ranks are in step, before a call that runs in pieces communicates.
 
@@ -58,11 +65,23 @@ class Peers:
             return contextlib.nullcontext()
         return synchronized_norms(norms, self._replica.ranks, self.meet)
 
-    def agree(self, own: WindowCondition) -> WindowCondition:
+    def _share_repairs(self, replica: Replica, own: OverflowPolicy, common: OverflowPolicy) -> None:
+        news = dict(own.repairs.items() - common.repairs.items()), own.schedule.probed
+        everyones = replica.ranks.gather(news, self._model.inventory.device)
+        repairs = updated(common.repairs, merged(each for each, _ in everyones))
+        probed = common.schedule.probed.union(*(names for _, names in everyones))
+        for policy in own, common:
+            policy.restart(repairs, probed)
+
+    def agree(self, own: WindowCondition, own_policy: OverflowPolicy, common: OverflowPolicy) -> WindowCondition:
+        """After the pieces' backward pass. What each rank's own policy has repaired becomes common to all."""
         if self._replica is None:
             return own
-        flags = [own is WindowCondition.NON_FINITE_FORWARD, own is WindowCondition.OVERFLOWED]
+        has_news = own_policy.repairs != common.repairs or own_policy.schedule.probed != common.schedule.probed
+        flags = [own is WindowCondition.NON_FINITE_FORWARD, own is WindowCondition.OVERFLOWED, has_news]
         found = self._replica.ranks.maximum(torch.tensor(flags, dtype=torch.int64, device=self._model.inventory.device))
+        if found[2]:
+            self._share_repairs(self._replica, own_policy, common)
         if found[0]:
             return WindowCondition.NON_FINITE_FORWARD
         return WindowCondition.OVERFLOWED if found[1] else WindowCondition.CLEAN

@@ -105,18 +105,21 @@ class _Panel:
 
 def exponent_chart(histograms: Sequence[Histogram]) -> str:
     """A row for each matrix op. Each gradient follows its activation, in the order of a backward pass."""
-    labels, gap, top, row_height = 330, 24, 40, 15
-    middle = (labels + _WIDTH) / 2
+    labels, errors, gap, top, row_height = 330, 380, 24, 40, 15
+    middle = (errors + _WIDTH) / 2
     activations = [histogram for histogram in histograms if not histogram.is_gradient]
     gradients = [histogram for histogram in histograms if histogram.is_gradient]
     height = len(activations) * row_height
-    forward, backward = _Panel(labels, middle - gap / 2, activations), _Panel(middle + gap / 2, _WIDTH - 8, gradients)
+    forward, backward = _Panel(errors, middle - gap / 2, activations), _Panel(middle + gap / 2, _WIDTH - 8, gradients)
     parts = forward.frame("activations", top, height) + backward.frame("gradients, as scaled", top, height)
+    parts.append(_text(errors - 8, 14, "error", "end", "title"))
     by_name = {gradient.name: gradient for gradient in gradients}
     for index, activation in enumerate(activations):
         y, label = top + index * row_height, f"{activation.module} {activation.op}".strip()
         shortened = label if len(label) <= _LONGEST_LABEL else f"…{label[1 - _LONGEST_LABEL :]}"
         parts += [_text(labels - 8, y + 11, shortened, "end", "label"), *forward.row(activation, y)]
+        if activation.error is not None:
+            parts.append(_text(errors - 8, y + 11, f"{100 * activation.error:.2g}%", "end", "error"))
         if activation.name in by_name:
             parts += backward.row(by_name[activation.name], y)
     return _svg(top + height + 24, "The exponents of each layer's activations and gradients", parts)

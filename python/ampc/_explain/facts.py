@@ -68,6 +68,8 @@ class Histogram:
     top: float | None
     # How many elements have each exponent, in a sample of those that are finite and not zero.
     counts: Mapping[int, int]
+    # The relative error that the op's own rounding gives its result. None for a gradient, or an op in f32.
+    error: float | None
 
 
 def read_histograms(values: Iterable[Mapping[str, Any]], scale: float = 1) -> list[Histogram]:
@@ -81,7 +83,7 @@ def read_histograms(values: Iterable[Mapping[str, Any]], scale: float = 1) -> li
         top = math.log2(largest) + shift if 0 < largest < math.inf else None
         counts = {exponent + round(shift): count for exponent, count in value["exponents"]}
         labels = value["name"], value["module"], value["op"], value["is_gradient"], value["is_narrow"]
-        histograms.append(Histogram(*labels, top, counts))
+        histograms.append(Histogram(*labels, top, counts, float(value["error"]) if "error" in value else None))
     return histograms
 
 

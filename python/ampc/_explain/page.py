@@ -85,7 +85,10 @@ def _exponents(histograms: Sequence[Histogram] | str) -> str:
     if not histograms:
         return ""
     keys = "".join(f'<span class="key"><i class="{kind}"></i>{words}</span> ' for kind, words in _LEGEND.items())
-    note = "Each matrix op's result and its gradient, for one batch in fp32. A black tick is the largest element."
+    note = (
+        "Each matrix op's result and its gradient, for one batch in fp32. A black tick is the largest element. "
+        "The error is what the op's own rounding does to its result, measured in 16 bits on that batch."
+    )
     return f'<h2>Exponents</h2><p>{note}</p><p>{keys}</p><div class="chart">{exponent_chart(histograms)}</div>'
 
 

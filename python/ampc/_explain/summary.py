@@ -12,6 +12,8 @@ from ampc._overflows.overflow import Cause
 _NOTABLE_SHARE = 0.01
 _PLACES_NAMED, _REASONS_NAMED = 3, 2
 _PINNED = "pinned to f32"
+# How the remedy of each repair begins.
+_REPAIRS = "widened", "gave", "lowered"
 _ADVICE = {
     Cause.FP32: "Precision is not the cause: look at the data and the model",
     Cause.UNDECIDED: "step.check(*batch) may show more, and bfloat16 has f32's range",
@@ -101,7 +103,7 @@ def _not_finite(facts: Facts) -> Iterator[str]:
     unmended = [
         event
         for event in facts.overflows
-        if not event.remedy.startswith("widened") and (event.cause is not Cause.GRADIENT or "widen" in event.remedy)
+        if not event.remedy.startswith(_REPAIRS) and (event.cause is not Cause.GRADIENT or "widen" in event.remedy)
     ]
     places = Counter((event.cause, event.place if event.op else "a value") for event in unmended)
     for (cause, place), times in places.most_common(_REASONS_NAMED):

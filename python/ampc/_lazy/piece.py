@@ -22,8 +22,8 @@ from ampc._region.region import device_of
 from ampc._region.watch import Call
 
 Gradients = Sequence[Tensor | None]
-# Runs a call's backward pass, given what its forward pass kept and its outputs' gradients.
-Backward = Callable[[Call, list[Any], Gradients], Gradients]
+# Runs a call's backward pass, given what its forward pass kept, its outputs' gradients, and whether it is the last.
+Backward = Callable[[Call, list[Any], Gradients, bool], Gradients]
 _FREED = (
     "Trying to backward through the graph a second time, or through that of an earlier step. Pass retain_graph=True "
     "the first time, or detach what you keep from a step"
@@ -156,21 +156,28 @@ class Piece:
             return ()
         replica, kept, call = self.replica(gradients), self._kept, self.call
         given = {slot: g for slot, g in zip(self._results, gradients, strict=True) if g is not None}
+        is_last = not _torch_private.autograd.backward_pass_keeps_graph() and not self._has_work_apart_from(
+            given.keys()
+        )
         try:
             if replica is None:
-                return self._compiled_backward(call, kept, gradients, given.keys())
+                return self._compiled_backward(call, kept, gradients, given.keys(), is_last)
             given = {slot: self.tape.as_in_pytorch(slot, gradient) for slot, gradient in given.items()}
             inputs = [None if slot is None else replica.inputs[slot] for slot in self._input_slots]
             return replica.differentiate(given, inputs)
         finally:
-            if not _torch_private.autograd.backward_pass_keeps_graph() and not self._has_work_apart_from(given.keys()):
+            if is_last:
                 self._kept = []
                 if not self.is_examined_later:
                     self.finish()
 
-    def _compiled_backward(self, call: Call, kept: list[Any], gradients: Gradients, used: Collection[int]) -> Gradients:
+    def _compiled_backward(
+        self, call: Call, kept: list[Any], gradients: Gradients, used: Collection[int], is_last: bool
+    ) -> Gradients:
         self._require_unwritten(kept or call.inputs, used)
-        found = self._backward(call, kept or call.passes.forward(call.inputs, call.seed)[1], gradients)
+        found = self._backward(
+            call, kept or call.passes.forward(call.inputs, call.seed)[1], gradients, is_last or not kept
+        )
         pairs = zip(found, call.inputs, strict=True)
         return [None if g is None else from_pairs(g, x.dtype).to(x.device) for g, x in pairs]
 

@@ -25,6 +25,7 @@ from ampc._native.runtime import Program, explain, target_of
 from ampc._overflows.overflow import Cause
 from ampc._overflows.policy import OverflowPolicy
 from ampc._region.executor import Passes
+from ampc._region.probing import Round
 from ampc._region.region import write_back
 from ampc._region.watch import PROCESS, Call
 from ampc._settings import Settings
@@ -107,9 +108,9 @@ class PieceRun:
     # Whether the pieces within `torch.utils.checkpoint` are cut off from the rest, and keep no activations.
     heeds_checkpoints = False
 
-    def __init__(self, pieces: Pieces, number: int, seed: Callable[[int], Tensor] = default_seed) -> None:
+    def __init__(self, pieces: Pieces, probes: Round, seed: Callable[[int], Tensor] = default_seed) -> None:
         """`seed` is given the number of the piece within the call."""
-        self.pieces, self.number, self._seed = pieces, number, seed
+        self.pieces, self.number, self.probes, self._seed = pieces, probes.number, probes, seed
         self.programs: list[Program] = []
         # Whether a forward pass has failed where f32 would not have, and could not be repaired.
         self.has_overflowed = False
@@ -119,28 +120,33 @@ class PieceRun:
     def note_piece(self, piece: Piece) -> None:
         """Hears of each piece that has a backward pass."""
 
-    def backward(self, call: Call, kept: list[Any], gradients: Gradients) -> Gradients:
+    def backward(self, call: Call, kept: list[Any], gradients: Gradients, is_last: bool) -> Gradients:
         PROCESS.observe(call, gradients)
-        return call.passes.backward(kept, gradients)
+        return call.backward(kept, gradients, PROCESS.is_at_floor() if call.probe else None, is_last)
 
     def _forward(self, script: Script, scripts: Scripts, tensors: list[Tensor]) -> tuple[Captured, Call, Any, Any]:
         """After each repair it runs again."""
-        seed = None
+        captured, passes = self.pieces.compile(script, scripts, tensors)
+        seed, inputs = self._seed(len(self.programs)) if captured.streams else None, captured.inputs(tensors)
+
+        def current() -> Passes:
+            return self.pieces.compile(script, scripts, tensors)[1]
+
+        probe = self.probes.probe_forward(passes, current, inputs, seed, any(captured.differentiable_outputs))
+        passes = current() if probe else passes
         while True:
-            captured, passes = self.pieces.compile(script, scripts, tensors)
-            seed = self._seed(len(self.programs)) if captured.streams and seed is None else seed
-            inputs = captured.inputs(tensors)
             fault = None
             try:
                 outputs, kept, is_finite = passes.forward(inputs, seed)
             except Error as error:
                 fault, outputs, kept, is_finite = as_assertion(error), [], [], False
-            call = Call(self.number, passes, inputs, seed, is_finite)
+            call = Call(self.number, passes, inputs, seed, is_finite, probe if self.pieces.is_watched else None)
             if not is_finite and self.pieces.is_watched:
                 # What is not finite in f32 too matters only if it reaches a gradient, and is reported then.
                 report = call.handle_forward(self.pieces.policy, outputs, is_quiet_about_fp32=self.pieces.has_status)
                 report.show()
                 if report.is_repaired:
+                    passes = current()
                     continue
                 self.has_overflowed |= fault is None and report.cause is not Cause.FP32
             if fault is not None:

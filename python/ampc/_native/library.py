@@ -48,6 +48,7 @@ class MessageKind(enum.IntEnum):
     REPAIR = 0
     NEW_PLACE = 1
     STALL = 2
+    PROBE_FAILED = 3
 
 
 class CTensor(ctypes.Structure):
@@ -216,6 +217,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "ampc_text_destroy": (None, c_void_p),
     "ampc_program_slot_count": (c_size_t, c_void_p),
     "ampc_program_slot": (POINTER(CSlot), c_void_p, c_size_t),
+    "ampc_program_narrow_op": (c_char_p, c_void_p, c_size_t),
     "ampc_program_kernel_counts": (KernelCounts, c_void_p),
     "ampc_program_sum_signature": (ctypes.c_uint64, c_void_p),
     "ampc_trainer_create": (_FALLIBLE, c_char_p, POINTER(c_void_p)),
@@ -241,6 +243,8 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "ampc_overflow_policy_create": (_FALLIBLE, POINTER(COverflowSettings), POINTER(c_void_p)),
     "ampc_overflow_policy_destroy": (None, c_void_p),
     "ampc_trainer_handle_overflow": (_FALLIBLE, c_void_p, c_void_p, c_void_p, POINTER(COverflowContext), _REPORT),
+    "ampc_probe_is_due": (c_int32, c_void_p, c_int64),
+    "ampc_trainer_probe": (_FALLIBLE, c_void_p, c_void_p, c_void_p, POINTER(COverflowContext), _REPORT),
     "ampc_overflow_policy_note_status": (_FALLIBLE, c_void_p, POINTER(StepStatus), c_char_p, _REPORT),
     "ampc_overflow_policy_note_finding": (_FALLIBLE, c_void_p, c_int64, POINTER(CFinding), _REPORT),
     "ampc_explain": (_FALLIBLE, *_SOURCE, POINTER(c_void_p)),

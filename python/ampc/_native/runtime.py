@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import itertools
 import json
 import os
 import warnings
@@ -166,6 +167,8 @@ class Program:
             slot = Slot(raw.name.decode(), Role(raw.role), DTYPES[raw.type], shape, bool(raw.written))
             self.slots[slot.role].append(slot)
         self.names = {role: {slot.name for slot in slots} for role, slots in self.slots.items()}
+        names = (library().ampc_program_narrow_op(self.handle, index) for index in itertools.count())
+        self.narrow_ops = frozenset(name.decode() for name in itertools.takewhile(bool, names))
         self.sum_signature: int = library().ampc_program_sum_signature(self.handle)
         self.inputs, self.outputs = self._descriptors(Role.INPUT), self._descriptors(Role.OUTPUT)
 

@@ -1,21 +1,23 @@
-"""The record of one value that was not finite."""
+"""The record of one value that was not finite, or that 16 bits spoiled."""
 
 import enum
 from dataclasses import dataclass, field
 
 
 class Cause(enum.StrEnum):
-    """Why a value was not finite. The order is that of `ampc_cause`."""
+    """Why a value failed. The order is that of `ampc_cause`."""
 
     GRADIENT = "gradient overflow"
     FORWARD = "forward overflow"
     FP32 = "non-finite in fp32 too"
     UNDECIDED = "undecided"
+    UNDERFLOW = "underflow"
+    ROUNDING = "rounding"
 
 
 @dataclass(frozen=True)
 class Overflow:
-    """What was not finite, where, and what was done about it.
+    """What failed, where, and what was done about it.
 
     Attributes:
         step: The number of calls before the one that failed.
@@ -23,7 +25,8 @@ class Overflow:
         name: That of the matrix op, the input or the state, if it is one.
         source: The op's "file:line".
         in_gradient: Whether the value belongs to the op's backward pass.
-        magnitude: The value's largest in fp32, times the loss scale for a gradient that overflowed.
+        magnitude: The value's largest in fp32, times the loss scale for a gradient that overflowed. For a
+            gradient that underflowed, its mean likewise. For any other finding of a probe, the relative error.
         replayed: False if the batch was not examined, and is taken to have failed as the last one like it did.
         rank: The process whose batch showed it, if a step has several.
         place: The value in words, such as "the gradient of the matmul in head (model.py:41)".

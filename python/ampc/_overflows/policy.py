@@ -6,7 +6,7 @@ import threading
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Set
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -17,6 +17,7 @@ from ampc._native.library import MessageKind, RepairMode, ScaleLevel, StepStatus
 from ampc._native.runtime import Batch, Program, Trainer, describe
 from ampc._native.signals import DeferredSignals
 from ampc._overflows.overflow import Cause, Overflow
+from ampc._overflows.probes import ProbeSchedule
 from ampc._overflows.repairs import Repairs, as_options
 
 _MOST_LOGGED = 10_000
@@ -71,11 +72,11 @@ class Gather:
 
 
 @dataclass(frozen=True)
-class Failure:
-    """What Python knows of a step or pass that was not finite, as in `ampc_overflow_context`."""
+class Occasion:
+    """What Python knows of a step or pass that was not finite, or is to be probed, as in `ampc_overflow_context`."""
 
     step: int
-    input_names: Sequence[str]
+    input_names: Sequence[str] = ()
     gather: Gather | None = None
     batch: Batch | None = None
     outputs: Sequence[Tensor] = ()
@@ -112,7 +113,6 @@ class OverflowPolicy:
         self,
         log: deque[Overflow],
         may_repair: bool,
-        repairs: Repairs | None = None,
         *,
         is_advisory: bool = False,
         is_quiet: bool = False,
@@ -123,10 +123,10 @@ class OverflowPolicy:
         self._lock = threading.RLock()
         self._library, self._report = native.library(), native.COverflowReport()
         self._destroy: Callable[[], object] = lambda: None
-        self.restart(repairs or {})
+        self.restart({})
 
-    def restart(self, repairs: Repairs) -> None:
-        """Goes on from a checkpoint's repairs, and forgets all failures but for the log."""
+    def restart(self, repairs: Repairs, probed: Iterable[str] = ()) -> None:
+        """Goes on from a checkpoint, and forgets all failures but for the log."""
         listed = [native.CRepair(op.encode(), kind.encode()) for op, kind in repairs.items()]
         given = (native.CRepair * len(listed))(*listed)
         handle = ctypes.c_void_p()
@@ -139,6 +139,7 @@ class OverflowPolicy:
             self._destroy = finalizer = weakref.finalize(self, self._library.ampc_overflow_policy_destroy, handle)
             finalizer.atexit = False
             self._set_repairs(repairs)
+            self.schedule = ProbeSchedule(probed)
 
     def _set_repairs(self, repairs: Repairs) -> None:
         self.repairs: Repairs = dict(repairs)
@@ -157,23 +158,34 @@ class OverflowPolicy:
             bool(raw.repaired),
             bool(raw.undo_backoff),
         )
+        if report.overflows and report.cause is Cause.FP32:
+            self.schedule.note_bad_data(report.overflows[0].step)
         if not is_quiet_about_fp32 or report.is_repaired or report.cause is not Cause.FP32:
             self.log.extend(report.overflows)
         return report
 
-    def handle(self, trainer: Trainer, program: Program, failure: Failure) -> OverflowReport:
-        """For a step, this takes the place of `note_status`."""
+    def _consult(
+        self, function: Callable[..., None], trainer: Trainer, program: Program, occasion: Occasion
+    ) -> OverflowReport:
         trainer.follow_stream()
         with self._lock, DeferredSignals():
             try:
-                self._library.ampc_trainer_handle_overflow(
-                    trainer.handle, program.handle, self._handle, failure.context(), self._report
-                )
+                function(trainer.handle, program.handle, self._handle, occasion.context(), self._report)
             except Error:
-                if failure.gather is not None and failure.gather.error is not None:
-                    raise failure.gather.error from None
+                if occasion.gather is not None and occasion.gather.error is not None:
+                    raise occasion.gather.error from None
                 raise
-            return self._take_report(failure.is_quiet_about_fp32)
+            return self._take_report(occasion.is_quiet_about_fp32)
+
+    def handle(self, trainer: Trainer, program: Program, occasion: Occasion) -> OverflowReport:
+        """For a step, this takes the place of `note_status`."""
+        return self._consult(self._library.ampc_trainer_handle_overflow, trainer, program, occasion)
+
+    def wants_probe(self, program: Program, subjects: Set[str], step: int | None) -> bool:
+        return self._mode is not RepairMode.NEVER and self.schedule.is_due(program, subjects, step)
+
+    def probe(self, trainer: Trainer, program: Program, occasion: Occasion) -> OverflowReport:
+        return self._consult(self._library.ampc_trainer_probe, trainer, program, occasion)
 
     def note_status(self, status: StepStatus | None) -> OverflowReport:
         """None stands for a finite forward pass that has no backward pass."""

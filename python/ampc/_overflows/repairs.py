@@ -1,4 +1,4 @@
-"""The stored form of repairs: a dict from a matrix op's name to "widen" or "widen-result"."""
+"""The stored form of repairs, such as {"head#0": "widen", "up#0": "widen-result", "branch#1:20": "scale"}."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -7,8 +7,9 @@ from typing import Any
 from ampc._errors import error_at_user_line
 
 Repairs = Mapping[str, str]
-_WIDEN, _WIDEN_RESULT = "widen", "widen-result"
-_OP_NAME = re.compile(r"[\w.%]*#\d+", re.ASCII)
+_WIDEN, _SCALE = "widen", "scale"
+_OP_NAME = r"[\w.%]*#\d+"
+_SUBJECTS = {_WIDEN: _OP_NAME, "widen-result": _OP_NAME, _SCALE: rf"{_OP_NAME}:(1[01]\d|120|\d\d?)"}
 
 
 def as_options(repairs: Repairs) -> str:
@@ -16,9 +17,18 @@ def as_options(repairs: Repairs) -> str:
 
 
 def merged(several: Iterable[Repairs]) -> Repairs:
-    """Where two differ on an op, the wider repair holds."""
+    """Where two differ on an op, the wider repair holds, and the smaller scale."""
     pairs = [pair for repairs in several for pair in repairs.items()]
-    return dict(pairs) | {op: kind for op, kind in pairs if kind == _WIDEN}
+    scales = sorted((subject.split(":") for subject, kind in pairs if kind == _SCALE), key=lambda x: -int(x[1]))
+    widenings = {op: kind for op, kind in pairs if kind != _SCALE} | {op: kind for op, kind in pairs if kind == _WIDEN}
+    return widenings | {f"{op}:{exponent}": _SCALE for op, exponent in dict(scales).items()}
+
+
+def updated(repairs: Repairs, later: Repairs) -> Repairs:
+    """As `merged`, but a later scale replaces an earlier one."""
+    rescaled = {subject.partition(":")[0] for subject, kind in later.items() if kind == _SCALE}
+    kept = {x: kind for x, kind in repairs.items() if kind != _SCALE or x.partition(":")[0] not in rescaled}
+    return merged([kept, later])
 
 
 def _items(saved: Any) -> Iterable[tuple[Any, Any]]:
@@ -29,7 +39,8 @@ def _items(saved: Any) -> Iterable[tuple[Any, Any]]:
 
 def read_repairs(saved: Any) -> Repairs:
     for op, kind in _items(saved):
-        if not isinstance(op, str) or not _OP_NAME.fullmatch(op) or kind not in (_WIDEN, _WIDEN_RESULT):
+        is_known = isinstance(op, str) and isinstance(kind, str) and kind in _SUBJECTS
+        if not is_known or not re.fullmatch(_SUBJECTS[kind], op, re.ASCII):
             raise error_at_user_line(f"cannot load this state: {op!r}: {kind!r} is not a repair")
     return dict(saved)
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ampc._native.library import BackwardPlan, CTensor, Role, Symptom, library
 from ampc._native.runtime import Batch, Program, Slot, Trainer, dense_copy, describe, usable
-from ampc._overflows.policy import Failure, OverflowPolicy, OverflowReport
+from ampc._overflows.policy import Occasion, OverflowPolicy, OverflowReport
 from ampc._step.controls import COUNTER, SEED
 
 
@@ -136,15 +136,28 @@ class Passes:
     def handle_overflow(
         self,
         policy: OverflowPolicy,
-        failure: Failure,
+        occasion: Occasion,
         inputs: Sequence[Tensor],
         seed: Tensor | None,
         gradients: Sequence[Tensor | None] = (),
     ) -> OverflowReport:
         """Of the forward pass, or given the outputs' gradients, of the backward pass."""
         with self._shared.lock:
-            failure = dataclasses.replace(failure, batch=self._to_replay(inputs, seed, gradients))
-            return policy.handle(self._shared.trainer, self.program, failure)
+            occasion = dataclasses.replace(occasion, batch=self._to_replay(inputs, seed, gradients))
+            return policy.handle(self._shared.trainer, self.program, occasion)
+
+    def probe(
+        self,
+        policy: OverflowPolicy,
+        occasion: Occasion,
+        inputs: Sequence[Tensor],
+        seed: Tensor | None,
+        gradients: Sequence[Tensor | None] = (),
+    ) -> OverflowReport:
+        """Likewise."""
+        with self._shared.lock:
+            occasion = dataclasses.replace(occasion, batch=self._to_replay(inputs, seed, gradients))
+            return policy.probe(self._shared.trainer, self.program, occasion)
 
     def measure(self, inputs: Sequence[Tensor], seed: Tensor | None, gradients: Sequence[Tensor | None]) -> Any:
         with self._shared.lock:

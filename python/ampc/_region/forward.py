@@ -48,7 +48,8 @@ class _WatchedRun(PieceRun):
     heeds_checkpoints = True
 
     def __init__(self, pieces: Pieces, forward: "Forward") -> None:
-        super().__init__(pieces, next(forward.watch.numbers))
+        watch = forward.watch
+        super().__init__(pieces, watch.next_round(torch.is_grad_enabled(), number=next(watch.numbers)))
         self._owner, self.has_gradients = forward, False
 
     def note_piece(self, piece: Piece) -> None:
@@ -56,8 +57,8 @@ class _WatchedRun(PieceRun):
         # The user may overwrite an input between this call and its backward pass, when no recorder is watching.
         piece.copy_unsaved_inputs()
 
-    def backward(self, call: Call, kept: list[Any], gradients: Gradients) -> Gradients:
-        found = super().backward(call, kept, gradients)
+    def backward(self, call: Call, kept: list[Any], gradients: Gradients, is_last: bool) -> Gradients:
+        found = super().backward(call, kept, gradients, is_last)
         if self.pieces.is_watched:
             self._owner.watch.note_backward(call, gradients, found)
         return found

@@ -19,6 +19,7 @@ from ampc._model import pytree
 from ampc._native.pairs import from_pairs
 from ampc._native.runtime import target_of
 from ampc._region.executor import Passes, with_memory
+from ampc._region.probing import layer_of
 from ampc._region.rerun import Rerun, needs_pytorch
 from ampc._region.watch import PROCESS, Call, RegionWatch
 from ampc._settings import Settings
@@ -82,9 +83,14 @@ class _Node(torch.autograd.Function):
             found = ctx.rerun.gradients(_saved_inputs(ctx, tensors), ctx.seed, gradients)
         else:
             gradients = tuple(x if x is None else with_memory(x) for x in gradients)
-            found = ctx.passes.backward(tensors[: len(ctx.devices) + 1], gradients)
+            kept = tensors[: len(ctx.devices) + 1]
             if call:
+                # What a hook has unpacked is not ours to free.
+                is_last = ctx.spare is not None and not _torch_private.autograd.backward_pass_keeps_graph()
+                found = call.backward(kept, gradients, PROCESS.is_at_floor() if call.probe else None, is_last)
                 PROCESS.observe(call, gradients)
+            else:
+                found = ctx.passes.backward(kept, gradients)
             if call and ctx.watch:
                 ctx.watch.note_backward(call, gradients, found)
         if not _torch_private.autograd.backward_pass_keeps_graph():
@@ -184,28 +190,31 @@ class Region:
         captured = trace.captured
         # From PyTorch's generator, so that `manual_seed` and activation checkpointing repeat the numbers.
         seed = torch.randint(2**63 - 1, (), device="cpu") if captured.streams else None
-        if not self._is_watched:
-            call = Call(0, self._passes_of(trace, shapes, device), inputs, seed)
-            return *call.passes.forward(inputs, seed)[:2], call
         # A checkpoint's recomputation must save the same tensors as its first pass, so it ignores any later repair.
         layer = trace, shapes, *(x.data_ptr() for x in inputs if isinstance(x, nn.Parameter))
         if is_recomputing() and (first := self._latest_passes.get(layer)):
             return *first.forward(inputs, seed)[:2], Call(0, first, inputs, seed)
-        number = next(self._watch.numbers)
+        number, has_gradients = next(self._watch.numbers), any(captured.differentiable_outputs)
+        current = functools.partial(self._passes_of, trace, shapes, device)
+        passes, probes = current(), self._watch.next_round(has_gradients, layer_of(inputs))
+        probe = probes.probe_forward(passes, current, inputs, seed, has_gradients)
+        if not self._is_watched:
+            self._latest_passes[layer] = passes = current() if probe else passes
+            return *passes.forward(inputs, seed)[:2], Call(number, passes, inputs, seed)
         while True:
-            call = Call(number, self._passes_of(trace, shapes, device), inputs, seed)
+            call = Call(number, current(), inputs, seed)
             self._latest_passes[layer] = call.passes
             outputs, kept, is_healthy = call.passes.forward(inputs, seed)
             # Diagnose the previous backward pass now. A repair for it would outdate the program that has just run.
             PROCESS.settle()
-            is_outdated = call.passes is not self._passes_of(trace, shapes, device)
+            is_outdated = call.passes is not current()
             if not is_outdated and (is_healthy or not self._watch.repair_forward(call, outputs)):
                 break
-        if not any(captured.differentiable_outputs):
+        if not has_gradients:
             if is_healthy:
                 self._watch.policy.note_status(None)
             return outputs, kept, call
-        return outputs, kept, Call(number, call.passes, inputs, seed, is_healthy)
+        return outputs, kept, Call(number, call.passes, inputs, seed, is_healthy, probe)
 
     def __call__(self, *arguments: Any) -> Any:
         tensors: list[Tensor] = []

@@ -2,9 +2,9 @@
 
 import itertools
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Callable, Mapping, Sequence, Set
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 from weakref import WeakSet
 
 import torch
@@ -12,10 +12,12 @@ from torch import Tensor, nn
 
 from ampc._native.library import ScaleLevel, StepStatus
 from ampc._overflows.overflow import Cause, Overflow
-from ampc._overflows.policy import Failure, OverflowPolicy, OverflowReport, new_log
+from ampc._overflows.policy import Occasion, OverflowPolicy, OverflowReport, new_log
 from ampc._overflows.repairs import Repairs, merged
 from ampc._region.executor import Passes
+from ampc._region.probing import GradientProbe, Round
 
+_MOST_LAYERS = 256
 _SCALE_LEVELS = {None: ScaleLevel.UNKNOWN, False: ScaleLevel.ABOVE_FLOOR, True: ScaleLevel.AT_FLOOR}
 
 
@@ -40,6 +42,17 @@ class Call:
     inputs: Sequence[Tensor]
     seed: Tensor | None
     is_finite: bool = True
+    # Set if the backward pass is to be probed.
+    probe: GradientProbe | None = None
+
+    def backward(
+        self, kept: Sequence[Any], gradients: Sequence[Tensor | None], is_at_floor: bool | None, is_last: bool
+    ) -> list[Tensor | None]:
+        """`is_last` says that nothing reads `kept` afterwards."""
+        if self.probe is None:
+            return self.passes.backward(kept, gradients)
+        level = _SCALE_LEVELS[is_at_floor]
+        return self.probe.backward(self.passes, self.inputs, self.seed, kept, gradients, level, is_last)
 
     def _input_names(self) -> list[str]:
         kinds = ("parameter" if isinstance(x, nn.Parameter) else "tensor" for x in self.inputs)
@@ -49,15 +62,15 @@ class Call:
         self, policy: OverflowPolicy, outputs: Sequence[Tensor], is_quiet_about_fp32: bool = False
     ) -> OverflowReport:
         """Hands a forward pass that was not finite to the policy."""
-        failure = Failure(self.number, self._input_names(), outputs=outputs, is_quiet_about_fp32=is_quiet_about_fp32)
-        return self.passes.handle_overflow(policy, failure, self.inputs, self.seed)
+        occasion = Occasion(self.number, self._input_names(), outputs=outputs, is_quiet_about_fp32=is_quiet_about_fp32)
+        return self.passes.handle_overflow(policy, occasion, self.inputs, self.seed)
 
     def handle_backward(
         self, policy: OverflowPolicy, gradients: Sequence[Tensor | None], is_at_floor: bool | None
     ) -> OverflowReport:
         """Likewise for a backward pass. `is_at_floor` is None if the loss scale is not ampc's."""
-        failure = Failure(self.number, self._input_names(), scale_level=_SCALE_LEVELS[is_at_floor])
-        return self.passes.handle_overflow(policy, failure, self.inputs, self.seed, gradients)
+        occasion = Occasion(self.number, self._input_names(), scale_level=_SCALE_LEVELS[is_at_floor])
+        return self.passes.handle_overflow(policy, occasion, self.inputs, self.seed, gradients)
 
     def is_finite_at_a_lower_scale(self, gradients: Sequence[Tensor | None]) -> bool:
         """The backward pass is linear, so some scale is low enough unless zero gradients give a NaN, as 0 * inf."""
@@ -66,14 +79,28 @@ class Call:
         return bool(norm_of(self.passes.backward(kept, zeros)).isfinite())
 
 
+@dataclass(frozen=True)
+class Progress:
+    """What a checkpoint holds of a region."""
+
+    repairs: Repairs = field(default_factory=dict)
+    probed: Set[str] = frozenset()
+    # How many calls it has had without gradients, and how many with them.
+    calls: tuple[int, int] = 0, 0
+
+    def merged(self, other: "Progress") -> "Progress":
+        calls = max(self.calls[0], other.calls[0]), max(self.calls[1], other.calls[1])
+        return Progress(merged([self.repairs, other.repairs]), self.probed | other.probed, calls)
+
+
 class _Process:
     """What all regions share. Dynamo makes them, so no object of the user's leads to them."""
 
     def __init__(self) -> None:
         self.log = new_log()
         self.watches: WeakSet[RegionWatch] = WeakSet()
-        # A checkpoint's repairs, by the key of their region, which may not have been compiled yet.
-        self.loaded_repairs: dict[str, Repairs] = {}
+        # What a checkpoint held, by the key of each region, which may not have been compiled yet.
+        self.loaded: dict[str, Progress] = {}
         self.scaling: Scaling | None = None
         # Hears of each pass that runs, with the outputs' gradients if it is a backward one.
         self.observer: Callable[[Call, Sequence[Tensor | None]], None] | None = None
@@ -91,29 +118,31 @@ class _Process:
             while self.unsettled:
                 self.unsettled.pop(0)()
 
-    def save_repairs(self) -> dict[str, Repairs]:
-        self.settle()
-        saved = dict(self.loaded_repairs)
-        for watch in self.watches:
-            if watch.policy.repairs:
-                saved[watch.key] = merged([saved.get(watch.key, {}), watch.policy.repairs])
-        return saved
+    def is_at_floor(self) -> bool | None:
+        return self.scaling.is_at_floor() if self.scaling else None
 
-    def forget_loaded_repairs(self) -> None:
-        self.loaded_repairs = {}
-
-    def load_repairs(self, repairs: Mapping[str, Repairs]) -> None:
+    def save(self) -> dict[str, Progress]:
         self.settle()
-        self.loaded_repairs = dict(repairs)
+        live: dict[str, Progress] = {}
         for watch in self.watches:
-            watch.policy.restart(repairs.get(watch.key, {}))
+            live[watch.key] = watch.progress().merged(live.get(watch.key, Progress()))
+        return {key: progress for key, progress in sorted((self.loaded | live).items()) if progress != Progress()}
+
+    def forget_loaded(self) -> None:
+        self.loaded = {}
+
+    def load(self, saved: Mapping[str, Progress]) -> None:
+        self.settle()
+        self.loaded = dict(saved)
+        for watch in self.watches:
+            watch.resume(saved.get(watch.key, Progress()))
 
 
 PROCESS = _Process()
 
 
 def overflows() -> list[Overflow]:
-    """What has not been finite in f16 under `torch.compile`, `ampc.amp` and `compile_forward`, oldest first."""
+    """What has failed in 16 bits under `torch.compile`, `ampc.amp` and `compile_forward`, oldest first."""
     PROCESS.settle()
     return list(PROCESS.log)
 
@@ -144,11 +173,29 @@ def _judge_backoff(
 class RegionWatch:
     def __init__(self, key: str, may_repair: bool) -> None:
         """`key` names the region in a checkpoint. With none, it is in no checkpoint."""
-        repairs = PROCESS.loaded_repairs.get(key) if key else None
-        self.key, self.policy = key, OverflowPolicy(PROCESS.log, may_repair, repairs, is_advisory=True)
+        self.key, self.policy = key, OverflowPolicy(PROCESS.log, may_repair, is_advisory=True)
         self.numbers = itertools.count()
+        self.resume(PROCESS.loaded.get(key, Progress()))
         if key:
             PROCESS.watches.add(self)
+
+    def resume(self, progress: Progress) -> None:
+        self.policy.restart(progress.repairs, progress.probed)
+        self._first_calls = progress.calls
+        # As `Progress.calls`, by the identity of a layer. Layers that share a region must each be probed in their turn.
+        self._calls = {id(None): list(progress.calls)}
+
+    def progress(self) -> Progress:
+        without, with_gradients = map(max, zip(*self._calls.values(), strict=True))
+        return Progress(self.policy.repairs, frozenset(self.policy.schedule.probed), (without, with_gradients))
+
+    def next_round(self, has_gradients: bool, layer: Tensor | None = None, number: int | None = None) -> Round:
+        # Code that makes a new parameter for each call would otherwise be probed in every one.
+        is_told_apart = id(layer) in self._calls or len(self._calls) <= _MOST_LAYERS
+        calls = self._calls.setdefault(id(layer if is_told_apart else None), list(self._first_calls))
+        step = calls[has_gradients]
+        calls[has_gradients] += 1
+        return Round(self.policy, step if number is None else number, step)
 
     def repair_forward(self, call: Call, outputs: Sequence[Tensor]) -> bool:
         """For a forward pass that was not finite. Returns whether it is worth running again."""

@@ -1,7 +1,7 @@
 """The format of `Step.state_dict()`."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from ampc._errors import Error, error_at_user_line
 from ampc._lazy.autograd_mode import AutogradMode
 from ampc._model.inventory import Inventory
+from ampc._overflows.probes import read_probed
 from ampc._overflows.repairs import Repairs, read_repairs
 from ampc._settings import Settings
 from ampc._step.controls import COUNTER, COUNTS, GROWTH_TRACKER, SCALE, SEED, WINDOW
@@ -35,6 +36,7 @@ class Checkpoint:
     rule: dict[str, Any] = field(default_factory=dict)
     # The call that finds a step to need pieces draws other random numbers, and must not come again after a resume.
     autograd: AutogradMode = field(default_factory=AutogradMode)
+    probed: Collection[str] = ()
 
 
 def initial_controls() -> dict[str, Tensor]:
@@ -67,6 +69,7 @@ def save(checkpoint: Checkpoint, settings: Settings) -> dict[str, Any]:
         "scheduler_is_due": checkpoint.scheduler_is_due,
         "controls": checkpoint.controls | held,
         "repairs": dict(checkpoint.repairs),
+        "probed": sorted(checkpoint.probed),
         "rule": dict(checkpoint.rule),
         "autograd": dataclasses.asdict(checkpoint.autograd),
     }
@@ -138,6 +141,5 @@ def load(state: Any, settings: Settings, inventory: Inventory, initial: Mapping[
     sums = part(_SUM)
     window = Window(position, set(sums), loaded_backups=part(_BACKUP), loaded_running_values=part(_RUNNING_VALUE))
     repairs = read_repairs(state.get("repairs", {}))
-    return Checkpoint(
-        controls, window, sums, bool(state["scheduler_is_due"]), repairs, dict(rule), AutogradMode(**autograd)
-    )
+    parts = controls, window, sums, bool(state["scheduler_is_due"]), repairs, dict(rule), AutogradMode(**autograd)
+    return Checkpoint(*parts, read_probed(state.get("probed", [])))

@@ -20,6 +20,7 @@ from ampc._lazy.tree import Tree
 from ampc._model.follower import Follower
 from ampc._native.runtime import Program, target_of
 from ampc._overflows.policy import OverflowPolicy
+from ampc._region.probing import Round
 from ampc._settings import Settings
 from ampc._step import checkpoint
 from ampc._step.controls import COUNTER, SEED, WINDOW, WINDOW_CONDITION, Controls, WindowCondition
@@ -77,7 +78,7 @@ class Loop:
         session.unload_all()
         self._level_options = self.settings.pipeline_options(target_of(session.trainer.device))
         self.tree, self.whole = Tree(Loops(not self.settings.fullgraph)), WholePrograms(session, self.options)
-        # The policy of whole programs must stay alike on all ranks, so a rank's own pieces need another.
+        # The common policy must stay alike on all ranks, so a rank's pieces have their own until the ranks agree.
         own = OverflowPolicy(self.statuses.policy.log, self.settings.repair)
         self.pieces = Pieces(self.settings, session.trainer.device, own if self.replica else self.statuses.policy)
         self.peers = Peers(self.replica, self.model, functools.partial(_progress, self.statuses))
@@ -102,12 +103,18 @@ class Loop:
         self.statuses.settle()
         self.follow()
         self.model.window.resume(self.model.inventory.buffers)
+        own, common = self.pieces.policy, self.statuses.policy
+        if own is not common and (own.repairs, own.schedule.probed) != (common.repairs, common.schedule.probed):
+            own.restart(common.repairs, common.schedule.probed)
 
     def new_call(self, evaluation: int = 0) -> LossCall:
         """`evaluation` counts the calls that an optimizer makes for one update."""
         inventory, controls = self.model.inventory, self.session.controls
         seed = functools.partial(piece_seed, controls, evaluation)
-        run = ScaledRun(self.pieces, self.statuses.history.calls, seed, lambda: controls.scale)
+        number = self.statuses.history.calls
+        window, position = divmod(number, self.settings.accumulate)
+        probes = Round(self.pieces.policy, number, None if position or evaluation else window)
+        run = ScaledRun(self.pieces, probes, seed, lambda: controls.scale)
         catalog = self.model.catalog(inventory)
         switches = self.settings.fullgraph, self.report.wants_count()
         return LossCall(inventory, catalog, self.tree, run, *switches, self.model.gradient_so_far)

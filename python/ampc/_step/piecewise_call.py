@@ -27,7 +27,8 @@ def _backward(loop: Loop, call: LossCall, loss: Tensor) -> tuple[dict[str, Tenso
     gradients = differentiate(call, loss, 1 / loop.settings.accumulate, sums)
     loop.host_update.clear_sums(sums.keys())
     is_at_floor = loop.settings.is_at_floor(call.pieces.scale())
-    condition = loop.peers.agree(check_gradients(call, float(loss.detach()), gradients, is_at_floor))
+    own = check_gradients(call, float(loss.detach()), gradients, is_at_floor)
+    condition = loop.peers.agree(own, loop.pieces.policy, loop.statuses.policy)
     call.pieces.finish()
     if condition is WindowCondition.CLEAN:
         add_to_grads(loop.peers.average_others(gradients.outside))

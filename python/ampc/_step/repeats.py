@@ -15,6 +15,7 @@ from ampc._model import optim, pytree
 from ampc._model.overlap import storage_of
 from ampc._step.loop import Loop
 from ampc._step.loss_call import LossCall
+from ampc._step.probing import is_probe_due
 from ampc._step.result import StepResult
 from ampc._step.whole import Operands, Planned, kept_bases
 from ampc._step.whole_call import run_planned
@@ -79,7 +80,7 @@ class _Repeat:
         inventory, plan = self._call.inventory, self._planned.plan
         if not self._guards.hold() or optim.refusal(inventory.optimizers):
             return None
-        if not loop.whole.is_current(self._planned, inventory):
+        if not loop.whole.is_current(self._planned, inventory) or is_probe_due(loop, plan.program):
             return None
         self._call.batch, loop.whole.latest = batch, (plan.trace.source, plan.sizes)
         planned = replace(self._planned, loose=[tensors[position] for position in self._positions], batch=batch)

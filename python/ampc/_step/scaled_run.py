@@ -9,12 +9,15 @@ from torch import Tensor
 from ampc import _torch_private
 from ampc._lazy.piece import Gradients, Piece
 from ampc._lazy.pieces import PieceRun, Pieces
+from ampc._region.probing import Round
 from ampc._region.watch import Call, norm_of
 
 
 class ScaledRun(PieceRun):
-    def __init__(self, pieces: Pieces, number: int, seed: Callable[[int], Tensor], scale: Callable[[], float]) -> None:
-        super().__init__(pieces, number, seed)
+    def __init__(
+        self, pieces: Pieces, probes: Round, seed: Callable[[int], Tensor], scale: Callable[[], float]
+    ) -> None:
+        super().__init__(pieces, probes, seed)
         self.scale = functools.cache(scale)
         # Whether the backward pass of the whole loss is running, and not one that the user's code began.
         self.is_final = False
@@ -26,10 +29,13 @@ class ScaledRun(PieceRun):
         piece.is_examined_later = True
         self._done.append(piece)
 
-    def backward(self, call: Call, kept: list[Any], gradients: Gradients) -> Gradients:
+    def backward(self, call: Call, kept: list[Any], gradients: Gradients, is_last: bool) -> Gradients:
         scale = self.scale() if self.is_final else 1
         given = [gradient if gradient is None or scale == 1 else gradient * scale for gradient in gradients]
-        found = call.passes.backward(kept, given)
+        if self.is_final:
+            found = call.backward(kept, given, self.pieces.settings.is_at_floor(scale), is_last)
+        else:
+            found = call.passes.backward(kept, given)
         if self.is_final and (self.pieces.is_watched or scale != 1):
             self._backward_passes.append((call, given, norm_of(found)))
         if scale != 1 and (present := [gradient for gradient in found if gradient is not None]):

@@ -26,6 +26,7 @@ from ampc._model import pytree
 from ampc._model.inventory import Inventory, State
 from ampc._native.runtime import dense_copy
 from ampc._overflows.policy import OverflowPolicy, new_log
+from ampc._region.probing import Round
 from ampc._step.loop import Loop, piece_seed
 from ampc._step.loss_call import LossCall
 from ampc._step.scaled_run import ScaledRun
@@ -41,12 +42,25 @@ class Standalone:
     assigned: dict[State, int]
 
 
-def lone_call(loop: Loop, kind: type[LossCall] = LossCall, scale: float = 1, tree: Tree | None = None) -> LossCall:
+def lone_policy(loop: Loop, may_repair: bool = False) -> OverflowPolicy:
+    """A copy of the step's, whose repairs and messages go no further."""
+    policy, own = OverflowPolicy(new_log(), may_repair, is_quiet=True), loop.statuses.policy
+    policy.restart(own.repairs, own.schedule.probed)
+    return policy
+
+
+def lone_call(
+    loop: Loop,
+    kind: type[LossCall] = LossCall,
+    scale: float = 1,
+    tree: Tree | None = None,
+    policy: OverflowPolicy | None = None,
+) -> LossCall:
     """A call that shares no recording, program or repair with the step's own."""
     inventory = Inventory(loop.model.inventory.model, loop.model.inventory.optimizers, gives_gradients=False)
-    policy = OverflowPolicy(new_log(), may_repair=False, repairs=loop.pieces.policy.repairs, is_quiet=True)
+    policy = policy or lone_policy(loop)
     seed = functools.partial(piece_seed, loop.model.session.controls, 0)
-    run = ScaledRun(Pieces(loop.settings, inventory.device, policy), 0, seed, lambda: scale)
+    run = ScaledRun(Pieces(loop.settings, inventory.device, policy), Round(policy, 0, None), seed, lambda: scale)
     return kind(inventory, loop.model.catalog(inventory, is_trial=True), tree or Tree(), run)
 
 

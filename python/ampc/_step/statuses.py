@@ -1,7 +1,7 @@
 """Reads each call's status when it is needed, and does what follows: diagnosis, repairs and the schedule."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from torch.optim.lr_scheduler import LRScheduler
@@ -11,7 +11,7 @@ from ampc._errors import Error, FailedAssertionError
 from ampc._native.library import Symptom
 from ampc._native.runtime import Program, Trainer
 from ampc._overflows.history import History
-from ampc._overflows.policy import Failure, Gather, OverflowPolicy, new_log
+from ampc._overflows.policy import Gather, Occasion, OverflowPolicy, new_log
 from ampc._overflows.repairs import Repairs
 from ampc._settings import Settings
 from ampc._step.result import PendingStatus
@@ -40,8 +40,8 @@ class Statuses:
     def expect(self, pending: PendingStatus, replay: Replay | None = None, is_call: bool = True) -> None:
         self._unread = pending, replay, is_call
 
-    def restart(self, calls: int, scheduler_is_due: bool, repairs: Repairs) -> None:
-        self.policy.restart(repairs)
+    def restart(self, calls: int, scheduler_is_due: bool, repairs: Repairs, probed: Iterable[str]) -> None:
+        self.policy.restart(repairs, probed)
         self.history, self.scheduler_is_due, self._unapplied = History(calls), scheduler_is_due, None
 
     def read(self) -> None:
@@ -72,19 +72,18 @@ class Statuses:
         for scheduler in self._schedulers if is_due else ():
             scheduler.step()
 
+    def gather(self, trainer: Trainer) -> Gather | None:
+        ranks = self._ranks
+        return None if ranks is None else Gather(ranks.size, functools.partial(ranks.gather, device=trainer.device))
+
     def _handle_unapplied(self) -> None:
         if self._unapplied is None:
             return
         (call, replay), self._unapplied = self._unapplied, None
         if replay is not None and self._needs_diagnosis(call.fault, replay):
-            ranks, trainer = self._ranks, replay.trainer
-            gather = (
-                None if ranks is None else Gather(ranks.size, functools.partial(ranks.gather, device=trainer.device))
-            )
+            occasion = Occasion(self.history.calls - 1, replay.input_names(), self.gather(replay.trainer))
             # The runtime also undoes a back-off that was not the scale's fault.
-            report = self.policy.handle(
-                trainer, replay.program, Failure(self.history.calls - 1, replay.input_names(), gather)
-            )
+            report = self.policy.handle(replay.trainer, replay.program, occasion)
         else:
             report = self.policy.note_status(call.status())
         report.show()

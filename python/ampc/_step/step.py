@@ -108,7 +108,7 @@ class Step:
     @property
     @_one_at_a_time
     def overflows(self) -> list[Overflow]:
-        """What has not been finite, where, and what was done about it: the latest 10,000 events, oldest first."""
+        """What has failed, where, and what was done about it: the latest 10,000 events, oldest first."""
         self._loop.statuses.read()
         return list(self._loop.statuses.policy.log)
 
@@ -200,9 +200,10 @@ class Step:
         sums = {name: model.session.sums[name] for name in model.window.trained}
         # The scheduler is left as it is, so that it may be saved before this or after.
         parts = model.window, sums, statuses.scheduler_is_due, statuses.policy.repairs, self._rule
-        return checkpoint.save(
-            Checkpoint(model.session.controls.read_all(), *parts, self._loop.tree.autograd), self._loop.settings
+        saved = Checkpoint(
+            model.session.controls.read_all(), *parts, self._loop.tree.autograd, statuses.policy.schedule.probed
         )
+        return checkpoint.save(saved, self._loop.settings)
 
     @_one_at_a_time
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -217,7 +218,7 @@ class Step:
         session.controls.write_all(loaded.controls)
         session.forget_bindings()
         session.sums, loop.model.window = loaded.sums, loaded.window
-        loop.statuses.restart(int(loaded.controls[COUNTER]), loaded.scheduler_is_due, loaded.repairs)
+        loop.statuses.restart(int(loaded.controls[COUNTER]), loaded.scheduler_is_due, loaded.repairs, loaded.probed)
         loop.statuses.loaded = (
             {name: x.item() for name, x in sorted(loaded.controls.items())},
             loop.statuses.policy.options,

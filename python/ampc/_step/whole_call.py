@@ -16,6 +16,7 @@ from ampc._native.signals import DeferredSignals
 from ampc._step.controls import WINDOW
 from ampc._step.loop import Loop
 from ampc._step.loss_call import LossCall
+from ampc._step.probing import probe_if_due
 from ampc._step.result import PendingStatus, StepResult
 from ampc._step.session import Bindings
 from ampc._step.statuses import Replay
@@ -149,10 +150,12 @@ def run_whole(loop: Loop, call: LossCall) -> StepResult | Error:
     """Gives the cause if the call must run in pieces after all. Then nothing has changed."""
     kept = kept_bases(call)
     planned, operands = loop.plan(call, kept)
-    if isinstance(planned, Error):
-        return planned
-    loop.report.note(call.recorder, [*call.pieces.programs, planned.plan.program], call.recorder.cause)
     try:
+        if isinstance(planned, Planned) and probe_if_due(loop, planned, call.inventory):
+            planned, operands = loop.plan(call, kept)
+        if isinstance(planned, Error):
+            return planned
+        loop.report.note(call.recorder, [*call.pieces.programs, planned.plan.program], call.recorder.cause)
         return run_planned(loop, call, planned, operands, kept)
     except PathsDifferError:
         return call.recorder.note_cause("the ranks take different paths through the loss function")

@@ -14,10 +14,10 @@ from torch.optim import Optimizer
 from ampc._distributed.ranks import Ranks
 from ampc._errors import error_at_user_line, user_line
 from ampc._lazy.interception import aside
-from ampc._overflows.repairs import Repairs, join_regions, merged, read_region_repairs, read_repairs
 from ampc._region.watch import PROCESS
 from ampc._settings import LossScale, require
 from ampc._step.foreign_scalers import APEX_KEY, read_scalers
+from ampc.amp import _stored
 from ampc.amp._gradients import Gradients, parameters_of
 from ampc.amp._guard import Guard, find_guard
 from ampc.amp._models import ServedModel, check_model
@@ -28,7 +28,7 @@ from ampc.amp._state import STATE
 _Models = TypeVar("_Models", bound=nn.Module | Sequence[nn.Module])
 _Optimizers = TypeVar("_Optimizers", bound=Optimizer | Sequence[Optimizer])
 _T = TypeVar("_T")
-_REPAIRS_KEY, _REPAIRS_VERSION = "ampc_repairs", 3
+_REPAIRS_KEY = "ampc_repairs"
 
 
 def _listed(name: str, given: Any, kind: type[_T]) -> list[_T]:
@@ -96,7 +96,7 @@ def initialize(
     for model in all_models:
         check_model(model)
 
-    PROCESS.forget_loaded_repairs()
+    PROCESS.forget_loaded()
     STATE.start(policy, scalers, ranks)
     STATE.verbosity = verbosity
     STATE.models.update(ServedModel(model, policy, STATE) for model in all_models)
@@ -181,28 +181,13 @@ def master_params(optimizer: Optimizer) -> Iterator[Tensor]:
 def state_dict(destination: dict[str, Any] | None = None) -> dict[str, Any]:
     """The scalers, in Apex's form, and any repairs."""
     STATE.require_initialized("state_dict")
-    repairs = join_regions(PROCESS.save_repairs())
+    regions = PROCESS.save()
     state = OrderedDict() if destination is None else destination
     state.update({APEX_KEY.format(scaler.loss_id): scaler.save() for scaler in STATE.scalers})
-    if repairs and STATE.scalers:
+    if regions and STATE.scalers:
         # Apex refuses any other key beside the scalers, and ignores one within them.
-        state[APEX_KEY.format(0)][_REPAIRS_KEY] = {"version": _REPAIRS_VERSION, "repairs": repairs}
+        state[APEX_KEY.format(0)][_REPAIRS_KEY] = _stored.save(regions)
     return state
-
-
-def _read_repairs(state: Mapping[str, Any]) -> dict[str, Repairs]:
-    saved = state.get(APEX_KEY.format(0), {}).get(_REPAIRS_KEY, {"version": _REPAIRS_VERSION, "repairs": {}})
-    version = saved.get("version") if isinstance(saved, Mapping) else None
-    if version == _REPAIRS_VERSION:
-        return read_region_repairs(saved.get("repairs"))
-    if version not in (1, 2) or not isinstance(saved.get("regions"), Mapping):
-        raise error_at_user_line("cannot load this state: its repairs are damaged, or are a newer ampc's")
-    # Versions 1 and 2 have a dict of repairs for each region.
-    regions = {key: read_repairs(repairs) for key, repairs in saved["regions"].items()}
-    if version == 1:
-        # Its keys are those of Dynamo's graphs, and do not tell to which model each belongs.
-        regions |= dict.fromkeys((model.key for model in STATE.models), merged(regions.values()))
-    return regions
 
 
 def load_state_dict(state: Mapping[str, Any]) -> None:
@@ -213,13 +198,14 @@ def load_state_dict(state: Mapping[str, Any]) -> None:
     saved = read_scalers(state)
     if not saved and state != {}:
         raise error_at_user_line("cannot load this state: it does not come from amp.state_dict() or a GradScaler")
-    repairs = _read_repairs(state)
+    stored = state.get(APEX_KEY.format(0), {}).get(_REPAIRS_KEY)
+    regions = {} if stored is None else _stored.load(stored, [model.key for model in STATE.models])
     if "scale" in state:
         saved *= len(STATE.scalers)
     pairs = [(scaler, each, scaler.rule_after(each)) for scaler, each in zip(STATE.scalers, saved, strict=False)]
     if len(saved) != len(STATE.scalers):
         message = f"the state has {len(saved)} loss scalers, but num_losses is {len(STATE.scalers)}"
         warnings.warn_explicit(f"{message}: {len(pairs)} are loaded", UserWarning, *user_line())
-    PROCESS.load_repairs(repairs)
+    PROCESS.load(regions)
     for scaler, each, rule in pairs:
         scaler.load(each, rule)

@@ -15,7 +15,7 @@ from torch.jit._script import script
 from torch.utils.checkpoint import checkpoint
 
 import ampc
-from ampc._region.watch import PROCESS
+from ampc._region.watch import PROCESS, Progress
 from support import DTYPES, assert_identical, mlp, relative_error
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script")
@@ -237,13 +237,13 @@ def test_a_stored_repair_finds_its_op_in_a_graph_that_returns_an_inner_value():
         return hidden, model.second(hidden)
 
     # The key under which release eca2239 stored the repairs of this graph.
-    PROCESS.loaded_repairs = {"79b3e749eff5c473": {"second#0": "widen"}}
+    PROCESS.load({"79b3e749eff5c473": Progress({"second#0": "widen"})})
     try:
         ours = compiled(Function(function), options={"dtype": torch.float16})
         with torch.autocast("cpu", torch.float16):
             report = ampc.explain(ours, torch.randn(9, 7), quiet=True)
     finally:
-        PROCESS.forget_loaded_repairs()
+        PROCESS.forget_loaded()
     assert [(op.module, op.operand_type) for op in report.matrix_ops] == [("first", "f16"), ("second", "f32")]
 
 

@@ -90,7 +90,7 @@ def test_a_bad_input_widens_nothing(device):
     compiled = torch.compile(Net().to(device), backend="ampc", options=F16)
     compiled(inputs(device) * torch.nan).sum().backward()
     assert {(event.cause, event.name) for event in ampc.overflows()} == {(Cause.FP32, "a tensor of shape (6, 8)")}
-    assert PROCESS.save_repairs() == {}
+    assert not any(region.repairs for region in PROCESS.save().values())
 
 
 def test_the_second_try_has_the_same_dropout(device):

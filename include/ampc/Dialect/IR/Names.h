@@ -38,6 +38,9 @@ inline constexpr llvm::StringLiteral kUnscaled = "amp.unscaled";
 inline constexpr llvm::StringLiteral kOpName = "amp.op";
 inline constexpr llvm::StringLiteral kWidth = "amp.width";
 inline constexpr llvm::StringLiteral kReason = "amp.reason";
+/// Module attribute, from --amp-assign-precision:
+/// `runtime::Program::narrowOps`.
+inline constexpr llvm::StringLiteral kNarrowOps = "amp.narrow_ops";
 /// Module attribute, from --amp-choose-precision: a power of two that
 /// multiplies the loss scale, to make up for a tiny constant factor of the
 /// loss.

@@ -18,11 +18,7 @@ public:
 
   /// Adds a contribution, of any float type, to the gradient of `value`. A rule
   /// need not ask whether it is wanted: what nothing reads is erased.
-  void add(mlir::Value value, mlir::Value contribution) {
-    assertThat(shapeOf(contribution) == shapeOf(value),
-               "a gradient has the shape of its value");
-    contributions[value].push_back(contribution);
-  }
+  void add(mlir::Value value, mlir::Value contribution);
 
   /// As `add`, for a large value that many layers may share. The contribution
   /// is at once made as small as it can be and added to the earlier ones.
@@ -33,7 +29,8 @@ public:
   }
 
   /// The sum of the contributions, taken in f32 and given as
-  /// `gradientType(value)`. Null if there are none.
+  /// `gradientType(value)`, or as f32 on its way from an op with a scale of its
+  /// own. Null if there are none.
   Tensor total(mlir::Value value);
 
   /// Whether the value is a state or an argument marked as a weight, or plain
@@ -46,12 +43,17 @@ public:
   TensorBuilder &builder;
   /// The factor that all the gradients carry, or null if there is none.
   mlir::Value lossScale;
+  /// The scale of the op whose rule is running. `total` multiplies by it before
+  /// it rounds, and `add` divides by it in f32.
+  double opScale = 1;
   mlir::SymbolTableCollection symbols;
 
 private:
   void addToRunningSum(mlir::Value value, mlir::Value contribution);
 
   llvm::DenseMap<mlir::Value, llvm::SmallVector<mlir::Value, 1>> contributions;
+  /// The values whose gradients may be too small for 16 bits.
+  llvm::DenseSet<mlir::Value> unscaled;
 };
 
 } // namespace ampc

@@ -30,6 +30,9 @@ def Differentiate : Amp_Pass<"amp-differentiate"> {
     argument for the gradient of each output that has one, and a result for that
     of each input. Custom gradients are inlined.
 
+    An f16 matrix op that `scale` names, as in `head#0:20`, takes its result's
+    gradient times 2^20. Its operands' gradients are divided by as much, in f32.
+
     ```mlir
     %loss = arith.mulf %w, %x
     ```
@@ -40,6 +43,10 @@ def Differentiate : Amp_Pass<"amp-differentiate"> {
     %applied, %overflowed = amp.update [@w] with %g loss %loss scale %seed
     ```
   }];
+  let options = [
+    ListOption<"scale", "scale", "std::string",
+               "The ops whose gradients have a scale of their own">
+  ];
 }
 
 def CompactGradients : Amp_Pass<"amp-compact-gradients"> {

@@ -117,6 +117,65 @@ def CollectProbes : Amp_Pass<"amp-collect-probes"> {
   }];
   let options = [
     Option<"samples", "samples", "bool", "false",
-           "Also return a sample of each matrix op's result and its gradient">
+           "Also return a sample of each matrix op's result and its gradient">,
+    Option<"sizes", "sizes", "bool", "false",
+           "Return the greatest and the mean magnitude of each 16-bit probe">
+  ];
+}
+
+def ProbeRounding : Amp_Pass<"amp-probe-rounding"> {
+  let summary = "Returns how far each matrix op's rounding moves its users";
+  let description = [{
+    Afterwards the function is a lone `@forward` that returns only measurements.
+    Each op that will be 16-bit has a twin, whose operands are scaled so that they
+    round differently. The arithmetic that follows is repeated on the twin's
+    result. A probe gives the sum of the differences and the sum of the magnitudes.
+
+    | role | what is compared |
+    |---|---|
+    | `product` | a 16-bit op's result and its twin's |
+    | `operand` | in f16, an operand before and after it is rounded |
+    | `outcome` | a later matrix op's operand, the loss's terms, or an output |
+    | `computed` | nothing: an f32 matrix op, which may hand errors on |
+
+    Each `product` and `computed` adds an argument. At one the op's errors count,
+    and at zero they do not, so one program can try any set of ops.
+
+    ```mlir
+    %y = amp.matmul %x, %w
+    ```
+    gains
+    ```mlir
+    %xc = arith.mulf %x, %c
+    %wc = arith.mulf %w, %c
+    %scaled = amp.matmul %xc, %wc
+    %twin = arith.mulf %scaled, %inverse_square_of_c
+    ```
+  }];
+  let options = [PrecisionOptions[1], TargetOption];
+}
+
+def ProbeGradients : Amp_Pass<"amp-probe-gradients"> {
+  let summary = "Marks the gradients that are stored in 16 bits";
+  let description = [{
+    Follows `--amp-assign-precision`. Afterwards each op that was narrowed has a
+    tap on its result, and on each operand whose gradient is 16-bit. The function
+    asserts and stores nothing, and `unused-outputs` are detached. To see what f16
+    would lose, the pipeline narrows to bf16, which has f32's range.
+
+    ```mlir
+    %y = amp.matmul %x16, %w16
+    ```
+    becomes
+    ```mlir
+    %x = amp.tap operand %x16
+    %product = amp.matmul %x, %w16
+    %y = amp.tap product %product
+    ```
+  }];
+  let options = [
+    TargetOption,
+    ListOption<"unusedOutputs", "unused-outputs", "int64_t",
+               "The outputs of `@forward` that get no gradient">
   ];
 }

@@ -13,6 +13,12 @@ void chooseWidths(mlir::ModuleOp module, const ChoosePrecisionOptions &options);
 /// Empty for an op whose width is yet to be chosen.
 std::optional<Width> widthOf(mlir::Operation *op);
 
+/// Whether --amp-assign-precision will give the op 16-bit operands. One that
+/// has them in the input is beyond its reach, and that of any repair.
+inline bool willBeNarrowed(MatrixOp op) {
+  return elementOf(op->getOperand(0)).isF32() && widthOf(op) != Width::Wide;
+}
+
 /// The operands that are narrowed together.
 inline llvm::MutableArrayRef<mlir::OpOperand> matrixOperandsOf(MatrixOp op) {
   return op->getOpOperands().take_front(op.getNumMatrixOperands());

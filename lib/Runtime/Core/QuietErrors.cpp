@@ -1,0 +1,285 @@
+// An op is judged by its own error alone, since in any precision a network of
+// ReLUs turns small differences into large ones as they pass through it.
+//
+// For example, take batch_norm(x @ w) in bf16, where the columns of x are
+// 1000 give or take 1. The product errs by 0.2%, as any does. But the norm
+// takes away the mean, and what it hands to the next layer errs by 100%. The
+// probe compares at that layer's operand, and finds one 16-bit op before it to
+// blame. Where there are several, it runs again with half of them idle.
+
+#include "ampc/Runtime/QuietErrors.h"
+
+#include <algorithm>
+#include <bit>
+#include <numbers>
+#include <set>
+
+namespace ampc::runtime {
+namespace {
+
+using Role = Probe::Role;
+using Ops = std::set<uint32_t>;
+
+/// The most that one op may put its users off by. An op of a healthy model
+/// makes a tenth of that in bf16.
+constexpr double kMostError = 0.04;
+/// Likewise through f32 matrix ops. This is larger so that a close fit, which
+/// magnifies every layer's error, widens more than the last only when it must.
+constexpr double kMostDistantError = 0.25;
+
+double errorOf(const Probe &probe, const Measurement &sums) {
+  if (!(sums.second > 0) || !std::isfinite(sums.first))
+    return 0;
+  // Both an op and its twin err.
+  return sums.first / sums.second /
+         (probe.role == Role::Operand ? 1 : std::numbers::sqrt2);
+}
+
+std::string describeUser(const Probe &outcome) {
+  if (outcome.op == "loss")
+    return "the loss's terms";
+  if (outcome.op == "output")
+    return "an output";
+  return "an operand of " + findingAt(outcome, AMPC_ROUNDING, 0).place();
+}
+
+/// One round of the search, among the ops that `repairs` leaves in 16 bits.
+class Search {
+public:
+  Search(const RunProbes &run, const Repairs &repairs)
+      : run(run), probing{.probes = Probes::Rounding, .repairs = repairs},
+        whole(run(probing, {})), probes(whole.program->probes) {}
+
+  std::vector<Finding> find() {
+    findUnderflows();
+    Ops narrow;
+    for (uint32_t index = 0; index < probes.size(); ++index)
+      if (probes[index].role == Role::Product)
+        narrow.insert(index);
+    if (guilty.empty() && anyExceeds(kMostError))
+      blame(narrow, /*isDistant=*/false);
+    if (guilty.empty() && anyExceeds(kMostDistantError) &&
+        std::ranges::count(probes, Role::Computed, &Probe::role) > 0)
+      blame(narrow, /*isDistant=*/true);
+
+    std::vector<Finding> findings;
+    findings.reserve(guilty.size());
+    for (auto &[index, finding] : guilty)
+      findings.push_back(std::move(finding));
+    return findings;
+  }
+
+private:
+  bool anyExceeds(double limit) const {
+    for (size_t index = 0; index < probes.size(); ++index)
+      if (probes[index].role == Role::Outcome &&
+          errorOf(probes[index], whole.all[index]) > limit)
+        return true;
+    return false;
+  }
+
+  /// In f16, the probes of an op's operands come just before its product's.
+  void findUnderflows() {
+    double worst = 0;
+    std::optional<bool> operandsAreNonzero;
+    for (uint32_t index = 0; index < probes.size(); ++index) {
+      const Probe &probe = probes[index];
+      const Measurement &sums = whole.all[index];
+      if (probe.role == Role::Operand) {
+        worst = std::max(worst, errorOf(probe, sums));
+        operandsAreNonzero =
+            operandsAreNonzero.value_or(true) && sums.second > 0;
+        continue;
+      }
+      if (worst > kMostError)
+        guilty[index] = findingAt(probe, AMPC_UNDERFLOW, worst, Repair::Widen);
+      else if (operandsAreNonzero == true && probe.isNarrow &&
+               sums.first == 0 && sums.second == 0)
+        guilty[index] =
+            findingAt(probe, AMPC_UNDERFLOW, 1, Repair::WidenResult);
+      worst = 0;
+      operandsAreNonzero.reset();
+    }
+  }
+
+  /// Those of the suspects whose errors reach an outcome.
+  Ops sourcesOf(const Probe &outcome, const Ops &suspects,
+                bool isDistant) const {
+    Ops sources, pending(outcome.parents.begin(), outcome.parents.end());
+    while (!pending.empty()) {
+      uint32_t index = pending.extract(std::prev(pending.end())).value();
+      if (suspects.contains(index))
+        sources.insert(index);
+      if (isDistant)
+        pending.insert(probes[index].parents.begin(),
+                       probes[index].parents.end());
+    }
+    return sources;
+  }
+
+  Measurements runWithOnly(const Ops &suspects, bool isDistant) {
+    std::vector<uint32_t> idle;
+    for (uint32_t index = 0; index < probes.size(); ++index)
+      if (probes[index].role == Role::Product
+              ? !suspects.contains(index)
+              : probes[index].role == Role::Computed && !isDistant)
+        idle.push_back(index);
+    runs += !idle.empty();
+    return idle.empty() ? whole : run(probing, idle);
+  }
+
+  void convict(uint32_t index, const Probe &outcome, double error) {
+    // An error that the rounding of the result can account for may go with it.
+    double ofResultAlone =
+        whole.program->precision.dtype == "f16" ? 0x1p-12 : 0x1p-9;
+    const Probe &probe = probes[index];
+    bool triesResult =
+        probe.isNarrow && errorOf(probe, whole.all[index]) <= ofResultAlone;
+    Finding finding =
+        findingAt(probe, AMPC_ROUNDING, error,
+                  triesResult ? Repair::WidenResult : Repair::Widen);
+    finding.user = describeUser(outcome);
+    guilty.try_emplace(index, std::move(finding));
+  }
+
+  void blame(const Ops &suspects, bool isDistant) {
+    // After so many, ops that err together are blamed together.
+    constexpr int kMostRuns = 64;
+    Measurements measured = runWithOnly(suspects, isDistant);
+    Ops undecided;
+    for (size_t index = 0; index < probes.size(); ++index) {
+      const Probe &outcome = probes[index];
+      double error = errorOf(outcome, measured.all[index]);
+      if (outcome.role != Role::Outcome ||
+          error <= (isDistant ? kMostDistantError : kMostError))
+        continue;
+      Ops sources = sourcesOf(outcome, suspects, isDistant);
+      if (sources.size() > 1 && runs < kMostRuns)
+        undecided.merge(sources);
+      else
+        for (uint32_t source : sources)
+          convict(source, outcome, error);
+    }
+    std::erase_if(undecided, [&](uint32_t op) { return guilty.contains(op); });
+    auto middle = std::next(undecided.begin(), std::ssize(undecided) / 2);
+    for (const Ops &half :
+         {Ops(undecided.begin(), middle), Ops(middle, undecided.end())})
+      if (!half.empty())
+        blame(half, isDistant);
+  }
+
+  const RunProbes &run;
+  Variant probing;
+  /// The run in which every op errs, and hands errors on.
+  Measurements whole;
+  const std::vector<Probe> &probes;
+  std::map<uint32_t, Finding> guilty;
+  int runs = 0;
+};
+
+} // namespace
+
+bool isProbeDue(int64_t window) {
+  // The second comes soon, as a branch that starts at zero has no gradients to
+  // measure at the first.
+  return window == 0 || window == 8 || window == 128 ||
+         (window >= 1024 && std::has_single_bit(uint64_t(window)));
+}
+
+std::map<std::string, double> measureOwnErrors(const RunProbes &run) {
+  std::map<std::string, double> errors;
+  Measurements measured = run({.probes = Probes::Rounding}, {});
+  for (size_t index = 0; index < measured.all.size(); ++index)
+    if (const Probe &probe = measured.program->probes[index];
+        probe.role == Role::Product)
+      errors[probe.name] = errorOf(probe, measured.all[index]);
+  return errors;
+}
+
+std::vector<Finding> findForwardErrors(const RunProbes &run) {
+  // Each round compiles. What is left after these waits for the next probe.
+  constexpr int kMostRounds = 12;
+  std::vector<Finding> findings;
+  Repairs repairs;
+  for (int round = 0; round < kMostRounds; ++round) {
+    bool isWider = false;
+    for (Finding &found : Search(run, repairs).find()) {
+      isWider |= repairs.widen(found.name, found.repair);
+      auto earlier = std::ranges::find(findings, found.name, &Finding::name);
+      if (earlier == findings.end())
+        findings.push_back(std::move(found));
+      else
+        earlier->repair = found.repair;
+    }
+    if (!isWider)
+      break;
+  }
+  return findings;
+}
+
+std::vector<Finding> measureGradients(const RunProbes &run,
+                                      const Repairs &further,
+                                      double mostBackoff) {
+  constexpr double kLargestHalf = 65504;
+  Measurements measured =
+      run({.probes = Probes::Gradients, .repairs = further}, {});
+  double overall = 0;
+  for (const Measurement &sizes : measured.all) {
+    if (!std::isfinite(sizes.first) || !std::isfinite(sizes.second))
+      return {};
+    overall = std::max<double>(overall, sizes.first);
+  }
+  double backoff =
+      std::clamp(std::exp2(std::ceil(std::log2(overall / kLargestHalf))), 1.0,
+                 std::max(mostBackoff, 1.0));
+
+  std::vector<Finding> findings;
+  std::map<std::string_view, size_t> places;
+  // The backward pass runs from the last op to the first.
+  for (size_t index = measured.all.size(); index-- > 0;) {
+    const Probe &probe = measured.program->probes[index];
+    double largest = measured.all[index].first / backoff,
+           mean = measured.all[index].second / backoff;
+    if (mean == 0)
+      continue;
+    auto [place, isNew] = places.try_emplace(probe.name, findings.size());
+    if (isNew)
+      findings
+          .emplace_back(findingAt(probe, AMPC_UNDERFLOW, mean, Repair::Scale))
+          .exponent = exponentSuiting(largest);
+    Finding &finding = findings[place->second];
+    finding.magnitude = std::min(finding.magnitude, mean);
+    finding.exponent = std::min(finding.exponent, exponentSuiting(largest));
+  }
+  return findings;
+}
+
+std::optional<Finding> chooseScale(Finding gradients, int current) {
+  // Rounding a subnormal f16 errs by 2^-26 on average. At a mean of 2^-18 that
+  // is as much as bf16 loses, and three bits below it is `kMostError`.
+  constexpr int kLeastMean = -18, kBitsToSpare = 3;
+  // An op's own scale falls once its largest gradient is beyond 2^14.
+  constexpr int kMostGrowth = 6;
+  int needed = kLeastMean - std::ilogb(gradients.magnitude);
+  int best = std::clamp(gradients.exponent, 0, Repairs::kMostExponent);
+  bool nearsOverflow =
+      current > 0 && current > gradients.exponent + kMostGrowth;
+  if (current >= needed && !nearsOverflow)
+    return std::nullopt;
+  if (needed - kBitsToSpare > best) {
+    gradients.repair = Repair::Widen;
+    return gradients;
+  }
+  if (!nearsOverflow && best <= current)
+    return std::nullopt;
+  if (nearsOverflow) {
+    gradients.cause = AMPC_GRADIENT_OVERFLOW;
+    gradients.magnitude =
+        std::ldexp(1, exponentSuiting(1) - gradients.exponent + current);
+  }
+  // Multiples of four let like layers share their kernels.
+  gradients.exponent = std::clamp(needed, best / 4 * 4, best);
+  return gradients;
+}
+
+} // namespace ampc::runtime

@@ -1,0 +1,42 @@
+"""When to probe: as the runtime's schedule says, and whenever a call has a matrix op that no probe has seen."""
+
+from collections.abc import Iterable, Set
+from typing import Any
+
+from ampc._errors import error_at_user_line
+from ampc._native.library import library
+from ampc._native.runtime import Program
+
+
+def subjects_of(program: Program, has_gradients: bool) -> Set[str]:
+    """What a probe of the program covers. One that saw no gradients does not stand in for one that would."""
+    return program.narrow_ops if has_gradients else {f"{name}:forward" for name in program.narrow_ops}
+
+
+class ProbeSchedule:
+    def __init__(self, probed: Iterable[str] = ()) -> None:
+        """`probed` goes into checkpoints, so that a resumed run probes the very calls that the first one would."""
+        self.probed = set(probed)
+        self._latest_step, self._latest_news = -1, set[str]()
+
+    def is_due(self, program: Program, subjects: Set[str], step: int | None) -> bool:
+        """`step` is as in `ampc_probe_is_due`, or None within a region's window of micro-batches."""
+        is_scheduled = step is not None and library().ampc_probe_is_due(program.handle, step)
+        return bool(subjects) and bool(is_scheduled or not self.probed >= subjects)
+
+    def note_probe(self, subjects: Set[str], step: int) -> None:
+        if step != self._latest_step:
+            self._latest_step, self._latest_news = step, set()
+        self._latest_news |= subjects - self.probed
+        self.probed |= subjects
+
+    def note_bad_data(self, step: int) -> None:
+        """A batch that is not finite in fp32 has shown its probe nothing."""
+        if step == self._latest_step:
+            self.probed -= self._latest_news
+
+
+def read_probed(saved: Any) -> list[str]:
+    if not isinstance(saved, list | tuple) or not all(isinstance(name, str) for name in saved):
+        raise error_at_user_line(f"cannot load this state: its probed ops should be a list of names, not {saved!r}")
+    return list(saved)
