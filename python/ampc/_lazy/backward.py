@@ -1,12 +1,11 @@
 """Records the `backward` of each custom autograd Function, once the loss is known.
 
-It runs on placeholders for the gradients, and is stopped before its first effect or read. PyTorch then runs the tape,
-and with it the `backward`, whose effects so happen once.
+It runs on placeholders for the gradients, and is stopped before its first read, or its first effect that cannot be
+undone. The others are then undone, and PyTorch runs the tape, and with it the `backward`, whose effects so happen once.
 """
 
-import sys
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -22,6 +21,7 @@ from ampc._lazy.effects import FRESH, TRACED_FORMS, Effect, Outline, Source
 from ampc._lazy.listener import Listener
 from ampc._lazy.meta import dense_meta
 from ampc._lazy.placeholder import new_placeholder
+from ampc._lazy.shared import IrreversibleError, SharedObjects
 from ampc._lazy.tape import Tape
 from ampc._lazy.tree import Node
 
@@ -53,8 +53,8 @@ class BackwardRecording(Listener):
         self._node, self._call = self._tape.nodes[position], self._tape.customs[position]
         self._position, self._first_slot = position, len(self._tape.metas)
         self._lent: list[weakref.ref[Tensor]] = []
-        # The lists that have grown, with their earlier lengths, by identity.
-        self._lists: dict[int, tuple[list[Any], int]] = {}
+        self._shared = SharedObjects()
+        self._tape.backward_changes.append(self._shared)
         self._is_running = False
         self._cause: Error | None = None
 
@@ -80,12 +80,19 @@ class BackwardRecording(Listener):
         if node.outline.is_random:
             self.stop("draws random numbers")
 
+    def _search(self, search: Callable[[Any], None], start: Any) -> None:
+        try:
+            search(start)
+        except IrreversibleError as error:
+            self.stop(f"may have an effect: it can reach an object of the type {error}")
+
     def _judge(self, called: Any) -> None:
         if type(called) is FrameType:
-            if watcher.stores_outside(called):
+            if watcher.stores_outside(called.f_code):
                 self.stop("may have an effect: it assigns to more than its local names")
+            self._search(self._shared.before_function, called)
         elif type(called.__self__) is list and called.__name__ in ("append", "extend"):
-            self._lists.setdefault(id(called.__self__), (called.__self__, len(called.__self__)))
+            self._shared.before_append(called.__self__)
         elif not watcher.is_pure(called):
             self.stop(f"may have an effect: it calls {called.__name__}")
 
@@ -135,6 +142,7 @@ class BackwardRecording(Listener):
 
         gradients = [gradient_of(*part) for part in parts]
         backward = function.backward if function.vjp is torch.autograd.Function.vjp else function.vjp
+        self._search(self._shared.follow, (backward, context, context.saved_tensors))
         self._is_running = True
         with watcher.watching(self._recorder, self._judge):
             returned = backward(context, gradients) if custom.is_boxed(function) else backward(context, *gradients)
@@ -155,22 +163,12 @@ class BackwardRecording(Listener):
                 self.stop(f"fails on tensors without data: {error}")
             if any(node.outline.has_assertion or node.outline.sums_ranks for node in tape.nodes[first:]):
                 self.stop("checks a tensor's values")
-            self._forget_own_lists()
+            self._shared.finish()
             if any(slot >= self._first_slot for slot in tape.live()) or any(x() is not None for x in self._lent):
                 self.stop("keeps a tensor")
         except _StoppedError:
             pass
         return self._cause
-
-    def _forget_own_lists(self) -> None:
-        """Those that only `backward` had would keep its tensors alive."""
-        self._lists[0] = [], 0
-        counts = {key: sys.getrefcount(entry[0]) for key, entry in self._lists.items()}
-        self._lists = {key: entry for key, entry in self._lists.items() if counts[key] > counts[0]}
-
-    def undo(self) -> None:
-        for grown, length in self._lists.values():
-            del grown[length:]
 
 
 def record_backwards(recorder: "Recorder", reached: Collection[int]) -> Error | None:
@@ -178,19 +176,16 @@ def record_backwards(recorder: "Recorder", reached: Collection[int]) -> Error | 
     tape, listener, settings = recorder.tape, recorder.listener, recorder.pieces.pieces.settings
     writes = enumerate(tape.nodes)
     last_writes = {tape.bases[node.operands[index]]: at for at, node in writes for index in node.outline.written}
-    tape.forward_length, done = len(tape.nodes), []
+    tape.forward_length = len(tape.nodes)
     try:
         for position, call in reversed(tape.customs.items()):
             if any(slot in reached for slot in tape.nodes[position].results):
                 recorder.listener = recorder.backward = recording = BackwardRecording(recorder, position)
-                done.append(recording)
                 # A true gradient may be too small for f16.
                 is_mixed = call.is_autocast_on and settings.dtype != torch.float16
                 with torch.no_grad(), autocast_flag(recorder.catalog.device.type, is_mixed):
                     cause = recording.run(reached, last_writes)
                 if cause:
-                    for recording in reversed(done):
-                        recording.undo()
                     return cause
             recorder.tree.watched.add(custom.code_of(call.function))
     finally:

@@ -2,12 +2,15 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
-from torch import nn
 
 from ampc._capture.sites import Sites
 from ampc._lazy.meta import Meta
+
+if TYPE_CHECKING:
+    from ampc._model.inventory import Buffer
 
 
 @dataclass(frozen=True)
@@ -25,5 +28,4 @@ class Catalog:
     steady: Collection[int]
     # Whether the optimizer must get sparse gradients where the model asks for them.
     keeps_sparse: bool = False
-    # Among them are the norms whose statistics a checkpoint moves twice.
-    modules: Collection[nn.Module] = ()
+    buffers: Collection["Buffer"] = ()

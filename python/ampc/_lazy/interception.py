@@ -115,8 +115,7 @@ def _look_up(function: type, name: str) -> Any:
     if name not in _FUNCTION_ATTRIBUTES or not (recorder := listening()):
         return found
     if name == "apply":
-        is_checkpoint = function is torch.utils.checkpoint.CheckpointFunction and recorder.records_autograd
-        return recorder.checkpoints.reentrant if is_checkpoint else found
+        return recorder.checkpoints.reentrant if function is torch.utils.checkpoint.CheckpointFunction else found
     if recorder.customs.accepts(function):
         return recorder.customs.look_up(function, name, found)
     if name in ("setup_context", "forward"):
@@ -177,7 +176,7 @@ def _watched(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _unless_recording(context: Callable[..., Any]) -> Callable[..., Any]:
     """A recomputation would run with no recorder, and so save other tensors than the first pass did."""
-    return lambda frame: recorder.checkpointing(frame.early_stop) if (recorder := listening()) else context(frame)
+    return lambda frame: recorder.checkpointing() if (recorder := listening()) else context(frame)
 
 
 def _on_real_inputs(create: Callable[..., None]) -> Callable[..., None]:

@@ -35,6 +35,7 @@ from ampc._lazy.meta import meta_of
 from ampc._lazy.piece import READERS
 from ampc._lazy.pieces import NotCompiledError, PieceRun
 from ampc._lazy.placeholder import Placeholder, held_value
+from ampc._lazy.reentrant import FirstRun
 from ampc._lazy.tape import Tape, Values
 from ampc._lazy.tree import Node, Tree
 
@@ -77,6 +78,8 @@ class Recorder(TorchFunctionMode):
         # The `Site.checkpoint` of the next call, and the custom Function's `backward` that is being recorded.
         self.checkpoint = 0
         self.backward: BackwardRecording | None = None
+        # That of the reentrant checkpoint whose function PyTorch is running.
+        self.first_run: FirstRun | None = None
         self.checkpoints, self.customs = Checkpoints(self), CustomCalls(self)
         self.begin_tape()
 
@@ -116,14 +119,13 @@ class Recorder(TorchFunctionMode):
         """Records what Python would do in the backward pass of the loss, which is the result's first tensor."""
         self.customs.restore_outputs()
         tape = self.tape
-        if not tape.nodes or not (self.checkpoints or tape.has_autograd_call):
+        if not tape.nodes or not tape.has_autograd_call:
             return
         loss = [slot for slot in map(tape.slot_of, tensors_within(result)[:1]) if slot is not None]
         reached = tape.remembered(("reached", *loss), lambda: {tape.bases[x] for x in tape.cone(loss, True)[1]})
-        self.checkpoints.end_tape(reached)
         if tape.leaves and not tape.leaves.isdisjoint(tape.live()):
             self.cut("Python keeps a new leaf of autograd's graph, whose gradient it may read")
-        elif tape is self.tape and tape.customs and (cause := record_backwards(self, reached)):
+        elif tape.customs and (cause := record_backwards(self, reached)):
             self.cause = self.cause or cause
             self.listener.before_split(self.cause)
             self.flush()
@@ -144,7 +146,7 @@ class Recorder(TorchFunctionMode):
         """Those that PyTorch would have made before an error. Other ranks would not join in a sum."""
         if self.tape.written and not any(node.outline.sums_ranks for node in self.tape.nodes):
             # No backward pass follows, and the error is no reason to run later calls in pieces.
-            self.checkpoints, self.tape.has_autograd_call, self.tape.has_checkpoint = Checkpoints(self), False, False
+            self.checkpoints, self.tape.has_autograd_call = Checkpoints(self), False
             with contextlib.suppress(Exception):
                 self.flush(compiles=False)
 
@@ -152,6 +154,8 @@ class Recorder(TorchFunctionMode):
         if self.customs.detached:
             self.customs.restore_outputs()
         if function in METADATA or self.is_suspended:
+            if self.first_run:
+                self.first_run.before_call(function, args, kwargs or {})
             return function(*args, **kwargs) if kwargs else function(*args)
         self.is_suspended = True
         try:
@@ -183,11 +187,11 @@ class Recorder(TorchFunctionMode):
             self.cause = self.cause or self.cause_of_flops
 
     @contextlib.contextmanager
-    def checkpointing(self, stops_early: bool) -> Iterator[None]:
+    def checkpointing(self) -> Iterator[None]:
         """Surrounds the function of a checkpoint. Its Python runs once, and so moves a norm's statistics once."""
         run = self.pieces
         if self.records_autograd:
-            with self.checkpoints.block(stops_early):
+            with self.checkpoints.block():
                 yield
             return
         if not run.heeds_checkpoints or run.recomputes:
@@ -205,7 +209,9 @@ class Recorder(TorchFunctionMode):
         """Surrounds code that PyTorch runs unseen, on any tensor that Python holds."""
         self.cut(reason)
         self.listener.before_read(self.tape, None, reason)
-        self.listener.before_write(None)
+        # A copy that was recorded would be made only after the write.
+        with self.suspended():
+            self.listener.before_write(None)
         self.note_cause(reason)
         self.note_touched_model()
         self.is_opaque_pinned = not torch.is_autocast_enabled(self._device_type)
@@ -366,9 +372,11 @@ class Recorder(TorchFunctionMode):
         """Runs the tape, for the sake of `read` if that is given. The values have the `wanted` slots."""
         if self.is_calling:
             self.customs.restore_outputs()
-            self.checkpoints.end_tape()
         tape, values, reason = self.tape, None, None
-        if tape.has_autograd_call or tape.has_checkpoint:
+        # PyTorch will run each `backward` again.
+        while tape.backward_changes:
+            tape.backward_changes.pop().undo()
+        if tape.has_autograd_call or self.checkpoints.are_on(tape):
             self.tree.autograd.leave_to_pytorch(read)
             compiles &= not tape.has_autograd_call
             self.has_given_autograd_back |= tape.has_autograd_call

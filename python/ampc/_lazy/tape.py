@@ -23,6 +23,7 @@ from ampc._switches import WITHOUT_CUDNN
 
 if TYPE_CHECKING:
     from ampc._lazy.custom import CustomCall
+    from ampc._lazy.shared import SharedObjects
 
 # The values of slots.
 Values = dict[int, Tensor]
@@ -84,10 +85,12 @@ class Tape:
         # The calls of custom Functions by their positions, and the slots that Python has made require a gradient.
         self.customs: dict[int, CustomCall] = {}
         self.leaves: set[int] = set()
-        # A piece can hold none of those, nor `autograd.grad`. It ignores a checkpoint.
-        self.has_autograd_call = self.has_checkpoint = False
+        # A piece can hold none of those, nor `autograd.grad`.
+        self.has_autograd_call = False
         # The number of calls before those of the custom Functions' `backward`, once those are recorded.
         self.forward_length: int | None = None
+        # What each of those has changed in Python, in their order.
+        self.backward_changes: list[SharedObjects] = []
         self._products, self._counted = Counter[Hashable](), 0
         # Views that keep autograd's way to the externals which have been frozen since.
         self._tracked: Values = {}
@@ -255,14 +258,6 @@ class Tape:
         if type(tensor) is Placeholder and tensor.ampc_tape is self:
             return tensor.ampc_slot
         return self.slots.get(id(tensor))
-
-    def tensors_of(self, slots: Iterable[int]) -> Values:
-        """Those that Python holds, and new placeholders for the other slots."""
-        found: Values = {**self.live(), **self.externals}
-        for slot in set(slots) - found.keys():
-            found[slot] = placeholder = new_placeholder(self.metas[slot], self, slot)
-            self._placeholders.append(weakref.ref(placeholder))
-        return found
 
     def cone(self, slots: Collection[int], by_gradient: bool = False) -> tuple[list[int], set[int]]:
         """The positions of the calls that those slots depend on, and the slots that those calls meet."""

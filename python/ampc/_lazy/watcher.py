@@ -5,7 +5,6 @@ import contextlib
 import dis
 import functools
 import inspect
-import itertools
 import math
 import sys
 from collections.abc import Callable, Iterator
@@ -35,8 +34,7 @@ _PURE_BUILTINS = {getattr(builtins, name) for name in _PURE.split()}
 _IMMUTABLE = (tuple, str, int, float, frozenset)
 _READING_METHODS = {"get", "items", "keys", "values", "index", "count", "copy"}
 _OP_MODULES = {"torch", *(f"torch._C._{name}" for name in ("nn", "linalg", "fft", "special"))}
-_STORES = ("STORE_ATTR", "STORE_GLOBAL", "DELETE_ATTR", "DELETE_GLOBAL", "DELETE_SUBSCR")
-_OUTER_LOADS = ("LOAD_ATTR", "LOAD_GLOBAL", "LOAD_DEREF")
+_STORES = ("STORE_ATTR", "STORE_GLOBAL", "DELETE_ATTR", "DELETE_GLOBAL")
 
 # Is given each function's frame as it begins, and each builtin that code calls, apart from trusted code.
 Judge = Callable[[Any], None]
@@ -61,38 +59,13 @@ def may_take_memory(builtin: Any) -> bool:
     return not is_pythons and not is_pure(builtin)
 
 
-def _start(instruction: dis.Instruction) -> object:
-    """In `a[i] = x`, the store begins where the load of `a` does."""
-    return instruction.positions and (instruction.positions.lineno, instruction.positions.col_offset)
-
-
-def _first_name(instruction: dis.Instruction) -> str:
-    """From Python 3.13 an instruction may do the work of two."""
-    return str(instruction.argval[0] if type(instruction.argval) is tuple else instruction.argval)
-
-
 @functools.lru_cache(1024)
-def _indexed_locals(code: CodeType) -> set[str] | None:
-    """The names to whose items it assigns, as in `gradient[mask] = 0`. None if it assigns to what others may hold."""
-    instructions = list(dis.get_instructions(code))
-
-    def is_outer(instruction: dis.Instruction) -> bool:
-        return instruction.opname in _OUTER_LOADS and instruction.argval not in ("data", *code.co_cellvars)
-
-    indexed = {_start(each) for each in instructions if each.opname in ("STORE_SUBSCR", "STORE_SLICE")}
-    containers = [each for each in instructions if _start(each) in indexed]
-    names = {_first_name(each) for each in containers if each.opname.startswith(("LOAD_FAST", "LOAD_DEREF"))}
-    for before, each in itertools.pairwise(instructions):
-        is_alias = each.opname.startswith("STORE_FAST") and _first_name(each) in names and is_outer(before)
-        if is_alias or each.opname in _STORES or (each.opname == "STORE_DEREF" and each.argval in code.co_freevars):
-            return None
-    return None if any(map(is_outer, containers)) else names
-
-
-def stores_outside(frame: FrameType) -> bool:
-    """Whether a function that is about to begin may assign to more than its local names and the items of its own."""
-    names = _indexed_locals(frame.f_code)
-    return names is None or any(isinstance(frame.f_locals.get(name), dict | list) for name in names)
+def stores_outside(code: CodeType) -> bool:
+    """Whether it assigns to an attribute, a global or a variable of an outer function."""
+    return any(
+        each.opname in _STORES or (each.opname in ("STORE_DEREF", "DELETE_DEREF") and each.argval in code.co_freevars)
+        for each in dis.get_instructions(code)
+    )
 
 
 def can_watch() -> bool:

@@ -45,7 +45,9 @@ class Backups:
             backup.values = tensor.detach().clone()
 
     def note_assignment(self, buffer: Buffer, old: Tensor | None) -> None:
-        self._saved.setdefault(buffer.name, _Backup(old))
+        """At the end of a call. A backup that was taken after the assignment is of the wrong tensor."""
+        if buffer.name not in self._saved or self._saved[buffer.name].tensor is not old:
+            self._saved[buffer.name] = _Backup(old)
 
     def has_values_of(self, buffer: Buffer) -> bool:
         return buffer.name in self._saved and self._saved[buffer.name].values is not None

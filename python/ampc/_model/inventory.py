@@ -212,7 +212,7 @@ class Inventory:
                 key: meta for key, meta in metas.items() if storage_of(self.by_identity[key].tensor) not in exposed
             }
         steady = names.keys() if is_trial else ()
-        return Catalog(self.device, sites, names, metas, self.storages, exposed, steady, keeps_sparse, self.modules)
+        return Catalog(self.device, sites, names, metas, self.storages, exposed, steady, keeps_sparse, self.buffers)
 
     def holds_a_trained_parameter(self) -> bool:
         return not {*map(id, self.model.parameters())}.isdisjoint(map(id, self.trained.values()))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from ampc._errors import Error, error_at_user_line
@@ -61,10 +61,18 @@ class LossCall(Listener):
         self.assigned: set[str] = set()
         # In a dry run, each tensor that PyTorch has written, with its earlier values.
         self._overwritten: list[tuple[Tensor, Tensor]] | None = None
+        self._has_copied_weights = False
+
+    def _uncopied_weights(self) -> list[Tensor]:
+        """One copy of each serves the whole dry run."""
+        weights = () if self._has_copied_weights else self.inventory.model.parameters()
+        self._has_copied_weights = True
+        return [x for x in weights if type(x) is nn.Parameter and x.layout == torch.strided and 0 not in x.stride()]
 
     def before_write(self, targets: Sequence[Tensor] | None) -> None:
         if self._overwritten is not None:
-            self._overwritten += [(tensor.data, tensor.detach().clone()) for tensor in targets or ()]
+            written = self._uncopied_weights() if targets is None else targets
+            self._overwritten += [(tensor.data, tensor.detach().clone()) for tensor in written]
         storages = None if targets is None else set(map(storage_of, targets))
         for buffer in self.inventory.buffers:
             tensor = buffer.tensor

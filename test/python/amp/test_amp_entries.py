@@ -260,8 +260,11 @@ def test_a_checkpoint_keeps_no_activations(is_reentrant, place, device):
         loss.backward()
     twin(x).square().mean().backward()
     assert relative_error(*({name: p.grad for name, p in side.named_parameters()} for side in (model, twin))) < 1e-4
-    # A reentrant checkpoint runs its function again, as it does in eager PyTorch.
-    assert int(model.blocks[0][1].num_batches_tracked) == 1 + is_reentrant
+    if place == "within":
+        torch.testing.assert_close(model.state_dict(), twin.state_dict())
+    else:
+        # The loop's own checkpoint calls the model again, as it does in eager PyTorch.
+        assert int(model.blocks[0][1].num_batches_tracked) == 1 + is_reentrant
 
 
 class Decoder(nn.Module):

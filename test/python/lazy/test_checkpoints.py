@@ -1,15 +1,19 @@
 """`torch.utils.checkpoint` within a step."""
 
+import copy
+
 import pytest
 import torch
 from eager_loop import assert_loops_agree
 from torch import nn
+from torch.jit._script import script
+from torch.nn.utils.parametrizations import spectral_norm
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 import ampc
 from support import assert_identical, sgd_step
 
-pytestmark = pytest.mark.filterwarnings("ignore::ampc.FallbackWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::ampc.FallbackWarning", "ignore:.*torch.jit.script")
 BOTH_FORMS = pytest.mark.parametrize("reentrant", [False, True])
 
 
@@ -69,41 +73,83 @@ def test_nested_and_sequential_with_changing_sizes(reentrant, device):
 
 
 class Averaging(nn.Module):
-    def __init__(self):
+    """Its result depends on what it has just written, so a second write would show in the gradients too."""
+
+    def __init__(self, write):
         super().__init__()
-        self.mean, self.calls = nn.Buffer(torch.zeros(24)), nn.Buffer(torch.zeros(()))
+        self.write = write
+        self.mean, self.codes = nn.Buffer(torch.ones(24)), nn.Parameter(torch.ones(24), requires_grad=False)
 
     def forward(self, x):
-        self.mean.copy_(0.9 * self.mean + 0.1 * x.detach().mean(0))
-        return x
+        self.write(self, 0.5 * self.mean * self.codes + x.detach().mean(0))
+        return x * (self.mean + self.codes)
+
+
+WRITERS = {
+    "batch norm": lambda: nn.BatchNorm1d(24),
+    "cumulative": lambda: nn.BatchNorm1d(24, momentum=None),
+    "spectral norm": lambda: spectral_norm(nn.Linear(24, 24), n_power_iterations=1),
+    "in place": lambda: Averaging(lambda m, new: m.mean.copy_(new)),
+    "assigned": lambda: Averaging(lambda m, new: setattr(m, "mean", new)),
+}
+WRITERS_IN_PIECES = {
+    "views": lambda: Averaging(lambda m, new: (m.mean[:9].add_(1), m.mean.data.mul_(new))),
+    "data": lambda: Averaging(lambda m, new: setattr(m.mean, "data", new)),
+    "parameter": lambda: Averaging(lambda m, new: m.codes.data.copy_(new)),
+    "TorchScript": lambda: script(nn.BatchNorm1d(24)),
+}
+
+
+def agree_with_no_checkpoint(between, reentrant, device, read=None):
+    """`read` is where Python reads a value: "within" the block, or "after" it."""
+
+    def loop(make_step):
+        def call(function, h):
+            return checkpoint(function, h, use_reentrant=reentrant) if isinstance(step, ampc.Step) else function(h)
+
+        def block(h):
+            h = model[1](h)
+            return h / h.abs().max().item() if read == "within" else h
+
+        def loss_fn(model, x):
+            h = call(block, call(block, model[0](x)))
+            return (h / h.abs().max().item() if read == "after" else h).square().mean()
+
+        model = blocks(2, between=between).to(device)
+        step = make_step(loss_fn, model)
+        batches = [torch.randn(5, 6).to(device) for _ in range(3)]
+        losses = [step(x).loss for x in batches]
+        assert not isinstance(step, ampc.Step) or step.check(batches[0])
+        return losses, model.state_dict()
+
+    assert_loops_agree(loop, fullgraph=read is None)
 
 
 @BOTH_FORMS
-@pytest.mark.parametrize("between", [lambda: nn.BatchNorm1d(24), lambda: nn.BatchNorm1d(24, momentum=None), Averaging])
-def test_buffers_are_written_twice(reentrant, between, device):
-    def loss_fn(model, x):
-        def counted(h):
-            y = model[1](h)
-            # Only the reentrant form runs on after the last op that saves a tensor.
-            getattr(model[1][1], "calls", torch.zeros(())).add_(1)
-            return y
-
-        h = checkpoint(counted, model[0](x), use_reentrant=reentrant)
-        return checkpoint(model[1], h, use_reentrant=reentrant).square().mean()
-
-    agree(loss_fn, lambda: blocks(2, between=between), device)
+@pytest.mark.parametrize("kind", WRITERS)
+def test_buffers_are_written_once(reentrant, kind, device):
+    agree_with_no_checkpoint(WRITERS[kind], reentrant, device)
 
 
-def test_buffers_are_written_twice_before_a_cut():
-    def loss_fn(model, x):
-        def block(h):
-            model[1][1].calls.data.add_(h.detach().mean())
-            return model[1](h)
+@pytest.mark.parametrize(("reentrant", "read"), [(False, "within"), (True, "after")])
+@pytest.mark.parametrize("kind", WRITERS | WRITERS_IN_PIECES)
+def test_buffers_are_written_once_in_pieces(reentrant, read, kind):
+    agree_with_no_checkpoint((WRITERS | WRITERS_IN_PIECES)[kind], reentrant, "cpu", read)
 
-        h = checkpoint(block, model[0](x), use_reentrant=True)
-        return (h / h.abs().max().item()).square().mean()
 
-    agree(loss_fn, lambda: blocks(2, between=Averaging), "cpu", fullgraph=False)
+@BOTH_FORMS
+@pytest.mark.parametrize("kind", ["batch norm", "assigned"])
+def test_a_skipped_call_in_pieces_takes_its_writes_back(reentrant, kind):
+    def loss_fn(model, x, factor):
+        h = checkpoint(model[1], model[0](x), use_reentrant=reentrant)
+        return (h / h.abs().max().item()).square().mean() * factor
+
+    model = blocks(2, between=WRITERS[kind])
+    step = sgd_step(loss_fn, model)
+    step(torch.randn(5, 6), torch.tensor(1.0))
+    before = copy.deepcopy(model.state_dict())
+    assert step(torch.randn(5, 6), torch.tensor(torch.inf)).skipped
+    assert_identical(model.state_dict(), before)
 
 
 @pytest.mark.filterwarnings("ignore:None of the inputs")

@@ -1,8 +1,14 @@
 """Custom autograd Functions within a step."""
 
+import array
+import collections
 import cProfile
+import functools
+import itertools
 import logging
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -112,6 +118,10 @@ WHOLE = {
     "nones": lambda m, h: several(h, False),
     "dirty": lambda m, h: dirtied(h),
     "nested": lambda m, h: function(lambda ctx, x: straight(x), lambda ctx, gradient: reverse(gradient) * 2)(h),
+    "numpy's numbers": lambda m, h: function(lambda ctx, x: x + 1, lambda ctx, g: g.sum() * g / np.sqrt(np.pi))(h),
+    "the model": lambda m, h: function(
+        lambda ctx, x: ctx.save_for_backward(x) or x + 1, lambda ctx, g: g @ m.extra.weight * ctx.saved_tensors[0]
+    )(h),
     "unused": lambda m, h: (function(lambda ctx, x: x + 1, print)(h), h)[1],
     "checkpoint": lambda m, h: checkpoint(lambda h: straight(m.extra(reverse(h))).sin(), h, use_reentrant=False),
 }
@@ -235,6 +245,141 @@ def test_a_backwards_effect_happens_once(kind, caplog):
     assert_loops_agree(loop)
     with pytest.raises(ampc.Error, match=r"test_custom_functions.py:\d+: the backward of the custom .* Own"):
         sgd_step(make_loss([]), make_model(), fullgraph=True)(torch.ones(4, 7))
+
+
+def count_in_a_result(state):
+    state.get_table()["count"] += 1
+
+
+def count_in_an_item(state):
+    table = state.tables[0]
+    table["count"] += 1
+
+
+def count_in_a_loop(state):
+    for table in state.tables:
+        table["count"] += 1
+
+
+def count_by_name(state):
+    state.__dict__["count"] += 1
+
+
+def count_in_an_array(state):
+    counts = state.counts
+    counts += 1
+
+
+def count_in_a_long_list(state):
+    state.long.append(0)
+    count_in(state.long[0])
+
+
+def count_in_bytes(state):
+    state.bytes[0] += 1
+
+
+def grow_through_an_alias(state):
+    log = state.log
+    log += [len(log)]
+    log.append(len(log))
+
+
+def delete_an_item(state):
+    del state.queue[0]
+
+
+def take_one(numbers):
+    for number in numbers:
+        return number
+    return None
+
+
+REVERSIBLE = {
+    **{f.__name__: f for f in (count_in_a_result, count_in_an_item, count_in_a_loop, count_by_name, count_in_an_array)},
+    **{f.__name__: f for f in (count_in_a_long_list, grow_through_an_alias, delete_an_item)},
+    "argument": lambda state: count_in(state.tables[0]),
+    "closure": lambda state: state.count_in_a_closure(),
+    "default": lambda state: state.count_in_a_default(),
+    "append": lambda state: state.get_log().append(1),
+    "partial": lambda state: state.append_one(),
+    "slot": lambda state: state.tables[0].__setitem__("count", state.tables[0]["count"] + 1),
+    "ufunc": lambda state: np.add(state.counts, 1, out=state.counts),
+    "defaultdict": lambda state: state.lists[len(state.lists)],
+}
+IRREVERSIBLE = {
+    "generator": lambda state: state.log.append(take_one(state.generator)),
+    "iterator": lambda state: state.log.append(next(iter(zip(state.iterator, [0], strict=False)))[0]),
+    "bound iterator": lambda state: state.log.append(state.tick()),
+    "numpy's generator": lambda state: state.log.append(np.random.rand()),
+    "nonlocal": lambda state: state.log.append(state.count_in_a_variable()),
+    "bytes": count_in_bytes,
+}
+
+
+def shared_state():
+    table, log, count = {"count": 0}, [], 0
+
+    def count_in_a_variable():
+        nonlocal count
+        return (count := count + 1)
+
+    return SimpleNamespace(
+        tables=[table],
+        log=log,
+        count=0,
+        counts=np.zeros(2),
+        long=[{"count": 0}] + [0] * 2000,
+        queue=collections.deque(range(9)),
+        lists=collections.defaultdict(list),
+        bytes=array.array("b", [0]),
+        generator=(n for n in range(99)),
+        iterator=iter(range(99)),
+        tick=itertools.count().__next__,
+        get_table=lambda: table,
+        get_log=lambda: log,
+        append_one=functools.partial(log.append, 1),
+        count_in_a_closure=lambda: count_in(table),
+        count_in_a_default=lambda table=table: count_in(table),
+        count_in_a_variable=count_in_a_variable,
+    )
+
+
+def agree_on_effects(effect, reads, make_optimizer=lambda weights: torch.optim.SGD(weights, 0.1), **options):
+    """The effect is in a `backward` that may then read a value, and in one that has ended before that."""
+
+    def loop(make_step):
+        def backward(ctx, gradient):
+            effect(state)
+            return -gradient / gradient.abs().max().item() if ctx.reads else -gradient
+
+        def forward(ctx, x, reads):
+            ctx.reads = reads
+            return x * 2
+
+        own = function(forward, lambda ctx, gradient: (backward(ctx, gradient), None))
+        model, state = nn.Linear(3, 3), shared_state()
+        step = make_step(
+            lambda m, x: own(own(m(x), reads), False).sin().mean(), model, make_optimizer(model.parameters())
+        )
+        losses = [step(torch.ones(4, 3)).loss for _ in range(2)]
+        counts = state.count, state.counts, state.long[0], len(state.long), len(state.queue), len(state.lists)
+        return losses, state.tables, state.log, counts, state.bytes[0], model.state_dict()
+
+    assert_loops_agree(loop, **options)
+
+
+@pytest.mark.parametrize("kind", REVERSIBLE | IRREVERSIBLE)
+def test_an_effect_that_no_profiler_hears_of_happens_once(kind):
+    agree_on_effects((REVERSIBLE | IRREVERSIBLE)[kind], reads=True)
+
+
+def test_changes_to_containers_compile_whole():
+    agree_on_effects(lambda state: [effect(state) for effect in REVERSIBLE.values()], reads=False, fullgraph=True)
+
+
+def test_an_effect_happens_once_if_the_optimizer_needs_pieces():
+    agree_on_effects(grow_through_an_alias, False, lambda weights: torch.optim.LBFGS(weights, 0.01, max_iter=2))
 
 
 def through_numpy(x):
