@@ -4,6 +4,7 @@ ampc_compiler_library(ampc-codegen
   EmitKernels.cpp
   Common/Analysis.cpp
   Common/Emitter.cpp
+  Common/F64Math.cpp
   Common/FloatsToLLVM.cpp
   Common/Index.cpp
   Common/LowerMath.cpp

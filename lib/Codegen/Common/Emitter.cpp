@@ -224,8 +224,10 @@ Term Emitter::emitLaneMatch(Operation *op) {
 
 /// Only a product with one use is fused. Otherwise `x * s - max(x * s)` would
 /// subtract the rounded product from the exact one, and might overflow an exp.
+/// An f64 rounds after each op, as Python's floats do.
 Term Emitter::emitMulAdd(Operation *op) {
-  if (!isa<arith::AddFOp, arith::SubFOp>(op))
+  if (!isa<arith::AddFOp, arith::SubFOp>(op) ||
+      op->getResult(0).getType().isF64())
     return {};
   for (unsigned side : {0, 1}) {
     auto product = op->getOperand(side).getDefiningOp<arith::MulFOp>();

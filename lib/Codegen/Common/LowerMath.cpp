@@ -1,3 +1,4 @@
+#include "Common/F64Math.h"
 #include "Common/Lowered.h"
 #include "Common/Math.h"
 #include "ampc/Codegen/Passes.h"
@@ -58,9 +59,14 @@ static Term emitPower(Term base, Term exponent) {
 
 static Term emitRsqrt(Term x) { return x.like(1) / x.apply<math::SqrtOp>(); }
 
+static bool isF64(Operation *op) {
+  return op->getNumResults() == 1 &&
+         getElementTypeOrSelf(op->getResult(0)).isF64();
+}
+
 /// The erf that a sum adds one to, as in GELU, or null.
 static math::ErfOp erfPlusOne(Operation *op) {
-  if (isa<arith::AddFOp>(op))
+  if (isa<arith::AddFOp>(op) && !isF64(op))
     for (unsigned side : {0, 1})
       if (matchPattern(op->getOperand(side), m_OneFloat()))
         return op->getOperand(1 - side).getDefiningOp<math::ErfOp>();
@@ -97,6 +103,19 @@ static Term expand(Operation *op, CodeBuilder &builder, bool hasExp2) {
       return emit({builder, op->getOperand(0)}, {builder, op->getOperand(1)});
     };
   };
+  if (isF64(op))
+    return TypeSwitch<Operation *, Term>(op)
+        .Case<math::ExpOp>(unary(f64::emitExp))
+        .Case<math::ExpM1Op>(unary(f64::emitExpm1))
+        .Case<math::LogOp>(unary(f64::emitLog))
+        .Case<math::Log1pOp>(unary(f64::emitLog1p))
+        .Case<math::TanhOp>(unary(f64::emitTanh))
+        .Case<math::ErfOp>(unary(f64::emitErf))
+        .Case<math::SinOp>(unary(f64::emitSin))
+        .Case<math::CosOp>(unary(f64::emitCos))
+        .Case<math::RsqrtOp>(unary(emitRsqrt))
+        .Case<math::PowFOp>(binary(f64::emitPow))
+        .Default([](Operation *) { return Term(); });
   return TypeSwitch<Operation *, Term>(op)
       .Case<math::ExpOp>(unary(chooseExp(op, hasExp2)))
       .Case<math::ExpM1Op>(unary(emitExpm1))

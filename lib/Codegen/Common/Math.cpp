@@ -15,7 +15,8 @@ struct Format {
 };
 } // namespace
 
-/// An f64 only serves to get an f32 result right, so its series stop early.
+/// Here an f64 only serves to get an f32 result right, so its series stop
+/// early.
 static Format formatOf(Term x) {
   return x.element().isF64() ? Format{52, 1023, 9, 7} : Format{23, 127, 6, 4};
 }
@@ -25,8 +26,7 @@ static constexpr double kLn2High = 0x1.62e4p-1;
 static constexpr double kLn2Low = std::numbers::ln2 - kLn2High;
 static constexpr double kInfinity = INFINITY, kNaN = NAN;
 
-/// The coefficients start at the constant term.
-static Term polynomial(Term x, ArrayRef<double> coefficients) {
+Term polynomial(Term x, ArrayRef<double> coefficients) {
   Term sum = x.like(coefficients.back());
   for (double coefficient : llvm::reverse(coefficients.drop_back()))
     sum = sum.mulAdd(x, coefficient);
@@ -42,12 +42,11 @@ static Term taylor(Term x, int first, int step, double sign, int terms) {
   return polynomial(x, coefficients);
 }
 
-/// Unlike std::min and std::max, `atMost` and `atLeast` always keep a NaN.
-static Term atMost(Term x, double limit) { return x.unless(x > limit, limit); }
-static Term atLeast(Term x, double limit) { return x.unless(x < limit, limit); }
+Term atMost(Term x, double limit) { return x.unless(x > limit, limit); }
+Term atLeast(Term x, double limit) { return x.unless(x < limit, limit); }
 
-static Term magnitude(Term x) { return x.apply<math::AbsFOp>(); }
-static Term nearest(Term x) { return x.apply<math::RoundEvenOp>(); }
+Term magnitude(Term x) { return x.apply<math::AbsFOp>(); }
+Term nearest(Term x) { return x.apply<math::RoundEvenOp>(); }
 static Term inF64(Term x) {
   return x.convert<arith::ExtFOp>(x.builder().getF64Type());
 }
@@ -179,8 +178,7 @@ static Term logOfNormal(Term x, Term shift) {
   return steps.mulAdd(kLn2High, steps.mulAdd(kLn2Low, logarithm));
 }
 
-/// Corrects a logarithm of x where x is not positive and finite.
-static Term withLogLimits(Term logarithm, Term x) {
+Term withLogLimits(Term logarithm, Term x) {
   return Term::select(x < kInfinity, logarithm, x)
       .unless(x < 0, kNaN)
       .unless(x.equals(0), -kInfinity);
@@ -205,9 +203,13 @@ Term emitPow(Term base, Term exponent) {
   // f32 would be too large.
   Term size = inF64(magnitude(base));
   Term logarithm = withLogLimits(logOfNormal(size, {}), size) * inF64(exponent);
-  Term result = inF32(Exponential(atLeast(atMost(logarithm, 89), -105)).value())
-                    .unless(magnitude(base).equals(1), 1);
+  return withPowerLimits(
+      inF32(Exponential(atLeast(atMost(logarithm, 89), -105)).value()), base,
+      exponent);
+}
 
+Term withPowerLimits(Term powerOfSize, Term base, Term exponent) {
+  Term result = powerOfSize.unless(magnitude(base).equals(1), 1);
   Term half = exponent * 0.5;
   Term isOdd = nearest(exponent).equals(exponent) & nearest(half).differs(half);
   Term hasNoRoot =

@@ -32,6 +32,20 @@ Term emitOnePlusErfByExp2(Term x);
 /// and gives zero for a subnormal number.
 Term emitRoughExpByExp2(Term x);
 
+// Parts that the functions of f64 share with these.
+
+/// The coefficients start at the constant term.
+Term polynomial(Term x, llvm::ArrayRef<double> coefficients);
+/// Unlike std::min and std::max, `atMost` and `atLeast` always keep a NaN.
+Term atMost(Term x, double limit);
+Term atLeast(Term x, double limit);
+Term magnitude(Term x);
+Term nearest(Term x);
+/// Corrects a logarithm of x where x is not positive and finite.
+Term withLogLimits(Term logarithm, Term x);
+/// Makes base^exponent of e^(exponent * ln |base|).
+Term withPowerLimits(Term powerOfSize, Term base, Term exponent);
+
 } // namespace ampc::codegen
 
 #endif // AMPC_CODEGEN_COMMON_MATH_H

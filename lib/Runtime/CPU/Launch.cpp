@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <pmmintrin.h>
 
 namespace ampc::runtime::cpu {
 namespace {
@@ -30,6 +31,8 @@ public:
   void run(const Frame &frame) override {
     std::ranges::transform(launch.arguments, arguments.begin(),
                            [&](Address address) { return frame[address]; });
+    if (launch.rows * launch.columns == 1)
+      return runScalar();
     int workers = frame.team.size();
     Grid grid = chooseGrid(workers);
     frame.team.forEachTask(
@@ -50,6 +53,16 @@ private:
   struct Grid {
     int64_t rows = 1, columns = 1;
   };
+
+  /// Subnormal numbers are too slow for tensors, so the team flushes them.
+  /// Scalars keep them, since an update rule's stand for Python's floats.
+  void runScalar() {
+    Tile tile{0, 1, 0, 1, launch.blockRows, launch.scalars.data()};
+    unsigned mode = _mm_getcsr();
+    _mm_setcsr(mode & ~(_MM_FLUSH_ZERO_MASK | _MM_DENORMALS_ZERO_MASK));
+    kernel.run(arguments.data(), &tile);
+    _mm_setcsr(mode);
+  }
 
   /// Where part `index` starts, if `size` is cut into `parts` of whole units.
   static int64_t cut(int64_t size, int64_t unit, int64_t index, int64_t parts) {

@@ -26,6 +26,25 @@ static void loadConstants(Block &body, StateTable &states, unsigned &count) {
   }
 }
 
+/// No buffer holds f64. So each f64 result reaches its users through an i64 of
+/// the same bits, which may be stored. Within one kernel the two casts cancel.
+static void passF64AsBits(Block &body) {
+  for (Operation *op : llvm::to_vector(llvm::make_pointer_range(body))) {
+    if (op->getNumResults() != 1 || !isF64(op->getResult(0)) ||
+        isa<arith::ConstantOp>(op))
+      continue;
+    Value number = op->getResult(0);
+    auto uses = llvm::to_vector(llvm::make_pointer_range(number.getUses()));
+    ImplicitLocOpBuilder b(op->getLoc(), op->getNextNode());
+    Value bits = isa<arith::BitcastOp>(op)
+                     ? op->getOperand(0)
+                     : arith::BitcastOp::create(
+                           b, typeOf(number).clone(b.getI64Type()), number);
+    for (OpOperand *use : uses)
+      use->set(arith::BitcastOp::create(b, number.getType(), bits));
+  }
+}
+
 static LaunchOp launch(OpBuilder &builder, const Group &group,
                        const StoredValues &stored, KernelLibrary &library) {
   auto [kernel, inputs] = buildKernel(group, stored);
@@ -127,6 +146,7 @@ struct FusePass : impl::FuseBase<FusePass> {
       if (failed(verifyPhase(Phase::Legalized, function.front())))
         return signalPassFailure();
       loadConstants(function.front(), states, constants);
+      passF64AsBits(function.front());
     }
     KernelLibrary library(functions.front());
     for (func::FuncOp function : functions)

@@ -231,6 +231,9 @@ SetVector<NodeId> Grouper::candidatesFor(Value root, const Arrival &arrival,
 static std::optional<Grid> sharedGrid(const Group &group, Value root) {
   if (group.call || group.roots.front().getDefiningOp<ScatterAddOp>())
     return std::nullopt;
+  // On the CPU, only a kernel of one point keeps subnormal numbers.
+  if (readsF64(root) && group.grid.points() > 1)
+    return std::nullopt;
   if (group.blockRows && blockRowsOf(root) &&
       group.blockRows != blockRowsOf(root))
     return std::nullopt;

@@ -8,9 +8,9 @@ using namespace mlir;
 using namespace ampc;
 
 namespace {
-/// Builds a kernel's scalar body. Every float in the body is f32. An element of
-/// a 16-bit tensor is rounded and widened again, so it equals what a later
-/// kernel would read from memory.
+/// Builds a kernel's scalar body. Every float in the body is f32, but for an
+/// update rule's f64 scalars. An element of a 16-bit tensor is rounded and
+/// widened again, so it equals what a later kernel would read from memory.
 class BodyBuilder {
 public:
   BodyBuilder(const Group &group, const StoredValues &stored, Block &body)
@@ -66,8 +66,9 @@ private:
 } // namespace
 
 static Type inRegisters(Type element) {
-  return isa<FloatType>(element) ? Float32Type::get(element.getContext())
-                                 : element;
+  return isa<Float16Type, BFloat16Type>(element)
+             ? Float32Type::get(element.getContext())
+             : element;
 }
 
 static Type inMemory(Type element) {
@@ -196,8 +197,10 @@ Value BodyBuilder::cloneAsScalar(Operation *op, AffineExpr index, Value guard) {
     operands.push_back(element(operand, index, guard));
   b.setLoc(op->getLoc());
   Type type = elementOf(op->getResult(0));
-  if (isa<arith::ExtFOp, arith::TruncFOp>(op))
-    return convert(convert(operands.front(), type), b.getF32Type());
+  if (isa<arith::ExtFOp, arith::TruncFOp>(op)) {
+    Value wide = convert(operands.front(), inRegisters(type));
+    return convert(convert(wide, type), inRegisters(type));
+  }
   return b
       .OpBuilder::create(op->getLoc(), op->getName().getIdentifier(), operands,
                          inRegisters(type), op->getAttrs())

@@ -323,8 +323,13 @@ Operation *StoredValues::distantLastUser(Value value) const {
 }
 
 bool StoredValues::isWorthStoring(Value value) const {
-  if (value.getDefiningOp()->getNumOperands() == 0)
+  if (value.getDefiningOp()->getNumOperands() == 0 || isF64(value))
     return false;
+  // What tensor ops take from f64 arithmetic is computed once, on its own.
+  if (readsF64(value) && llvm::any_of(value.getUsers(), [](Operation *user) {
+        return !isa<arith::BitcastOp>(user) || !isF64(user->getResult(0));
+      }))
+    return true;
   if (isUnfused || value.getDefiningOp()->hasAttr(names::kRunningSum))
     return true;
   Recipe recipe(*this, value);

@@ -8,6 +8,12 @@
 
 namespace ampc {
 
+inline bool isF64(mlir::Value value) { return elementOf(value).isF64(); }
+/// Whether the op that makes the value has an f64 operand.
+inline bool readsF64(mlir::Value value) {
+  return llvm::any_of(value.getDefiningOp()->getOperands(), isF64);
+}
+
 /// The stored tensor whose memory an operand of a call lies in.
 inline mlir::Value storageOf(mlir::Value operand) {
   auto view = operand.getDefiningOp<StridedOp>();

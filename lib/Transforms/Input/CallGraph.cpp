@@ -53,10 +53,9 @@ private:
       return checkCall(call, part);
     if (auto store = dyn_cast<StoreOp>(op))
       return checkStore(store, part);
-    // The step's status cannot wait for the update, nor a region's for the
-    // backward pass.
-    if (isa<AssertOp>(op) && part != Part::ForwardPass)
-      return emitError(op->getLoc(), "only the forward pass can assert");
+    // A region's status cannot wait for the backward pass.
+    if (isa<AssertOp>(op) && part == Part::BackwardPass)
+      return emitError(op->getLoc(), "a backward function cannot assert");
     return success();
   }
 

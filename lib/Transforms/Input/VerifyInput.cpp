@@ -34,9 +34,12 @@ static bool isNarrow(Value value) {
   return isa<Float16Type, BFloat16Type>(elementOf(value));
 }
 
-static LogicalResult verifyOp(Operation *op) {
+static LogicalResult verifyOp(Operation *op, bool isInRule) {
+  Type f64Scalar =
+      RankedTensorType::get({}, Float64Type::get(op->getContext()));
   for (Type type : op->getResultTypes())
-    if (failed(verifyType(type, op->getLoc())))
+    if (!(isInRule && type == f64Scalar) &&
+        failed(verifyType(type, op->getLoc())))
       return failure();
   if (auto constant = dyn_cast<arith::ConstantOp>(op);
       constant && !isa<DenseElementsAttr>(constant.getValue()))
@@ -173,7 +176,7 @@ static LogicalResult verifySignature(func::FuncOp function) {
   return success();
 }
 
-static LogicalResult verifyBody(func::FuncOp function) {
+static LogicalResult verifyBody(func::FuncOp function, bool isRule) {
   if (!function.getBody().hasOneBlock())
     return emitError(function.getLoc(), "expected @")
            << function.getName() << " to have one block";
@@ -184,8 +187,8 @@ static LogicalResult verifyBody(func::FuncOp function) {
     return failure();
   if (failed(verifyPhase(Phase::Input, function.front())))
     return failure();
-  return success(llvm::all_of(function.front(), [](Operation &op) {
-    return succeeded(verifyOp(&op));
+  return success(llvm::all_of(function.front(), [&](Operation &op) {
+    return succeeded(verifyOp(&op, isRule));
   }));
 }
 
@@ -200,8 +203,9 @@ struct VerifyInputPass : impl::VerifyInputBase<VerifyInputPass> {
     func::FuncOp entry = findEntryPoint(module);
     if (!entry || failed(verifyDeclarations(entry, states)))
       return signalPassFailure();
+    SetVector<Operation *> rules = findUpdateRules(module);
     for (auto function : module.getOps<func::FuncOp>())
-      if (failed(verifyBody(function)))
+      if (failed(verifyBody(function, rules.contains(function))))
         return signalPassFailure();
     if (failed(verifyCallGraph(entry, states)))
       return signalPassFailure();

@@ -27,7 +27,7 @@ Operation *soleProducer(Value value) {
 static LogicalResult expandSmallPower(math::PowFOp op,
                                       PatternRewriter &rewriter) {
   std::optional<double> exponent = matchSplat(op.getRhs());
-  if (!exponent ||
+  if (!exponent || elementOf(op).isF64() ||
       !llvm::is_contained({-0.5, 0.5, 1.0, 2.0, 3.0, 4.0}, *exponent))
     return failure();
   PatternBuilder b(op, rewriter);

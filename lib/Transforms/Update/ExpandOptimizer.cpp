@@ -52,6 +52,8 @@ private:
   void expand(Block &body, Ending ending);
   void accumulate(TensorBuilder &b, UpdateOp update, StepStatus &status);
   void commit(TensorBuilder &b, UpdateOp update, StepStatus &status);
+  std::vector<CustomRule>
+  beginCustomRules(UpdateOp update, ArrayRef<Tensor> gradients, Tensor clip);
   void storeBuffersIf(Tensor condition);
   void returnGradients(UpdateOp update, ArrayRef<Tensor> gradients);
 
@@ -59,6 +61,11 @@ private:
     return llvm::map_to_vector(
         update.getParameters().getAsValueRange<FlatSymbolRefAttr>(),
         [&](StringRef name) { return states.lookup(name); });
+  }
+  bool hasCustomRule(StateOp parameter) const {
+    return states.lookup<OptimizerOp>(*parameter.getOptimizer())
+        .getRule()
+        .has_value();
   }
   SmallVector<StoreOp> bufferStores(Block &body) const {
     return llvm::filter_to_vector(body.getOps<StoreOp>(), [&](StoreOp store) {
@@ -194,28 +201,47 @@ void Expander::commit(TensorBuilder &b, UpdateOp update, StepStatus &status) {
   Tensor clip =
       maxNorm ? minimum(maxNorm->convertToDouble() / (status.norm + 1e-6), 1)
               : status.norm.filled(1);
+  std::vector<CustomRule> rules = beginCustomRules(update, gradients, clip);
+  status.takeUpdateAssertions();
   status.publish();
 
   storeBuffersIf(status.applied);
   returnGradients(update, gradients);
-  DenseMap<Operation *, Tensor> forCustomRules;
   for (auto [parameter, gradient] : llvm::zip(parameters, gradients)) {
+    if (hasCustomRule(parameter))
+      continue;
     b.setLoc(parameter.getLoc());
     Tensor clipped = gradient * clip;
-    if (states.lookup<OptimizerOp>(*parameter.getOptimizer()).getRule()) {
-      forCustomRules[parameter] = clipped;
-      continue;
-    }
     Tensor weight = weights.load(b, parameter).widened();
     weights.store(
         parameter,
         applyUpdateRule(states, parameter, weight, clipped, status.applied),
         status.applied);
   }
-  for (Operation *rule : findUpdateRules(module))
-    applyCustomRule(states, weights, cast<func::FuncOp>(rule), forCustomRules,
-                    status.applied);
+  for (CustomRule &rule : rules)
+    rule.copyUpdate(status.applied);
   b.setLoc(update.getLoc());
+}
+
+/// Copies as much of each custom rule as the step's status depends on.
+std::vector<CustomRule> Expander::beginCustomRules(UpdateOp update,
+                                                   ArrayRef<Tensor> gradients,
+                                                   Tensor clip) {
+  TensorBuilder &b = clip.getBuilder();
+  Location loc = b.getLoc();
+  DenseMap<Operation *, Tensor> clipped;
+  for (auto [parameter, gradient] :
+       llvm::zip(parametersOf(update), gradients)) {
+    b.setLoc(parameter.getLoc());
+    if (hasCustomRule(parameter))
+      clipped[parameter] = gradient * clip;
+  }
+  std::vector<CustomRule> rules;
+  for (Operation *rule : findUpdateRules(module))
+    rules.emplace_back(b, states, weights, cast<func::FuncOp>(rule), clipped)
+        .copyAssertions();
+  b.setLoc(loc);
+  return rules;
 }
 
 void Expander::returnGradients(UpdateOp update, ArrayRef<Tensor> gradients) {

@@ -199,6 +199,18 @@ void StepStatus::judge(ArrayRef<Tensor> gradients) {
   skipped = logicalNot(applied);
 }
 
+void StepStatus::takeUpdateAssertions() {
+  if (b.getBlock()->getOps<AssertOp>().empty())
+    return;
+  Faults own = takeAssertions(b);
+  Tensor fails = applied & less(0, own.first);
+  faults.first =
+      select(fails, own.first + double(faults.messages.size()), faults.first);
+  faults.messages.append(own.messages);
+  applied = applied & logicalNot(fails);
+  skipped = logicalNot(applied);
+}
+
 Tensor StepStatus::isHealthy() const {
   return isForwardFinite & equal(faults.first, 0) & areGradientsFinite;
 }

@@ -57,6 +57,11 @@ public:
   /// only accumulates.
   void judge(llvm::ArrayRef<Tensor> gradients);
 
+  /// After `judge`, takes over the assertions of update rules. They count only
+  /// if the update would otherwise be applied: else the rules see bad
+  /// gradients.
+  void takeUpdateAssertions();
+
   /// Whether this micro-batch gives no cause to skip, whatever the earlier ones
   /// of its accumulation window did.
   Tensor isHealthy() const;

@@ -1,7 +1,6 @@
 #include "UpdateRules.h"
 
 #include "ampc/Dialect/IR/Names.h"
-#include "mlir/IR/IRMapping.h"
 
 using namespace mlir;
 using namespace ampc;
@@ -145,12 +144,10 @@ Tensor ampc::applyUpdateRule(StateTable &states, StateOp parameter,
   return adam(context, weight, gradient);
 }
 
-void ampc::applyCustomRule(StateTable &states, Weights &weights,
-                           func::FuncOp rule,
-                           const DenseMap<Operation *, Tensor> &gradients,
-                           Tensor applied) {
-  TensorBuilder &b = applied.getBuilder();
-  IRMapping copies;
+CustomRule::CustomRule(TensorBuilder &b, StateTable &states, Weights &weights,
+                       func::FuncOp rule,
+                       const DenseMap<Operation *, Tensor> &gradients)
+    : b(b), states(states), weights(weights), rule(rule) {
   for (BlockArgument argument : rule.getArguments()) {
     auto name = rule.getArgAttrOfType<FlatSymbolRefAttr>(
         argument.getArgNumber(), names::kGradientOf);
@@ -158,24 +155,47 @@ void ampc::applyCustomRule(StateTable &states, Weights &weights,
     copies.map(Value(argument),
                Value(gradient ? gradient : b.constant(typeOf(argument), 0)));
   }
+  for (Operation &op : llvm::reverse(rule.front()))
+    if (isa<AssertOp>(op) || llvm::any_of(op.getUsers(), [&](Operation *user) {
+          return early.contains(user);
+        }))
+      early.insert(&op);
+}
+
+void CustomRule::copy(Operation &op) {
+  b.setLoc(op.getLoc());
+  auto load = dyn_cast<LoadOp>(op);
+  if (load && states.lookup(load.getState()).getOptimizer()) {
+    Tensor weight = weights.load(b, states.lookup(load.getState()));
+    copies.map(load.getResult(), Value(weight.to(elementOf(load))));
+  } else {
+    b.clone(op, copies);
+  }
+}
+
+void CustomRule::copyAssertions() {
+  for (Operation &op : rule.front())
+    if (early.contains(&op))
+      copy(op);
+}
+
+void CustomRule::copyUpdate(Tensor applied) {
   for (Operation &op : rule.front().without_terminator()) {
-    b.setLoc(op.getLoc());
-    if (auto store = dyn_cast<StoreOp>(op)) {
-      StateOp state = states.lookup(store.getState());
-      Value next = copies.lookup(store.getValue());
-      // A 16-bit weight is rounded stochastically, in place of the rule's cast.
-      auto narrowing = next.getDefiningOp<arith::TruncFOp>();
-      if (state.getOptimizer())
-        weights.store(state, b(narrowing ? narrowing.getIn() : next).widened(),
-                      applied);
-      else
-        b.store(state, select(applied, b(next), b.load(state)));
-    } else if (auto load = dyn_cast<LoadOp>(op);
-               load && states.lookup(load.getState()).getOptimizer()) {
-      Tensor weight = weights.load(b, states.lookup(load.getState()));
-      copies.map(load.getResult(), Value(weight.to(elementOf(load))));
-    } else {
-      b.clone(op, copies);
+    auto store = dyn_cast<StoreOp>(op);
+    if (!store) {
+      if (!early.contains(&op))
+        copy(op);
+      continue;
     }
+    b.setLoc(op.getLoc());
+    StateOp state = states.lookup(store.getState());
+    Value next = copies.lookup(store.getValue());
+    // A 16-bit weight is rounded stochastically, in place of the rule's cast.
+    auto narrowing = next.getDefiningOp<arith::TruncFOp>();
+    if (state.getOptimizer())
+      weights.store(state, b(narrowing ? narrowing.getIn() : next).widened(),
+                    applied);
+    else
+      b.store(state, select(applied, b(next), b.load(state)));
   }
 }

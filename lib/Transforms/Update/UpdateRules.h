@@ -4,6 +4,7 @@
 #define AMPC_LIB_TRANSFORMS_UPDATE_UPDATERULES_H
 
 #include "Weights.h"
+#include "mlir/IR/IRMapping.h"
 
 namespace ampc {
 
@@ -15,12 +16,32 @@ Tensor applyUpdateRule(StateTable &states, StateOp parameter, Tensor weight,
 /// Declares all of an optimizer's hyperparameters.
 void declareHyperparameters(StateTable &states, OptimizerOp optimizer);
 
-/// Copies a custom optimizer's rule, with each of its stores under the
-/// condition `applied`. `gradients` is keyed by the parameter's state.
-void applyCustomRule(StateTable &states, Weights &weights,
-                     mlir::func::FuncOp rule,
-                     const llvm::DenseMap<mlir::Operation *, Tensor> &gradients,
-                     Tensor applied);
+/// Copies a custom optimizer's rule into the step. That takes two calls, as the
+/// step's status waits for the rule's assertions, and its stores for the
+/// status.
+class CustomRule {
+public:
+  /// `gradients` is keyed by the parameter's state.
+  CustomRule(TensorBuilder &b, StateTable &states, Weights &weights,
+             mlir::func::FuncOp rule,
+             const llvm::DenseMap<mlir::Operation *, Tensor> &gradients);
+
+  /// Copies the assertions, and the ops that they depend on.
+  void copyAssertions();
+  /// Copies the other ops, with each store under the condition `applied`.
+  void copyUpdate(Tensor applied);
+
+private:
+  void copy(mlir::Operation &op);
+
+  TensorBuilder &b;
+  StateTable &states;
+  Weights &weights;
+  mlir::func::FuncOp rule;
+  mlir::IRMapping copies;
+  /// The ops that `copyAssertions` copies.
+  llvm::DenseSet<mlir::Operation *> early;
+};
 
 } // namespace ampc
 

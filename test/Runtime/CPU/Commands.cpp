@@ -123,18 +123,24 @@ void testFailingTask() {
   expect(errorOf([&] { harness.run(); }) == "last tile", "an error was lost");
 }
 
-void testFloatMode() {
+/// Half the least normal f32, as a kernel of so many columns computes it.
+double halveLeastNormal(int64_t columns) {
   Harness harness;
   Strided<1> value = harness.allocate<1>(AMPC_F32, {1}, {1});
   harness.set(value, {0}, 0x1p-126);
   harness.program.cpuKernels = {{[](void *const *arguments, const Tile *) {
     *static_cast<float *>(arguments[0]) /= 2;
   }}};
-  harness.prepare({Launch{.arguments = {value.address}}});
+  harness.prepare({Launch{.columns = columns, .arguments = {value.address}}});
   unsigned mode = _mm_getcsr();
   harness.run();
   expect(_mm_getcsr() == mode, "the host's floating-point mode changed");
-  expect(harness.get(value, {0}) == 0, "a denormal was not flushed");
+  return harness.get(value, {0});
+}
+
+void testFloatMode() {
+  expect(halveLeastNormal(2) == 0, "a denormal was not flushed");
+  expect(halveLeastNormal(1) == 0x1p-127, "a scalar's denormal was flushed");
 }
 
 void testCopyAndPublish() {

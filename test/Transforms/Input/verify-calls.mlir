@@ -71,12 +71,28 @@ func.func @train(%x: tensor<f32>) -> tensor<f32> {
 
 // -----
 
+func.func private @f(%x: tensor<f32>) -> tensor<f32> {
+  return %x : tensor<f32>
+}
+func.func private @g(%x: tensor<f32>, %y: tensor<f32>, %dy: tensor<f32>) -> tensor<f32> {
+  %true = arith.constant dense<true> : tensor<i1>
+  // expected-error @below {{a backward function cannot assert}}
+  amp.assert %true, "never" : tensor<i1>
+  return %dy : tensor<f32>
+}
+func.func @train(%x: tensor<f32>) -> tensor<f32> {
+  %y = amp.call @f(%x) backward @g : (tensor<f32>) -> tensor<f32>
+  return %x : tensor<f32>
+}
+
+// -----
+
 amp.optimizer @o custom rule @rule
 amp.state parameter @w trained_by @o : tensor<f32>
 func.func private @rule(%g: tensor<f32> {amp.gradient_of = @w}) {
-  %true = arith.constant dense<true> : tensor<i1>
-  // expected-error @below {{only the forward pass can assert}}
-  amp.assert %true, "never" : tensor<i1>
+  %scalar = arith.constant dense<1.0> : tensor<f64>
+  // expected-error @below {{expected elements of f32, f16, bf16, i64, i32 or i1, found 'f64'}}
+  %pair = arith.constant dense<1.0> : tensor<2xf64>
   return
 }
 func.func @train(%x: tensor<f32>) -> tensor<f32> {
