@@ -48,3 +48,18 @@ class Lamb(torch.optim.Optimizer):
                 weight_norm, update_norm = p.data.norm(), update.norm()
                 trust = 1 if weight_norm == 0 or update_norm == 0 else float(weight_norm / update_norm)
                 p.data = p.data - group["lr"] * min(trust, self.most_trust) * update
+
+
+class Rule(torch.optim.Optimizer):
+    """Calls `update(optimizer, group, parameter, state)` for each parameter that has a gradient."""
+
+    def __init__(self, params, update, **settings):
+        super().__init__(params, {"lr": 0.1, **settings})
+        self.update = update
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for group in self.param_groups:
+            for p in group["params"]:
+                if p.grad is not None:
+                    self.update(self, group, p, self.state[p])

@@ -19,6 +19,8 @@ _TAKE_TENSORS = (
     "add sub rsub mul div true_divide multiply divide subtract truediv pow radd rmul rdiv rtruediv rpow iadd isub imul "
     "idiv itruediv ipow eq ne lt le gt ge where masked_fill fill copy setitem"
 )
+# These raise for a number that float32 cannot hold, as those with formulas do.
+_FILLS = ("fill", "masked_fill", "setitem", "where", "full", "full_like", "new_full", "scalar_tensor")
 _FACTORS = {"alpha", "beta", "value"}
 _FOREACH_NAMES = {"maximum": "clamp_min", "minimum": "clamp_max"}
 
@@ -120,6 +122,9 @@ class RuleCalls(TorchFunctionMode):
         if len(args) == {"add": 3, "sub": 3, "addcmul": 4, "addcdiv": 4}.get(pure):
             args = args[0], *args[2:], args[1]
         out = args[0] if name != pure else options.pop("out", None)
+        # `add` and `sub` take their second argument as an operand.
+        settings = args[2 if pure in ("add", "sub") else 1 :], [x for key, x in options.items() if key != "other"]
+        _map_scalars(self._scalars.require_f32, settings)
         operands = tensors_in((args, options))
         dtype = operands[0].dtype
         for operand in operands[1:]:
@@ -133,6 +138,8 @@ class RuleCalls(TorchFunctionMode):
     def _with_scalars(self, function: Any, name: str, args: tuple[Any, ...], options: Options) -> Any:
         if name.removesuffix("_") in _FORMULAS:
             return self._formula(name, args, options)
+        if name.strip("_") in _FILLS:
+            _map_scalars(self._scalars.require_f32, (args, options))
         if name.strip("_") in _TAKE_TENSORS.split():
             args, options = self._tensors((args, options))
         elif name in ("tensor", "as_tensor", "scalar_tensor") and args:

@@ -1,5 +1,6 @@
 """What an optimizer keeps for one parameter, and the moments of the IR that hold it."""
 
+import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor
 from ampc._capture.ir import text
 from ampc._model.inventory import ESCAPES
 from ampc._update.groups import kind_of
+from ampc._update.integers import STATE_BITS
 from ampc._update.surroundings import is_constant
 
 # The compiler has its own uses for these, after a parameter's name.
@@ -18,7 +20,7 @@ _RESERVED = ("half", "accumulated", "gradient", "started")
 
 @dataclass(frozen=True)
 class Moment:
-    """A tensor, or a Python number: an `int` as an i64, and a `float` as a pair of f32."""
+    """A tensor, or a Python number: an `int` as an i64, and a `float` as the i64 of its bits."""
 
     kind: type
     shape: tuple[int, ...]
@@ -42,7 +44,12 @@ class Constant:
 
 # None stands for what no program can hold.
 Layout = dict[str, Moment | Constant | None]
-_NUMBERS = {int: Moment(int, (), torch.int64), float: Moment(float, (2,), torch.float32)}
+_NUMBERS = {int: Moment(int, (), torch.int64), float: Moment(float, (), torch.int64)}
+
+
+def is_large_integer(value: Any) -> bool:
+    """Whether it is a real one, and beyond the size that a trace counts on."""
+    return issubclass(type(value), numbers.Integral) and int(value).bit_length() > STATE_BITS
 
 
 def _entry(value: Any) -> Moment | Constant | None:
@@ -50,7 +57,7 @@ def _entry(value: Any) -> Moment | Constant | None:
         fits = value.dtype in text.ELEMENTS and value.layout == torch.strided and value.numel() > 0
         return Moment(Tensor, tuple(value.shape), value.dtype) if fits else None
     if kind := kind_of(value):
-        return _NUMBERS[kind]
+        return None if is_large_integer(value) else _NUMBERS[kind]
     return Constant(value) if is_constant(value) else None
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from ampc._capture.ir import text
 from ampc._model import optim
 from ampc._native.runtime import dense_copy, is_dense
-from ampc._update import groups, pairs
+from ampc._update import doubles, groups
 from ampc._update.groups import HostNumbers
 from ampc._update.layout import Constant, Layout, Moment, layout_of, moments_in
 from ampc._update.subject import Subject
@@ -33,7 +33,7 @@ class Rule:
     forms: list[dict[str, Any]]
     surroundings: Surroundings
     host: HostNumbers
-    # By hyperparameter, the host's number that it holds, and which part of its pair.
+    # By hyperparameter, the host's number that it holds, and which piece of that.
     inputs: dict[str, tuple[int, int]]
 
     def _has_layouts(self, layouts: Mapping[str, Layout]) -> bool:
@@ -59,7 +59,7 @@ class Rule:
         return [*map(self.subject.state_of, self.subject.written_keys)]
 
     def hyperparameters(self) -> dict[str, float]:
-        found = {name: pairs.split(self.host.values[at])[part] for name, (at, part) in self.inputs.items()}
+        found = {name: doubles.piece(self.host.values[at], piece) for name, (at, piece) in self.inputs.items()}
         for index, (name, group) in enumerate(self.subject.groups.items(), self.subject.first_group):
             if groups.kind_of(rate := group.get("lr")) or groups.is_scalar_tensor(rate):
                 found[f"{name}:lr"] = number = float(group["lr"])
@@ -92,7 +92,7 @@ class Rule:
             if name not in own:
                 own[name] = torch.zeros(moment.shape, dtype=moment.dtype, device=device)
                 if held is not None and groups.kind_of(held):
-                    own[name].copy_(torch.tensor(held if moment.kind is int else pairs.split(held), dtype=moment.dtype))
+                    own[name].fill_(held if moment.kind is int else doubles.to_bits(held))
             tensors[name] = own[name]
         if self.lazy:
             flag = torch.tensor(int(self.has_started), device=device)
@@ -120,8 +120,6 @@ class BoundRule:
             for key, entry in self.rule.layouts[name].items():
                 assert entry is not None
                 state[key] = entry.value if isinstance(entry, Constant) else self.tensors[entry.name(name, key)]
-        for kind in (int, float):
-            if numbers := [each for each in self.numbers if each[3].kind is kind]:
-                values = torch.stack([self.tensors[name] for name, *_ in numbers]).tolist()
-                for (_, holder, key, _), value in zip(numbers, values, strict=True):
-                    subject.table_of(holder)[key] = value if kind is int else sum(value)
+        values = torch.stack([self.tensors[name] for name, *_ in self.numbers]).tolist() if self.numbers else []
+        for (_, holder, key, moment), value in zip(self.numbers, values, strict=True):
+            subject.table_of(holder)[key] = value if moment.kind is int else doubles.from_bits(value)

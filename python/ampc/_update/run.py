@@ -11,10 +11,12 @@ from ampc._capture.ir.value import Value
 from ampc._capture.sites import Sites
 from ampc._lazy.assertions import may_be_caught
 from ampc._update.calls import RuleCalls
+from ampc._update.faults import Cause, Faults
+from ampc._update.functions import ARITHMETIC_ERRORS
 from ampc._update.layout import Layout, layout_of, moments_in
 from ampc._update.paths import MOST_RUNS, Results
 from ampc._update.refusal import Untraceable
-from ampc._update.scalars import ARITHMETIC_ERRORS, Scalars
+from ampc._update.scalars import Scalars
 from ampc._update.stand_ins import StandIns
 from ampc._update.subject import Subject
 from ampc._update.surroundings import Surroundings, is_constant
@@ -50,14 +52,28 @@ class Run:
         subject: Subject,
         layouts: Mapping[str, Layout],
         scalars: Scalars,
+        faults: Faults,
         surroundings: Surroundings,
         inference: RuleInference,
     ) -> None:
         self._subject, self._scalars, self._surroundings = subject, scalars, surroundings
+        self._faults = faults
+        # By holder, the conditions under which the step would raise, each with its cause's number.
+        self._errors: dict[str, list[tuple[Value, int]]] = {name: [] for name in layouts if not subject.is_idle(name)}
+        # The holder on whose values the step has last branched.
+        self._deciding = next(iter(self._errors), "")
         scalars.graph.streams.clear()
         sites = Sites(nn.Module(), (), subject.device.type, self.step.__code__)
         self._tracer = RuleTracer(scalars.graph, sites, inference)
         self._stand_ins = StandIns(subject, layouts, self._tracer, scalars, surroundings)
+
+    def _holder_of(self, condition: Value) -> str:
+        """A condition that is no one holder's goes with the latest branch, since it may lie on one side of that."""
+        owner = self._scalars.graph.owner_of(condition.name)
+        return owner if owner is not None and owner in self._errors else self._deciding
+
+    def _fail_if(self, condition: Value, cause: Cause) -> None:
+        self._errors.setdefault(self._holder_of(condition), []).append((condition, self._faults.number(cause)))
 
     def step(self, sides: Mapping[str, bool]) -> dict[str, bool]:
         """Takes those sides of its branches, and otherwise the false one. Returns the sides that it took."""
@@ -67,9 +83,14 @@ class Run:
         def decide(condition: Value) -> bool:
             if len(decisions) > MOST_RUNS * len(stand_ins.parameters):
                 raise Untraceable("loops for as long as a value that changes says")
+            self._deciding = self._holder_of(condition)
             return decisions.setdefault(condition.name, sides.get(condition.name, False))
 
-        self._scalars.decide, self._scalars.as_tensor = decide, stand_ins.as_tensor
+        self._scalars.decide, self._scalars.fail_if, self._scalars.as_tensor = (
+            decide,
+            self._fail_if,
+            stand_ins.as_tensor,
+        )
         self._scalars.handles_errors = lambda: may_be_caught(self.step.__code__, ARITHMETIC_ERRORS)
         optimizer = object.__new__(type(real))
         vars(optimizer).update(vars(real), state=stand_ins.states, param_groups=[*stand_ins.groups.values()])
@@ -129,6 +150,11 @@ class Run:
         weight = [self._tracer.read(stand_ins.parameters[holder])] if holder in stand_ins.parameters else []
         moments = (stand_ins.stored(state[key], moment) for key, moment in moments_in(layout))
         return tuple((value.name, value.type) for value in (*weight, *moments))
+
+    def fault(self, holder: str) -> tuple[str, str]:
+        """Its name and type. It covers the results that have been taken."""
+        value = self._faults.first(self._errors[holder])
+        return value.name, value.type
 
     def is_untouched(self, name: str, layout: Layout) -> bool:
         """Whether the step has left a parameter and its state alone."""

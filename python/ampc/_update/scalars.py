@@ -1,13 +1,12 @@
 """What a traced step holds in place of a Python number that may change.
 
 A number that follows from the groups' settings alone is *known*: the host computes it, and a branch on it is a guard.
-The program computes any other, as from a rate, a count or `item()`, and takes both sides of a branch.
+The program computes any other, as from a rate, a count or `item()`, in f64. It takes both sides of a branch.
 """
 
 from __future__ import annotations
 
 import functools
-import math
 import operator
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -16,69 +15,14 @@ import torch
 from torch import Tensor
 
 from ampc._capture.ir import text
-from ampc._capture.ir.value import Value, arithmetic, leaf
-from ampc._update import pairs
+from ampc._capture.ir.value import Value, leaf
+from ampc._errors import user_line
+from ampc._update import doubles, functions, integers
+from ampc._update.doubles import Double
+from ampc._update.faults import Cause
 from ampc._update.graph import RuleGraph
 from ampc._update.groups import HostNumbers, kind_of
-from ampc._update.pairs import Pair
 from ampc._update.refusal import Untraceable
-
-
-def _on_integers(function: Callable[[Value, Value], Value]) -> Callable[[Pair, Pair], Pair]:
-    return lambda a, b: pairs.from_integer(function(pairs.to_integer(a), pairs.to_integer(b)))
-
-
-def _in_f32(op: str) -> Callable[[Pair], Pair]:
-    return lambda a: Pair(a.high.apply(op))
-
-
-def _ceil(a: Pair) -> Pair:
-    return pairs.negate(pairs.floor(pairs.negate(a)))
-
-
-_PAIR_FUNCTIONS: dict[Any, Callable[..., Pair]] = {
-    operator.add: pairs.add,
-    operator.sub: pairs.subtract,
-    operator.mul: pairs.multiply,
-    operator.truediv: pairs.divide,
-    operator.neg: pairs.negate,
-    operator.pow: lambda a, b: Pair(arithmetic("pow", a.high, b.high)),
-    operator.floordiv: _on_integers(functools.partial(arithmetic, "floor_div")),
-    operator.mod: _on_integers(lambda a, b: a - arithmetic("floor_div", a, b) * b),
-    abs: lambda a: pairs.choose(a.high < 0, pairs.negate(a), a),
-    min: lambda a, b: pairs.choose(pairs.is_less(b, a), b, a),
-    max: lambda a, b: pairs.choose(pairs.is_less(a, b), b, a),
-    float: lambda a: a,
-    int: lambda a: pairs.choose(a.high < 0, _ceil(a), pairs.floor(a)),
-    math.floor: pairs.floor,
-    math.ceil: _ceil,
-    math.sqrt: pairs.sqrt,
-    math.exp: pairs.exp,
-    math.log: pairs.log,
-    **{getattr(math, name): _in_f32(f"math.{name}") for name in ("sin", "cos", "tanh", "erf", "expm1", "log1p")},
-}
-# These lose no digits, so a result that only a tensor op reads needs no pairs.
-_F32_FUNCTIONS: dict[Any, Callable[..., Value]] = {
-    **{function: function for function in (operator.mul, operator.truediv, operator.neg, abs)},
-    math.sqrt: lambda x: x.apply("math.sqrt"),
-    float: lambda x: x,
-}
-_KEEP_INTEGERS = (operator.add, operator.sub, operator.mul, operator.neg, abs, min, max)
-_NEED_INTEGERS = (operator.floordiv, operator.mod)
-_TO_INTEGER = (int, math.floor, math.ceil)
-_EXACT = (operator.neg, abs, min, max, float)
-_DIVISIONS = (operator.truediv, *_NEED_INTEGERS)
-_NEVER_RAISE = (*_KEEP_INTEGERS, float, math.tanh, math.erf)
-# What the others raise in Python, where the program gives NaN or an infinity.
-ARITHMETIC_ERRORS = ("ArithmeticError", "ZeroDivisionError", "OverflowError", "ValueError")
-_CONDITIONS: dict[Any, Callable[..., Value]] = {
-    math.isnan: lambda a: a.high.ne(a.high),
-    math.isinf: lambda a: abs(a.high).eq(math.inf),
-    math.isfinite: lambda a: abs(a.high) < math.inf,
-    operator.lt: pairs.is_less,
-    operator.le: lambda a, b: pairs.is_less(a, b) | pairs.is_equal(a, b),
-    operator.eq: pairs.is_equal,
-}
 
 
 def _binary(function: Callable[[Any, Any], Any], reflected: bool = False) -> Callable[[Scalar, Any], Any]:
@@ -94,12 +38,13 @@ def _binary(function: Callable[[Any, Any], Any], reflected: bool = False) -> Cal
 
 
 class Scalar:
-    def __init__(self, scalars: Scalars, kind: type, lower: Callable[[], Pair], position: int | None = None) -> None:
+    def __init__(self, scalars: Scalars, kind: type, lower: Callable[[], Double], position: int | None = None) -> None:
         """A known number has a `position` among the host's."""
-        self.scalars, self.kind, self.position, self.pair = scalars, kind, position, functools.cache(lower)
-        self.in_f32: Callable[[], Value] = lambda: self.pair().high
-        # Whether the program's arithmetic has given it fewer digits than Python's would.
-        self.is_rounded = False
+        self.scalars, self.kind, self.position, self.double = scalars, kind, position, functools.cache(lower)
+        # For an integer: a bound on its size, and the i64 that it was read from, if any.
+        self.bits: Callable[[], int] = lambda: integers.STATE_BITS
+        self.source: Value | None = None
+        self.place = user_line()
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -160,104 +105,142 @@ class Scalar:
         return repr(self.fixed())
 
 
-def _pairs_for(function: Callable[..., Any], operands: list[Scalar]) -> list[Pair]:
-    """A tie stays one where the result jumps, as in `8 / 10 >= 0.8` and `int(5 * 0.2)`."""
-    first, *others = (x.pair() for x in operands)
-    if any(x.is_rounded for x in operands):
-        if function in _TO_INTEGER:
-            first = pairs.snapped(first, pairs.floor(pairs.add(first, pairs.constant(first.high.graph, 0.5))))
-        elif function in _CONDITIONS and others:
-            first = pairs.snapped(first, others[0])
-    return [first, *others]
-
-
 class Scalars:
     """The numbers of one trace."""
 
-    # Those of the run that is under way: they take a side of a branch, make a tensor of no dimensions, and tell
-    # whether the step is within a `try` for an arithmetic error.
+    # Those of the run that is under way: they take a side of a branch, fail the update under a condition, make a tensor
+    # of no dimensions, and tell whether the step is within a `try` for an arithmetic error.
     decide: Callable[[Value], bool]
+    fail_if: Callable[[Value, Cause], None]
     as_tensor: Callable[[Scalar], Tensor]
     handles_errors: Callable[[], bool]
 
     def __init__(self, graph: RuleGraph, host: HostNumbers, prefix: str) -> None:
         self.graph, self.host, self._prefix = graph, host, prefix
-        # By the name of a hyperparameter, the known number that it holds, and which part of its pair.
+        # By the name of a hyperparameter, the known number that it holds, and which piece of that.
         self.inputs: dict[str, tuple[int, int]] = {}
         # Equal calculations give one scalar, so that later runs need not lower them again.
         self._made: dict[Hashable, Scalar] = {}
 
+    def _once(self, key: Hashable, make: Callable[[], Scalar]) -> Scalar:
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]
+
     def known(self, position: int) -> Scalar:
-        def load(part: int) -> Value:
-            name = f"{self._prefix}:{('number', 'remainder')[part]}{position}"
-            self.inputs[name] = position, part
+        def load(piece: int) -> Value:
+            name = f"{self._prefix}:number{position}.{piece}"
+            self.inputs[name] = position, piece
             return leaf(self.graph, f"amp.load {text.symbol(name)}", (), torch.float32)
 
         kind = kind_of(self.host.values[position])
         if kind is None:
             raise Untraceable(f"computes {self.host.values[position]} from its settings")
-        return self._made.setdefault(position, Scalar(self, kind, lambda: Pair(load(0), load(1)), position))
+
+        def make() -> Scalar:
+            scalar = Scalar(self, kind, lambda: doubles.of_pieces([*map(load, range(doubles.PIECES))]), position)
+            scalar.bits = lambda: self.host.guard(self.host.apply(integers.bits_of_setting, position))
+            return scalar
+
+        return self._once(position, make)
 
     def rate(self, name: str, position: int) -> Scalar:
         """Any host may set that hyperparameter. While it is the setting's nearest f32, it has the setting's digits."""
 
-        def lower() -> Pair:
-            setting = self.known(position).pair()
-            return pairs.choose(value.eq(setting.high), Pair(value, setting.low), Pair(value))
+        def lower() -> Double:
+            setting = self.known(position).double()
+            value = leaf(self.graph, f"amp.load {text.symbol(name)}", (), torch.float32)
+            return doubles.choose(value.eq(setting.to_f32()), setting, doubles.widened(value))
 
-        value = leaf(self.graph, f"amp.load {text.symbol(name)}", (), torch.float32)
-        scalar = Scalar(self, float, lower)
-        scalar.in_f32 = lambda: value
-        return self._made.setdefault(name, scalar)
+        return self._once(name, lambda: Scalar(self, float, lower))
 
-    def of_pair(self, pair: Pair) -> Scalar:
-        return self._made.setdefault((pair.high.name, pair.low and pair.low.name), Scalar(self, float, lambda: pair))
+    def of_double(self, double: Double) -> Scalar:
+        return self._once(double.value.name, lambda: Scalar(self, float, lambda: double))
 
     def of_value(self, value: Value) -> Scalar:
         if value.dtype.is_floating_point:
-            return self.of_pair(Pair(value))
-        return self._made.setdefault(value.name, Scalar(self, int, lambda: pairs.from_integer(value)))
+            return self.of_double(doubles.widened(value))
+        scalar = self._once(value.name, lambda: Scalar(self, int, lambda: doubles.widened(value)))
+        scalar.source = value.to(torch.int64)
+        return scalar
 
     def lift(self, number: Any) -> Scalar:
         if type(number) is Scalar:
             return number
         kind = kind_of(number) or int
-        position = self.host.constant(kind(number))
-        return self._made.setdefault(position, Scalar(self, kind, lambda: pairs.constant(self.graph, number), position))
+        position = self.host.constant(plain := kind(number))
+        scalar = self._once(position, lambda: Scalar(self, kind, lambda: doubles.constant(self.graph, plain), position))
+        scalar.bits = lambda: int(plain).bit_length()
+        return scalar
 
-    def _power(self, base: Any, exponent: Any) -> Any:
-        """Those that keep more than an f32's digits."""
-        if type(exponent) is not Scalar and exponent in (0.5, 1, 2):
-            return self.apply(math.sqrt, base) if exponent == 0.5 else base * (base if exponent == 2 else exponent)
-        if self.lift(base).position is not None and base > 0:
-            return self.apply(math.exp, exponent * self.apply(math.log, base))
-        return None
+    def exact(self, integer: Scalar) -> Value:
+        """As an i64. Its bound may rest on a guess, as for `int(x)`, and no guard protects an export. So it checks."""
+        if integer.source is not None:
+            return integer.source
+        integers.require_exact(integer.bits())
+        words = f"computes an integer of more than {integers.EXACT_BITS} bits, which a compiled update cannot hold"
+        self.fail_if(abs(integer.double()) >= 2.0**integers.EXACT_BITS, Cause(words, integer.place))
+        return integer.double().to_i64()
+
+    def operand(self, scalar: Scalar) -> Value:
+        """As PyTorch takes it for an op."""
+        if scalar.kind is float:
+            return scalar.double().to_f32()
+        if scalar.source is not None:
+            return scalar.source
+        cause = Cause("raises OverflowError: an integer is too large for PyTorch", user_line())
+        self.fail_if(abs(scalar.double()) > 2.0**63, cause)
+        return scalar.double().to_i64()
+
+    def require_f32(self, scalar: Scalar) -> None:
+        """PyTorch checks a number that is an op's setting, such as `alpha`, where it only rounds an operand."""
+        number = scalar.double()
+        cause = Cause("raises RuntimeError: a number cannot be converted to float32 without overflow", user_line())
+        self.fail_if(number.is_finite() & (abs(number) > torch.finfo(torch.float32).max), cause)
+
+    def _bits_of_result(self, function: Callable[..., Any], operands: list[Scalar]) -> int | None:
+        """None if the result is no integer."""
+        if function in functions.TO_INTEGER:
+            return operands[0].bits() if operands[0].kind is int else integers.STATE_BITS
+        if any(x.kind is not int for x in operands):
+            return None
+        if function is not operator.pow:
+            return integers.bits_of_result(function, *(x.bits() for x in operands))
+        base, exponent = operands
+        if exponent.position is None:
+            raise Untraceable("raises an integer to a power that changes. With a float, as in 2.0 ** step, it compiles")
+        return integers.in_range(base.bits() * exponent.fixed()) if exponent.fixed() >= 0 else None
+
+    def _compute(self, function: Callable[..., Any], operands: list[Scalar]) -> Any:
+        """The result of a function that the program computes."""
+        bits = self._bits_of_result(function, operands)
+        values = [x.double() for x in operands]
+        if function in functions.CONDITIONS:
+            return self.decide(functions.CONDITIONS[function](*values))
+        needs_integers = function in (operator.floordiv, operator.mod)
+        if function not in functions.RESULTS or (needs_integers and bits is None):
+            raise Untraceable(f"applies {function.__name__} to a number that changes")
+        for each in operands if needs_integers else ():
+            self.exact(each)
+        value = functions.RESULTS[function](*values)
+        for condition, words in functions.errors(function, value, *values):
+            self.fail_if(condition, Cause(words, user_line()))
+        if bits is None:
+            return self.of_double(value)
+        result = self._once((function, *map(id, operands)), lambda: Scalar(self, int, lambda: value))
+        result.bits = lambda: bits
+        return result
 
     def apply(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """What the function gives for numbers, of which some may be scalars."""
         operands = [*map(self.lift, arguments)]
-        if function not in _NEVER_RAISE and function not in _CONDITIONS and self.handles_errors():
-            if function not in _DIVISIONS:
+        if function not in functions.NEVER_RAISE and function not in functions.CONDITIONS and self.handles_errors():
+            if function not in functions.DIVISIONS:
                 return function(*(x.fixed() for x in operands))
             if operands[1] == 0:
                 raise ZeroDivisionError("division by zero")
         positions = [x.position for x in operands if x.position is not None]
-        if len(positions) == len(operands):
-            position = self.host.apply(function, *positions)
-            return self.host.guard(position) if type(self.host.values[position]) is bool else self.known(position)
-        if function in _CONDITIONS:
-            return self.decide(_CONDITIONS[function](*_pairs_for(function, operands)))
-        if function in (operator.pow, math.pow):
-            function, power = operator.pow, self._power(*arguments)
-            if power is not None:
-                return power
-        are_integers = all(x.kind is int for x in operands)
-        if function not in _PAIR_FUNCTIONS or (function in _NEED_INTEGERS and not are_integers):
-            raise Untraceable(f"applies {function.__name__} to a number that changes")
-        is_integer = function in (*_TO_INTEGER, *_NEED_INTEGERS) or (are_integers and function in _KEEP_INTEGERS)
-        lower = _PAIR_FUNCTIONS[function]
-        result = Scalar(self, int if is_integer else float, lambda: lower(*_pairs_for(function, operands)))
-        result.is_rounded = not is_integer and (function not in _EXACT or any(x.is_rounded for x in operands))
-        if function in _F32_FUNCTIONS:
-            result.in_f32 = functools.cache(lambda: _F32_FUNCTIONS[function](*(x.in_f32() for x in operands)))
-        return self._made.setdefault((function, *map(id, operands)), result)
+        if len(positions) < len(operands):
+            return self._compute(function, operands)
+        position = self.host.apply(function, *positions)
+        return self.host.guard(position) if type(self.host.values[position]) is bool else self.known(position)

@@ -10,11 +10,11 @@ from torch.optim import Optimizer
 
 from ampc import _torch_private
 from ampc._capture.ir import text
-from ampc._capture.ir.value import Value, concat, splat
+from ampc._capture.ir.value import Value, splat
 from ampc._capture.strides import strides_like
 from ampc._model.optim import Group
-from ampc._update import groups, pairs
-from ampc._update.layout import Constant, Layout, Moment
+from ampc._update import doubles, groups
+from ampc._update.layout import Constant, Layout, Moment, is_large_integer
 from ampc._update.scalars import Scalar, Scalars
 from ampc._update.subject import Subject
 from ampc._update.surroundings import Surroundings
@@ -82,7 +82,7 @@ class StandIns:
             return self._tracer.new_input(_example(dtype, device), value, strides)
 
     def as_tensor(self, scalar: Scalar) -> Tensor:
-        value = pairs.to_integer(scalar.pair()) if scalar.kind is int else scalar.in_f32()
+        value = self._scalars.operand(scalar)
         return self._tensor(value, value.dtype, "cpu")
 
     def _load(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, holder: str) -> Value:
@@ -122,7 +122,7 @@ class StandIns:
             scalar = self._scalars.known(self._scalars.host.setting(path))
         if not isinstance(value, Tensor):
             return scalar
-        first = scalar.in_f32().reshape(tuple(value.shape))
+        first = scalar.double().to_f32().reshape(tuple(value.shape))
         self.setting_tensors.append((self._tensor(first, torch.float32, value.device), first, group_name, path[1]))
         return self.setting_tensors[-1][0]
 
@@ -144,7 +144,7 @@ class StandIns:
             return entry and entry.value
         value = self._load(entry.name(holder, key), entry.shape, entry.dtype, holder)
         if entry.kind is float:
-            return self._scalars.of_pair(pairs.Pair(*(value.slice(0, at, 1).reshape(()) for at in (0, 1))))
+            return self._scalars.of_double(doubles.with_bits(value))
         if entry.kind is int:
             return self._scalars.of_value(value)
         return self._tensor(value, entry.dtype, self._subject.device)
@@ -154,11 +154,8 @@ class StandIns:
         if moment.kind is Tensor:
             value = self._tracer.read(held)
             return value if value.dtype == moment.dtype else value.convert("truncf", moment.dtype)
-        pair = self._scalars.lift(held).pair()
-        if moment.kind is int:
-            return pairs.to_integer(pair)
-        parts = pair.high, pair.low or splat(self._graph, 0, (), torch.float32)
-        return concat([part.reshape((1,)) for part in parts], 0)
+        scalar = self._scalars.lift(held)
+        return self._scalars.exact(scalar) if moment.kind is int else scalar.double().bits()
 
     def _table(self, holder: str, entries: Mapping[str, Any]) -> _Table:
         """A constant that enters it is traced from there on, so that a first step has the ops of later ones."""
@@ -172,7 +169,7 @@ class StandIns:
                     alias = self._tracer.alias(value)
                     alias.start_tracing(self._graph)
                 alias.block.value = alias.block.value and owned(alias.block.value)
-            elif type(value) is int:
+            elif type(value) is int and not is_large_integer(value):
                 return self._scalars.of_value(owned(splat(self._graph, value, (), torch.int64)))
             return value
 

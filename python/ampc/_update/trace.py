@@ -12,6 +12,7 @@ from ampc._errors import Error
 from ampc._model import optim
 from ampc._model.overlap import overlapping_pairs
 from ampc._update import groups, paths
+from ampc._update.faults import Faults
 from ampc._update.graph import RuleGraph
 from ampc._update.layout import Layout, layout_of, moments_in
 from ampc._update.refusal import Untraceable, refusal_for
@@ -26,7 +27,7 @@ from ampc._update.tracer import RuleInference
 
 def _require_compilable(layouts: Mapping[str, Layout]) -> None:
     for key in (key for layout in layouts.values() for key, entry in layout.items() if entry is None):
-        raise Untraceable(f"keeps {key!r} in its state, which is neither a number nor a tensor that ampc supports")
+        raise Untraceable(f"keeps {key!r} in its state, which is no number or tensor of a kind that ampc supports")
 
 
 class _Trace:
@@ -34,6 +35,7 @@ class _Trace:
         self._subject, self._graph = subject, RuleGraph()
         host = groups.HostNumbers(subject.optimizer.param_groups)
         self._scalars = Scalars(self._graph, host, optim.group_name(subject.first_group))
+        self._faults = Faults(self._graph)
         self._surroundings = Surroundings(subject.optimizer)
         self._inference = RuleInference()
         self._before = {name: layout_of(subject.state_of(name)) for name in subject.holders}
@@ -67,7 +69,7 @@ class _Trace:
     def _run(self, sides: Mapping[str, bool]) -> tuple[paths.Path, dict[str, paths.Results]]:
         has_started = sides.get(self._started, False)
         layouts = self._after if has_started else self._before
-        run = Run(self._subject, layouts, self._scalars, self._surroundings, self._inference)
+        run = Run(self._subject, layouts, self._scalars, self._faults, self._surroundings, self._inference)
         decisions = run.step(sides)
         if not self._after:
             self._note_layouts(run)
@@ -77,11 +79,14 @@ class _Trace:
             if run.layout(name) != layout:
                 raise Untraceable("changes which entries its state has, or their types, after the first update")
         results = {name: run.results(name, x) for name, x in self._after.items() if not self._subject.is_idle(name)}
+        results = {name: (*values, run.fault(name)) for name, values in results.items()}
         return (*[(self._started, has_started)] * bool(self._lazy), *decisions.items()), results
 
-    def _function(self, symbol: str, stores: Mapping[str, tuple[str, str]]) -> Iterator[str]:
+    def _function(
+        self, symbol: str, stores: Mapping[str, tuple[str, str]], asserts: Mapping[str, str]
+    ) -> Iterator[str]:
         subject, graph = self._subject, self._graph
-        cone = graph.cone(value for value, _ in stores.values())
+        cone = graph.cone([*(value for value, _ in stores.values()), *asserts])
         for idle in sorted({graph.owner_of(op) or "" for op in cone} & subject.parameters.keys() - subject.trained):
             raise Untraceable(f"reads {idle} or its state, though it has no gradient")
         trained = ((name, tensor) for name, tensor in subject.parameters.items() if name in subject.trained)
@@ -92,12 +97,13 @@ class _Trace:
         )
         yield f"func.func private {symbol}({', '.join(declared)}) {{"
         yield from (f"  {graph.line(op)}" for op in cone if op not in arguments)
+        yield from (f"  {line}" for line in asserts.values())
         yield from (f"  amp.store {text.symbol(state)}, {value} : {kind}" for state, (value, kind) in stores.items())
         yield from ("  return", "}")
 
     def _lines(self, results: Mapping[str, paths.Results]) -> Iterator[str]:
         stores: dict[str, tuple[str, str]] = {}
-        for name, values in results.items():
+        for name, (*values, _) in results.items():
             moments = [moment.name(name, key) for key, moment in moments_in(self._after[name])]
             stores.update(zip([name] * (name in self._subject.parameters) + moments, values, strict=True))
         if self._lazy:
@@ -109,7 +115,8 @@ class _Trace:
         yield from (
             f"amp.state moment {text.symbol(x)} : {kind}" for x, (_, kind) in stores.items() if x not in results
         )
-        yield from self._function(function, stores)
+        faults = (fault for *_, (fault, _) in results.values())
+        yield from self._function(function, stores, dict(self._faults.assertions(faults)))
 
     def rule(self) -> Rule:
         self._require_plain_state()
@@ -117,7 +124,7 @@ class _Trace:
         forms = self._subject.forms()
         # A run may have lowered a number that no result needs.
         loaded = {line.split()[3] for line in body if " = amp.load " in line}
-        inputs = {name: part for name, part in self._scalars.inputs.items() if text.symbol(name) in loaded}
+        inputs = {name: piece for name, piece in self._scalars.inputs.items() if text.symbol(name) in loaded}
         return Rule(self._subject, body, self._after, self._lazy, forms, self._surroundings, self._scalars.host, inputs)
 
 

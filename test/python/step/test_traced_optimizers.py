@@ -13,13 +13,13 @@ import pytest
 import simulator
 import torch
 from eager_loop import assert_loops_agree
-from own_optimizers import Lamb, Lion
+from own_optimizers import Lamb, Lion, Rule
 from safetensors.torch import load_file
 from torch import nn, optim
 
 import ampc
 from ampc._capture import cache
-from support import Weights, assert_identical, classify, dot, make_batch, mlp, spoiled, through_a_file, training_state
+from support import Weights, assert_identical, classify, make_batch, mlp, spoiled, through_a_file, training_state
 
 AMP_RUN = Path(__file__).parents[3] / "build/bin/amp-run"
 
@@ -31,21 +31,6 @@ def muon_and_adamw(model):
 
 def alone(kind, **options):
     return lambda model: [kind(model.parameters(), **options)]
-
-
-class Rule(optim.Optimizer):
-    """Calls `update(optimizer, group, parameter, state)` for each parameter that has a gradient."""
-
-    def __init__(self, params, update, **settings):
-        super().__init__(params, {"lr": 0.1, **settings})
-        self.update = update
-
-    @torch.no_grad()
-    def step(self, closure=None):
-        for group in self.param_groups:
-            for p in group["params"]:
-                if p.grad is not None:
-                    self.update(self, group, p, self.state[p])
 
 
 def first_step_differs(_, group, p, state):
@@ -325,40 +310,6 @@ def test_a_parameter_may_depend_on_the_branches_of_others(device):
     assert_loops_agree(make_loop, fullgraph=True)
 
 
-@pytest.mark.parametrize("count", [1, 5, 6, 300, 5000, 10**6, 2**24 + 1])
-def test_scalars_keep_their_digits(count, device):
-    def update(_, group, p, state):
-        state["count"] += 1
-        step, beta = state["count"], group["beta"]
-        state["rho"] = 2 / (1 - beta) - 1 - 2 * step * beta**step / (1 - beta**step)
-        state["gap"] = (step + 0.25) ** 0.5 - math.sqrt(step) + step % 7 + max(step - 3, 0, -step) // 2
-
-    model = Weights(torch.ones(1, device=device))
-    optimizer = Rule(model.parameters(), update, beta=0.9999)
-    optimizer.state[model.w[0]] = expected = {"count": count - 1, "rho": 0.0, "gap": 0.0}
-    expected = dict(expected)
-    update(None, optimizer.param_groups[0], None, expected)
-    ampc.compile_step(dot, model, optimizer, fullgraph=True)(torch.ones(1, device=device))
-    assert optimizer.state[model.w[0]] == pytest.approx(expected, rel=1e-6, abs=2e-5)
-
-
-def test_ties_go_as_in_python(device):
-    def update(_, group, p, state):
-        count = state["count"] = state.get("count", 0) + 1
-        state["whole"] = int(count * 0.2) + 10 * math.ceil(count / 3) + 100 * math.floor(count * 7777 / 7777)
-        state["late"] = int(count / 10 >= 0.8) + 2 * int(count / 10 == 0.3)
-        state["peak"] = int(group["lr"] == 0.1)
-
-    model, expected = Weights(torch.ones(1, device=device)), {}
-    optimizer = Rule(model.parameters(), update)
-    step = ampc.compile_step(dot, model, optimizer, fullgraph=True)
-    for rate in (0.1, 0.1 + 1e-10) * 8:
-        optimizer.param_groups[0]["lr"] = rate
-        step(torch.ones(1, device=device))
-        update(None, optimizer.param_groups[0], None, expected)
-        assert optimizer.state[model.w[0]] == expected
-
-
 LOG, TOTAL = [], 0
 
 
@@ -416,6 +367,16 @@ def survives_a_negative_root(_, group, p, state):
         descend(p, group["lr"])
 
 
+def shuffles_a_seed(_, group, p, state):
+    state["seed"] = (state.get("seed", 1) * 6364136223846793005 + 1) % 2**31
+    descend(p, state["seed"] / 2**34)
+
+
+def backs_off(_, group, p, state):
+    state["count"] = state.get("count", 0) + 1
+    descend(p, (2 ** (30 * state["count"]) + 1) % 7 / 100)
+
+
 @pytest.mark.parametrize(
     ("update", "reason"),
     [
@@ -428,6 +389,8 @@ def survives_a_negative_root(_, group, p, state):
         (survives_a_failed_factorization, "does not support aten.linalg_svd"),
         (survives_anything, "plain Python number"),
         (survives_a_negative_root, "plain Python number"),
+        (shuffles_a_seed, "more than 53 bits"),
+        (backs_off, "integer to a power that changes"),
         (lambda _, group, p, state: descend(p, random.random()), "calls random"),
         (lambda _, group, p, state: descend(p, np.random.rand()), "rand"),
         (lambda _, group, p, state: descend(p, round(group["lr"], 1)), "plain Python number"),

@@ -18,6 +18,8 @@ ELEMENTS = {
     torch.int32: "i32",
     torch.bool: "i1",
 }
+# Only an update rule's scalars may be f64.
+_SPELLINGS = ELEMENTS | {torch.float64: "f64"}
 
 
 def string(text: str) -> str:
@@ -34,7 +36,7 @@ def integer(number: int) -> str:
 
 
 def tensor_type(shape: Shape, dtype: torch.dtype) -> str:
-    return f"tensor<{''.join(f'{integer(size)}x' for size in shape)}{ELEMENTS[dtype]}>"
+    return f"tensor<{''.join(f'{integer(size)}x' for size in shape)}{_SPELLINGS[dtype]}>"
 
 
 def integers(numbers: Iterable[int]) -> str:
