@@ -1,8 +1,12 @@
 ampc_compiler_library(ampc-analysis
   Activity.cpp
+  Cancellation.cpp
+  Decisions.cpp
   IndexSpace.cpp
   LaunchBatches.cpp
+  Logits.cpp
   MaskFacts.cpp
   MaskStructure.cpp
+  Piecewise.cpp
   PrecisionSensitivity.cpp
   Ranges.cpp)

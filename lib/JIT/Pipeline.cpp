@@ -90,6 +90,7 @@ static void addTraining(Passes &passes, const Options &options, OptLevel level,
   if (options.checks)
     passes.push_back(createCheckOverflow());
   passes.push_back(createDifferentiate());
+  passes.push_back(createCenterLogits({options.target()}));
   passes.push_back(createInsertLossScaling());
   // Ranks sum whole gradients.
   if (options.ranks == 1)
@@ -112,6 +113,7 @@ static void addProbing(Passes &passes, const Options &options, OptLevel level,
   if (!options.probeInF32)
     passes.push_back(createAssignPrecision({level, dtype, options.target()}));
   passes.push_back(createDifferentiate());
+  passes.push_back(createCenterLogits({options.target()}));
   passes.push_back(createCollectProbes({options.probes == "samples"}));
 }
 

@@ -32,6 +32,7 @@ ampc_compiler_library(ampc-transforms
   Memory/ShortenLives.cpp
   Memory/SplitBackward.cpp
   Precision/AssignPrecision.cpp
+  Precision/CenterLogits.cpp
   Precision/CheckOverflow.cpp
   Precision/ChoosePrecision.cpp
   Precision/CollectProbes.cpp

@@ -1,6 +1,10 @@
 #include "ModuleUtils.h"
 #include "Simplify/Patterns.h"
+#include "ampc/Analysis/Activity.h"
+#include "ampc/Analysis/Cancellation.h"
+#include "ampc/Analysis/Decisions.h"
 #include "ampc/Analysis/IndexSpace.h"
+#include "ampc/Analysis/Logits.h"
 #include "ampc/Analysis/PrecisionSensitivity.h"
 #include "ampc/Dialect/IR/Names.h"
 #include "ampc/Dialect/IR/Origin.h"
@@ -69,15 +73,21 @@ namespace {
 struct Choice {
   Width width;
   std::string reason;
+  /// The value of `kLogits`, if the op's weight is to be centered.
+  StringRef logits{};
 };
 
 class Chooser {
 public:
-  Chooser(func::FuncOp function, const ChoosePrecisionOptions &options)
-      : options(options),
+  Chooser(func::FuncOp function, const Activity &activity,
+          const ChoosePrecisionOptions &options)
+      : options(options), activity(activity),
         type(getFloatType(function.getContext(), options.dtype)),
         typeName(options.dtype == NarrowType::F16 ? "f16" : "bf16"),
-        ranges(function), sensitivities(function, ranges) {
+        ranges(function), sensitivities(function, ranges),
+        cancellations(findCancellations(function)) {
+    if (!isHelper(function))
+      decisions = findDecisions(function, ranges);
     for (Operation &op : function.getOps())
       if (isa<MatrixOp>(op) || llvm::any_of(op.getOperands(), [&](Value value) {
             return learned.contains(value);
@@ -90,18 +100,24 @@ public:
   /// The width that the repairs or the analyses require, if any.
   std::optional<Choice> required(MatrixOp op, StringRef name) const;
   Choice usual(MatrixOp op) const;
+  /// Amends the choice for an op that gives logits.
+  Choice forLogits(MatrixOp op, Choice choice, bool isRequired) const;
 
 private:
   std::optional<Choice> forOperands(MatrixOp op) const;
   std::optional<Choice> forUsers(MatrixOp op) const;
+  std::optional<Choice> forStructure(MatrixOp op) const;
   /// Why the 16-bit type cannot hold values of that range. Empty if it can.
   std::string misfit(const Range &range) const;
 
   const ChoosePrecisionOptions &options;
+  const Activity &activity;
   FloatType type;
   StringRef typeName;
   Ranges ranges;
   PrecisionSensitivity sensitivities;
+  DenseMap<Operation *, Cancellation> cancellations;
+  DenseMap<Operation *, Operation *> decisions;
   /// The values that have been through a matrix op.
   DenseSet<Value> learned;
 };
@@ -182,6 +198,44 @@ std::optional<Choice> Chooser::forUsers(MatrixOp op) const {
   return std::nullopt;
 }
 
+/// How many inputs the op combines. A grouped convolution counts all of its
+/// channels, since its 16 bits save memory however short each sum is.
+static std::optional<int64_t> contractionOf(Operation *op) {
+  if (auto product = dyn_cast<MatmulOp>(op))
+    return shapeOf(product.getLhs()).back();
+  auto convolution = dyn_cast<ConvolutionOp>(op);
+  if (!convolution || convolution.getKind() == ConvolutionKind::Weight)
+    return std::nullopt;
+  ArrayRef<int64_t> weight = shapeOf(convolution.getRhs());
+  return llvm::product_of(weight.drop_front().drop_back()) *
+         shapeOf(convolution.getLhs()).back();
+}
+
+std::optional<Choice> Chooser::forStructure(MatrixOp op) const {
+  // Times and points in space. So short a sum averages no rounding away, and
+  // leaves a matrix unit idle.
+  constexpr int64_t kTinyContraction = 3;
+  if (auto found = cancellations.find(op); found != cancellations.end()) {
+    auto [kind, sum] = found->second;
+    return Choice{Width::Wide,
+                  llvm::formatv("its result cancels in {0}, as a term of a {1}",
+                                describe(sum),
+                                kind == Cancellation::Kind::Distance
+                                    ? "squared distance"
+                                    : "variance or covariance")};
+  }
+  if (Operation *decision = decisions.lookup(op))
+    return Choice{Width::Wide, "its result decides a discrete choice, in " +
+                                   describe(decision)};
+  if (std::optional<int64_t> terms = contractionOf(op);
+      terms && *terms <= kTinyContraction)
+    return Choice{Width::Wide,
+                  llvm::formatv("it sums only {0} term{1}, so 16 bits would "
+                                "lose digits and gain no speed",
+                                *terms, *terms == 1 ? "" : "s")};
+  return std::nullopt;
+}
+
 std::optional<Choice> Chooser::required(MatrixOp op, StringRef name) const {
   if (llvm::is_contained(options.widen, name))
     return Choice{Width::Wide, "repaired after it failed in 16 bits"};
@@ -192,6 +246,9 @@ std::optional<Choice> Chooser::required(MatrixOp op, StringRef name) const {
   std::optional<Choice> choice = forOperands(op);
   if (!choice)
     choice = forUsers(op);
+  if (!choice || choice->width != Width::Wide)
+    if (std::optional<Choice> wide = forStructure(op))
+      choice = wide;
   if (!choice && llvm::is_contained(options.widenResult, name))
     choice = {Width::Wide_Result,
               "repaired after its result failed in 16 bits"};
@@ -205,6 +262,31 @@ Choice Chooser::usual(MatrixOp op) const {
     return {Width::Wide_Result,
             "matrix operands are 16-bit, and O1 stores f32"};
   return {Width::Narrow, "matrix operands and results are 16-bit"};
+}
+
+Choice Chooser::forLogits(MatrixOp op, Choice choice, bool isRequired) const {
+  // Centering takes a pass over the weight. With fewer rows than this and no
+  // update to make, as in decoding, that would rival the product itself.
+  constexpr int64_t kFewestRows = 32;
+  auto product = dyn_cast<MatmulOp>(*op);
+  std::optional<Logits> logits = product && choice.width != Width::Wide
+                                     ? matchLogits(product)
+                                     : std::nullopt;
+  if (!logits)
+    return choice;
+  if (shapeOf(product)[0] < kFewestRows && !activity.isActive(product.getRhs()))
+    return isRequired ? choice
+                      : Choice{Width::Wide_Result,
+                               "it gives a few rows of logits, which may share "
+                               "a large offset"};
+  choice.logits = logits->isRelative ? kRelativeLogits : kAbsoluteLogits;
+  if (isRequired)
+    return choice;
+  // The kernel that adds the offset back writes the f32 result that O1 wants.
+  if (!logits->isRelative)
+    choice.width = Width::Narrow;
+  choice.reason = "it gives logits, so its weight is centered over the classes";
+  return choice;
 }
 
 /// Writes out the default loss scale before an f16 op is widened. The default
@@ -257,6 +339,7 @@ void chooseWidths(ModuleOp module, const ChoosePrecisionOptions &options) {
   Builder builder(module.getContext());
   llvm::StringMap<unsigned> counts;
   SetVector<Operation *> rules = findUpdateRules(module);
+  Activity activity(module);
   // The forward pass is named first, so that no optimizer changes its names.
   SmallVector<func::FuncOp> functions(module.getOps<func::FuncOp>());
   std::ranges::sort(functions, {}, [](func::FuncOp function) {
@@ -267,7 +350,7 @@ void chooseWidths(ModuleOp module, const ChoosePrecisionOptions &options) {
         function.getOps<MatrixOp>(), [](MatrixOp op) { return !widthOf(op); });
     if (open.empty())
       continue;
-    Chooser chooser(function, options);
+    Chooser chooser(function, activity, options);
     for (MatrixOp op : open) {
       StringRef owner = moduleOf(op->getLoc());
       std::string name = escape(owner) + "#" + std::to_string(counts[owner]++);
@@ -277,8 +360,12 @@ void chooseWidths(ModuleOp module, const ChoosePrecisionOptions &options) {
         choice = chooser.required(op, name);
         if (choice && options.dtype == NarrowType::F16)
           keepDynamicScale(module);
+        choice = chooser.forLogits(op, choice.value_or(chooser.usual(op)),
+                                   choice.has_value());
       }
-      auto [width, reason] = choice.value_or(chooser.usual(op));
+      auto [width, reason, logits] = *choice;
+      if (!logits.empty())
+        op->setAttr(kLogits, builder.getStringAttr(logits));
       op->setAttr(names::kOpName, builder.getStringAttr(name));
       op->setAttr(names::kWidth, builder.getStringAttr(stringifyWidth(width)));
       op->setAttr(names::kReason, builder.getStringAttr(reason));

@@ -45,6 +45,11 @@ def given_site(site: Site) -> Iterator[None]:
         _GIVEN_SITE.reset(token)
 
 
+def is_autocast_narrow(device_type: str) -> bool:
+    """False in a region that pins its ops to f32: one that turns autocast off, or asks it for float32."""
+    return torch.is_autocast_enabled(device_type) and torch.get_autocast_dtype(device_type) != torch.float32
+
+
 def pinned_modules(model: nn.Module, globs: Iterable[str]) -> set[int]:
     """The identities of the modules that the globs name, and of all modules within those."""
     pinned: set[int] = set()
@@ -85,7 +90,7 @@ class Sites:
         place, own = user_line(), own_line()
         if own != place:
             self.origins[f"{place[0]}:{place[1]}"].add(f"{own[0]}:{own[1]}")
-        pinned = module in self._pinned or not torch.is_autocast_enabled(self._device_type)
+        pinned = module in self._pinned or not is_autocast_narrow(self._device_type)
         path = _GIVEN_MODULE.get() if module is None else self._paths[module]
         return Site(path, *place, pinned, torch.is_grad_enabled())
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from ampc._capture.calls import autocast_type
 from ampc._capture.sites import within_module
 from ampc._capture.tracer import rounding_casts
 from ampc._dynamo import nodes
@@ -44,7 +45,7 @@ class Evaluator:
         role, dtype = self.roles[node], self._dtypes.get(node)
         set_grad_enabled(mode(node).grad)
         torch.set_autocast_enabled(self.device.type, role.dtype != torch.float32)
-        with within_module(nodes.module_of(node)):
+        with within_module(nodes.module_of(node)), autocast_type(self.device.type, role.dtype):
             with rounding_casts(role.rounds):
                 result = self._functions[node](*args, **kwargs)
             return result if dtype is None or result.dtype == dtype else result.to(dtype)

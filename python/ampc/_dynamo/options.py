@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ampc._capture.sites import is_autocast_narrow
 from ampc._dynamo.shared import SharedRegion
 from ampc._region.region import Region
 from ampc._settings import require, require_level
@@ -43,9 +44,9 @@ class Options:
 
     def current_dtype(self, device_type: str) -> torch.dtype:
         """The type of the operands of a matrix op that is called now."""
-        if torch.is_autocast_enabled(device_type):
+        if is_autocast_narrow(device_type):
             dtype = self.dtype or torch.get_autocast_dtype(device_type)
-        elif self.overrides and not is_within_autocast():
+        elif self.overrides and not (torch.is_autocast_enabled(device_type) or is_within_autocast()):
             dtype = self.dtype or torch.bfloat16
         else:
             return torch.float32

@@ -22,6 +22,7 @@ from torch.autograd.function import FunctionCtx
 from ampc import _torch_private
 from ampc._capture import derivatives
 from ampc._capture.calls import autocast_flag
+from ampc._capture.sites import is_autocast_narrow
 from ampc._lazy import watcher
 from ampc._lazy.effects import FRESH, TRACED_FORMS, Effect, Outline
 from ampc._lazy.meta import meta_of
@@ -239,7 +240,7 @@ class CustomCalls:
         marks = "dirty_tensors", "non_differentiable", "saved_for_forward"
         attributes = {name: _map_saved(place_of, x) for name, x in vars(context).items() if name not in marks}
         device = recorder.catalog.device
-        call = CustomCall(function, attributes, torch.is_autocast_enabled(device.type))
+        call = CustomCall(function, attributes, is_autocast_narrow(device.type))
         tensors = [tuple(x if isinstance(x, Tensor) else None for x in part) for part in (inputs, outputs)]
         args = str(len(recorder.tape.customs)), *tensors, tuple(tracked), tuple(saved)
         results = [x for x, has in zip(outputs, tracked, strict=True) if has]

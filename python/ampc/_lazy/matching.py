@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ampc._capture.sites import is_autocast_narrow
 from ampc._lazy.arguments import Tokens, encode
 from ampc._lazy.catalog import Catalog
 from ampc._lazy.effects import Effect, Refusal, effect_of
@@ -50,7 +51,7 @@ class Matcher:
         tape, catalog, tokens, tracks_gradients = self._tape, self._catalog, tuple(parts), torch.is_grad_enabled()
         slots = [slot for slot in map(tape.slot_of, tensors) if slot is not None]
         names = [catalog.names.get(id(tape.externals[slot])) for slot in range(first_new, len(tape.metas))]
-        modes = tracks_gradients, torch.is_autocast_enabled(catalog.device.type), checkpoint
+        modes = tracks_gradients, is_autocast_narrow(catalog.device.type), checkpoint
         key = function, *modes, *tokens, *slots, *names
         edge = tape.end.edges.get(key) or tape.end.add_edge(key, function, len(slots), self._tree.loops.has_rolled)
         if edge is None:

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from ampc import _torch_private
 from ampc._capture.calls import autocast_flag, autocast_type
 from ampc._capture.nested import map_tensors
-from ampc._capture.sites import DATA_DEPENDENT_NUMBER, DATA_DEPENDENT_SHAPE
+from ampc._capture.sites import DATA_DEPENDENT_NUMBER, DATA_DEPENDENT_SHAPE, is_autocast_narrow
 from ampc._errors import Error, error_at_user_line
 from ampc._lazy import exposure, fallback, functions, interception, overwrites, packed, preparation, special
 from ampc._lazy.aliases import Aliases
@@ -208,7 +208,7 @@ class Recorder(TorchFunctionMode):
         self.listener.before_write(None)
         self.note_cause(reason)
         self.note_touched_model()
-        self.is_opaque_pinned = not torch.is_autocast_enabled(self._device_type)
+        self.is_opaque_pinned = not is_autocast_narrow(self._device_type)
         is_users = _torch_private.autograd.autocast_depth() > self._autocast_depth and not self.is_opaque_pinned
         with self.suspended(), autocast_flag(self._device_type, is_users), self.counting(reason):
             yield
@@ -256,7 +256,7 @@ class Recorder(TorchFunctionMode):
         tape = self.tape
         first_new = len(tape.metas)
         tensors: list[Tensor] = []
-        key = [function, torch.is_grad_enabled(), torch.is_autocast_enabled(self._device_type), len(args), len(options)]
+        key = [function, torch.is_grad_enabled(), is_autocast_narrow(self._device_type), len(args), len(options)]
         key.append(self.checkpoint)
         try:
             describe(args, key, tensors, tape, self._meet)

@@ -51,24 +51,24 @@ func.func @constants(%x: !m, %hidden: tensor<4x4xi1>) -> (!m, !m, !m, !m) {
 
 // -----
 
-!column = tensor<1024x1xf32>
-!integers = tensor<1024x1xi64>
+!rows = tensor<1024x4xf32>
+!integers = tensor<1024x4xi64>
 // CHECK-LABEL: @positions
 // BF16: positions up to 1023 steps from zero, which bf16 cannot tell apart", amp.width = "wide"
 // F16: amp.width = "narrow"
 // CHECK: arith.remsi
 // CHECK: amp.width = "narrow"
-func.func @positions(%w: tensor<1x1xf32>) -> (!column, !column) {
+func.func @positions(%w: tensor<4x4xf32>) -> (!rows, !rows) {
   %counted = amp.iota dim 0 : !integers
-  %positions = arith.sitofp %counted : !integers to !column
-  %factor = arith.constant dense<0.001> : !column
-  %scaled = arith.mulf %positions, %factor : !column
-  %0 = amp.matmul %scaled, %w : !column, tensor<1x1xf32> -> !column
+  %positions = arith.sitofp %counted : !integers to !rows
+  %factor = arith.constant dense<0.001> : !rows
+  %scaled = arith.mulf %positions, %factor : !rows
+  %0 = amp.matmul %scaled, %w : !rows, tensor<4x4xf32> -> !rows
   %period = arith.constant dense<32> : !integers
   %wrapped = arith.remsi %counted, %period : !integers
-  %few = arith.sitofp %wrapped : !integers to !column
-  %1 = amp.matmul %few, %w : !column, tensor<1x1xf32> -> !column
-  return %0, %1 : !column, !column
+  %few = arith.sitofp %wrapped : !integers to !rows
+  %1 = amp.matmul %few, %w : !rows, tensor<4x4xf32> -> !rows
+  return %0, %1 : !rows, !rows
 }
 
 // -----

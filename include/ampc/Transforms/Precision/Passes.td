@@ -7,9 +7,10 @@ def ChoosePrecision : Amp_Pass<"amp-choose-precision"> {
     and its number among that module's matrix ops, and a width with its reason.
     The width follows from pins, from the repairs in `widen` and `widen-result`,
     from the ranges of the operands, and from the digits that the result's users
-    need. A name that no op has is ignored, since another trace of the model may
-    have that op. In f16, a tiny constant factor of the loss also gives the module
-    an `amp.seed_boost`, by which a dynamic scale is multiplied.
+    need. A product that gives logits is marked for `--amp-center-logits`.
+    A name that no op has is ignored, since another trace of the model may have
+    that op. In f16, a tiny constant factor of the loss also gives the module an
+    `amp.seed_boost`, by which a dynamic scale is multiplied.
 
     ```mlir
     %angles = amp.matmul %positions, %frequencies
@@ -67,6 +68,30 @@ def CheckOverflow : Amp_Pass<"amp-check-overflow"> {
     amp.check %y16
     ```
   }];
+}
+
+def CenterLogits : Amp_Pass<"amp-center-logits"> {
+  let summary = "Takes the logits' common offset out before they are rounded";
+  let description = [{
+    Afterwards each 16-bit product with `amp.logits` reads its weight less a mean
+    over the classes. That moves each row of the result by one number, which is
+    added back in f32 unless only softmaxes read it. The pass follows
+    `--amp-differentiate`, so the backward pass can keep the weight as it is, and
+    the centered copy dies with the product.
+
+    ```mlir
+    %w16 = arith.truncf %w
+    %y16 = amp.matmul %h16, %w16 {amp.logits = "absolute"}
+    %y = arith.extf %y16
+    ```
+    becomes, in short,
+    ```mlir
+    %w16 = arith.truncf (%w - %mean)
+    %y16 = amp.matmul %h16, %w16
+    %y = arith.extf %y16 + sum(%h * %mean)
+    ```
+  }];
+  let options = [TargetOption];
 }
 
 def InsertProbes : Amp_Pass<"amp-insert-probes"> {

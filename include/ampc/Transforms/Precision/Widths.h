@@ -7,6 +7,12 @@
 
 namespace ampc {
 
+/// Attribute of a product, from --amp-choose-precision: it gives logits, which
+/// are "relative" if only softmaxes read them, and otherwise "absolute".
+inline constexpr llvm::StringLiteral kLogits = "amp.logits",
+                                     kRelativeLogits = "relative",
+                                     kAbsoluteLogits = "absolute";
+
 /// Gives a name, a width and a reason to each matrix op that has none.
 void chooseWidths(mlir::ModuleOp module, const ChoosePrecisionOptions &options);
 
