@@ -13,6 +13,7 @@
 #include "ampc/Analysis/Cancellation.h"
 
 #include "ampc/Analysis/IndexSpace.h"
+#include "ampc/Dialect/Rules/Adjoints.h"
 #include "mlir/IR/Matchers.h"
 
 using namespace mlir;
@@ -119,6 +120,11 @@ static bool multiplies(Operation *op) {
   return isa_and_present<arith::MulFOp, MatmulOp, ConvolutionOp>(op);
 }
 
+static bool isParameter(Value value) {
+  return isa_and_present<LoadOp>(value.getDefiningOp()) ||
+         (isa<BlockArgument>(value) && Adjoints::isWeight(value));
+}
+
 Term::Term(Value value) {
   if (multiplies(value.getDefiningOp())) {
     product = value.getDefiningOp();
@@ -137,6 +143,9 @@ Term::Term(Value value) {
     if (auto size = first.getDefiningOp<math::AbsFOp>();
         size && first == second)
       first = second = unscaled(size.getOperand());
+    // A layer is no moment of its input and its weight.
+    if (isa<MatrixOp>(op) && isParameter(first) != isParameter(second))
+      continue;
     moments.push_back({first, second, source.path});
     // With weights, `w * a * b` is `(w * a) * b`.
     for (auto [inner, other] : {std::pair(first, second), {second, first}})

@@ -61,9 +61,11 @@ public:
             llvm::filter_to_vector(user->getOperands(), [&](Value operand) {
               return operand != step && !isStep(operand);
             });
-        if (others.empty())
+        // As a branch, the step goes on: `sign` keeps a NaN by a select.
+        if (others.empty() ||
+            (isa<arith::SelectOp>(user) && user->getOperand(0) != step))
           steps.insert(user->getResult(0));
-        else if (isSeam(user, step, others))
+        else if (isSeam(user, others))
           return true;
       }
     }
@@ -118,10 +120,10 @@ private:
     return known[branch] = range;
   }
 
-  bool isSeam(Operation *op, Value step, ArrayRef<Value> branches) const {
+  bool isSeam(Operation *op, ArrayRef<Value> branches) const {
     auto choice = dyn_cast<arith::SelectOp>(op);
-    if ((choice ? choice.getCondition() != step : !isa<arith::MulFOp>(op)) ||
-        !follows(branches, value) || !follows(branches, limit))
+    if (!isa<arith::SelectOp, arith::MulFOp>(op) || !follows(branches, value) ||
+        !follows(branches, limit))
       return false;
     if (!isFixed(limit))
       return true;

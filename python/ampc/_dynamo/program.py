@@ -17,6 +17,7 @@ from ampc._dynamo.normalize import Normalized, Switches, mode, normalize
 from ampc._dynamo.options import Options
 from ampc._dynamo.partition import Stage, partition, sources
 from ampc._dynamo.piece import Piece, digest
+from ampc._dynamo.routers import routers_cut_off
 from ampc._model.overlap import overlapping_pairs
 from ampc._torch_private.dynamo import CHECKPOINT_CALLS, TRANSFORM_ENTRIES, tracing_lock
 
@@ -91,6 +92,8 @@ class Program:
         # returned.
         keys = {node: key for stage in partition(roles) for key in [digest(stage)] for node in stage.nodes}
         roles = with_results_exposed(roles, self._output)
+        for router in routers_cut_off(roles):
+            roles[router].dtype = torch.float32
         stages = partition(roles)
         self._evaluator = Evaluator(normalized, roles)
         self._final_switches = normalized.final_switches

@@ -78,7 +78,7 @@ func.func @forward(%x: !m, %w: !m {amp.weight}, %words: tensor<8x20xf32> {amp.we
 // CHECK-COUNT-2: cancels in the sub at ssim.py:4, as a term of a variance or covariance", amp.width = "wide"
 // A gated unit and a residual sum are none, even of a product.
 // CHECK-COUNT-3: amp.width = "narrow"
-func.func @variance(%input: !m, %blur: !m, %w: !m) -> (!m, !m) {
+func.func @variance(%input: !m, %blur: !m {amp.weight}, %w: !m {amp.weight}) -> (!m, !m) {
   %x = amp.matmul %input, %w : !m, !m -> !m
   %squares = arith.mulf %x, %x : !m
   %second = amp.matmul %blur, %squares : !m, !m -> !m
@@ -89,7 +89,7 @@ func.func @variance(%input: !m, %blur: !m, %w: !m) -> (!m, !m) {
   %h = arith.mulf %x, %input : !m
   %skip = amp.matmul %h, %w : !m, !m -> !m
   %gate = amp.matmul %h, %blur : !m, !m -> !m
-  %up = amp.matmul %h, %input : !m, !m -> !m
+  %up = amp.matmul %h, %w : !m, !m -> !m
   %gated = arith.mulf %gate, %up : !m
   %sum = arith.subf %skip, %gated : !m
   return %variance, %sum : !m, !m
