@@ -38,14 +38,17 @@ public:
       std::swap(value, limit);
   }
 
-  /// Whether it only looks for special values, as `x == 0` and `isfinite` do.
+  /// Whether it only looks for special values or for outliers, as `x == 0`,
+  /// `isfinite` and `x > 1e9` do.
   bool isSpecial() const {
     using enum arith::CmpFPredicate;
-    return value == limit ||
-           (isFixed(limit) &&
-            (!ranges.of(limit).isBounded() ||
-             llvm::is_contained({OEQ, ONE, UEQ, UNE},
-                                arith::CmpFOp(comparison).getPredicate())));
+    constexpr double kFarOut = 1 << 14;
+    if (!isFixed(limit))
+      return value == limit;
+    return ranges.of(limit).magnitude() >
+               kFarOut * std::max(ranges.of(value).typical, 1.0) ||
+           llvm::is_contained({OEQ, ONE, UEQ, UNE},
+                              arith::CmpFOp(comparison).getPredicate());
   }
 
   bool exist() const {

@@ -10,6 +10,9 @@
 // The dropout key, and then bias, activation, dropout, residual and norm.
 // CHECK: amp.launch @elementwise_{{.*}} [1, 1]
 // CHECK: amp.launch @rows_{{.*}} [64, 32]
+// The mean of the head's weight, and its centered copy.
+// CHECK: amp.launch @rows_{{.*}} [32, 32]
+// CHECK: amp.launch @elementwise_{{.*}} [32, 48]
 // CHECK: amp.matmul
 // The cross-entropy, its gradient, and the check for an overflow of the logits.
 // CHECK: amp.launch @rows_{{.*}} [64, 48] {{.*}} tensor<64x48xf16>)

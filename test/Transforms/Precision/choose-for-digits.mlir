@@ -117,20 +117,20 @@ func.func @distance(%a: !m, %b: !m, %c: !m) -> (!m, !m) {
 
 // -----
 
-!out = tensor<1x6x8xf32>
+!out = tensor<1x16x8xf32>
 // CHECK-LABEL: @tiny_contractions
 // CHECK-COUNT-2: it sums only 3 terms, {{.*}} amp.width = "wide"
 // A stem, and a depthwise convolution.
 // CHECK-COUNT-2: amp.width = "narrow"
-func.func @tiny_contractions(%points: tensor<6x3xf32>, %w: tensor<3x8xf32>, %cloud: tensor<1x6x3xf32>,
+func.func @tiny_contractions(%points: tensor<16x3xf32>, %w: tensor<3x8xf32>, %cloud: tensor<1x16x3xf32>,
     %pointwise: tensor<8x1x3xf32>, %stem: tensor<8x3x3xf32>, %depthwise: tensor<8x3x1xf32>)
-    -> (tensor<6x8xf32>, !out, !out) {
-  %0 = amp.matmul %points, %w : tensor<6x3xf32>, tensor<3x8xf32> -> tensor<6x8xf32>
+    -> (tensor<16x8xf32>, !out, !out) {
+  %0 = amp.matmul %points, %w : tensor<16x3xf32>, tensor<3x8xf32> -> tensor<16x8xf32>
   %1 = amp.convolution direct %cloud, %pointwise strides [1] dilations [1] padding [0] [0]
-      : tensor<1x6x3xf32>, tensor<8x1x3xf32> -> !out
+      : tensor<1x16x3xf32>, tensor<8x1x3xf32> -> !out
   %2 = amp.convolution direct %cloud, %stem strides [1] dilations [1] padding [1] [1]
-      : tensor<1x6x3xf32>, tensor<8x3x3xf32> -> !out
+      : tensor<1x16x3xf32>, tensor<8x3x3xf32> -> !out
   %3 = amp.convolution direct %2, %depthwise strides [1] dilations [1] padding [1] [1] {groups = 8}
       : !out, tensor<8x3x1xf32> -> !out
-  return %0, %1, %3 : tensor<6x8xf32>, !out, !out
+  return %0, %1, %3 : tensor<16x8xf32>, !out, !out
 }

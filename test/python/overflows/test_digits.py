@@ -382,3 +382,11 @@ def test_logits_that_leave_for_a_loss_in_pytorch(way, device):
         LOSSES["z_loss"](logits, labels).mean().backward()
     gradients = [{name: p.grad for name, p in each.named_parameters()} for each in (model, reference)]
     assert relative_error(*gradients) < 0.01
+
+
+def test_logits_that_the_back_end_returns_as_float32_under_autocast():
+    torch.compiler.reset()
+    model, tokens = OffsetHead(), torch.randint(211, (4, 20))
+    with torch.autocast("cpu", torch.bfloat16):
+        found = torch.compile(lambda tokens: model(tokens).float(), backend="ampc")(tokens)
+    assert (found - model(tokens)).abs().mean() < 0.005
