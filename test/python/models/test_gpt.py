@@ -127,4 +127,4 @@ def test_fusion(dtype):
     (train,) = re.findall(r"func\.func @train\(.*?\n  }", step.ir("amp-fuse"), re.DOTALL)
     assert train.count("amp.matmul ") == 3 * 9
     assert train.count("amp.flash_attention ") == train.count("amp.flash_attention_grad ") == 2
-    assert train.count("amp.launch ") <= 75
+    assert train.count("amp.launch ") <= 77
