@@ -103,6 +103,7 @@ static void addTraining(Passes &passes, const Options &options, OptLevel level,
   if (options.checks)
     passes.push_back(createCheckOverflow());
   passes.push_back(createDifferentiate({llvm::to_vector(options.scale)}));
+  passes.push_back(createCenterLogits({options.target()}));
   passes.push_back(createInsertLossScaling());
   // Ranks sum whole gradients.
   if (options.ranks == 1)
@@ -124,6 +125,7 @@ static void addProbing(Passes &passes, const Options &options, OptLevel level,
   if (options.probes == "rounding") {
     passes.push_back(createProbeRounding({dtype, target}));
     passes.push_back(createAssignPrecision({level, dtype, target}));
+  passes.push_back(createCenterLogits({target}));
     return;
   }
   if (options.probes == "gradients") {
@@ -136,6 +138,7 @@ static void addProbing(Passes &passes, const Options &options, OptLevel level,
       passes.push_back(createAssignPrecision({level, dtype, target}));
   }
   passes.push_back(createDifferentiate({llvm::to_vector(options.scale)}));
+  passes.push_back(createCenterLogits({target}));
   passes.push_back(createCollectProbes(
       {options.probes == "samples", options.probes == "gradients"}));
 }
