@@ -1,5 +1,6 @@
 #include "ampc/Analysis/MaskFacts.h"
 
+#include "ampc/Analysis/Ranges.h"
 #include "mlir/IR/IRMapping.h"
 #include "mlir/IR/Matchers.h"
 
@@ -242,6 +243,8 @@ Facts MaskFacts::infer(Read read) {
     facts = ofFormula(index);
   } else if (matchPattern(value, m_Constant(&elements))) {
     facts = ofConstant(elements, read);
+  } else if (Range range = declaredRange(value); range != Range()) {
+    facts = {range.low, range.high, range.low};
   }
   facts.varies = dimsOf(index);
   return facts;

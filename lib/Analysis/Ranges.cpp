@@ -1,10 +1,23 @@
 #include "ampc/Analysis/Ranges.h"
 
+#include "ampc/Dialect/IR/Names.h"
 #include "mlir/Analysis/DataFlow/DeadCodeAnalysis.h"
 #include "mlir/Analysis/DataFlow/SparseAnalysis.h"
 
 using namespace mlir;
 using namespace ampc;
+
+Range ampc::declaredRange(Value value) {
+  auto argument = dyn_cast<BlockArgument>(value);
+  auto function = dyn_cast<func::FuncOp>(value.getParentBlock()->getParentOp());
+  auto numbers = argument && function
+                     ? function.getArgAttrOfType<DenseF64ArrayAttr>(
+                           argument.getArgNumber(), names::kRange)
+                     : nullptr;
+  return numbers && numbers.size() == 4
+             ? Range{numbers[0], numbers[1], numbers[2], numbers[3]}
+             : Range();
+}
 
 namespace {
 /// Empty until the solver reaches the value.
@@ -57,7 +70,8 @@ struct RangeAnalysis : dataflow::SparseForwardDataFlowAnalysis<RangeLattice> {
   }
 
   void setToEntryState(RangeLattice *lattice) override {
-    propagateIfChanged(lattice, lattice->join(Known{Range()}));
+    propagateIfChanged(
+        lattice, lattice->join(Known{declaredRange(lattice->getAnchor())}));
   }
 };
 } // namespace

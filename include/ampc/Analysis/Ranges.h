@@ -8,6 +8,9 @@
 
 namespace ampc {
 
+/// What `names::kRange` says of an argument. Of any other value it is nothing.
+Range declaredRange(mlir::Value value);
+
 class Ranges {
 public:
   explicit Ranges(mlir::func::FuncOp function);

@@ -150,6 +150,12 @@ static LogicalResult verifyDeclarations(func::FuncOp entry,
   return success();
 }
 
+static bool isRange(Attribute attribute) {
+  auto numbers = dyn_cast<DenseF64ArrayAttr>(attribute);
+  return numbers && numbers.size() == 4 && numbers[0] <= numbers[1] &&
+         numbers[2] >= 0 && numbers[3] >= 0;
+}
+
 static LogicalResult verifySignature(func::FuncOp function) {
   for (BlockArgument input : function.getArguments()) {
     for (NamedAttribute mark :
@@ -157,13 +163,19 @@ static LogicalResult verifySignature(func::FuncOp function) {
       StringRef name = mark.getName();
       if (name.starts_with("amp.") &&
           !llvm::is_contained({names::kName, names::kWantsGradient,
-                               names::kWeight, names::kOverwritten},
+                               names::kWeight, names::kOverwritten,
+                               names::kRange},
                               name))
         return emitError(input.getLoc(), "an argument has no setting named \"")
                << name << '"';
       if (name == names::kWantsGradient && !isa<FloatType>(elementOf(input)))
         return emitError(input.getLoc(), "only a float has a gradient, found ")
                << input.getType();
+      if (name == names::kRange && !isRange(mark.getValue()))
+        return emitError(input.getLoc(),
+                         "expected a range to be array<f64: low, high, "
+                         "typical, positions>, found ")
+               << mark.getValue();
     }
   }
   for (unsigned result : llvm::seq(function.getNumResults()))

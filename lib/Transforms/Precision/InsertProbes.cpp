@@ -105,8 +105,11 @@ private:
                  return a->isBeforeInBlock(z);
                }))->getLoc());
     b.setInsertionPointAfterValue(value);
+    // An argument with a declared range is a large constant.
     if (options.everyOp)
-      probe(value, {ProbeRole::Given, kind, name});
+      probe(value, declaredRange(value) == Range()
+                       ? Label{ProbeRole::Given, kind, name}
+                       : Label{ProbeRole::Constant, "constant"});
     tapAllUses(value, {ProbeRole::Outcome, kind, name});
   }
 

@@ -28,6 +28,8 @@ class Forward:
     lines: list[str]
     # The loose tensors that are arguments.
     positions: list[int]
+    # The large constants, which are the last arguments.
+    tables: list[Tensor]
     # After the loss, the program gives these, then the new values of `written`, then the gradients of `wanting`.
     results: Results
     written: list[int]
@@ -37,7 +39,7 @@ class Forward:
     trained: frozenset[str]
 
     def inputs(self, loose: Sequence[Tensor]) -> list[Tensor]:
-        return [loose[position] for position in self.positions]
+        return [loose[position] for position in self.positions] + self.tables
 
     def split(self, outputs: Sequence[Tensor]) -> tuple[list[Tensor], Sequence[Tensor], Sequence[Tensor]]:
         """The outputs after the loss, as those three."""
@@ -138,13 +140,15 @@ class _Capture:
         body, used = printer.print([result.name for result in results])
         positions = [at for at, (_, first) in present.items() if first.name in used or at in wanting or at < batch_size]
         states = [state for state, (_, _, load) in self._loaded.items() if load.name in used or state in stored]
+        declared, tables = self._recording.tables(used)
+        declarations = [*(self._declaration(at, wanting) for at in positions), *declared]
         lines = [
             *self._symbols.declarations(),
             *(state.declaration() for state in states),
             *printer.functions,
-            *self._recording.function("train", [self._declaration(at, wanting) for at in positions], body, results),
+            *self._recording.function("train", declarations, body, results),
         ]
-        return Forward(lines, positions, described, written, wanting, self._graph.streams, trained)
+        return Forward(lines, positions, tables, described, written, wanting, self._graph.streams, trained)
 
 
 def capture(

@@ -1,6 +1,6 @@
 """What the captures of a whole step and of a region share: the graph, the tracer, and the call of the user's code."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,7 +41,7 @@ class Results:
 
 class Recording:
     def __init__(self, device: torch.device, symbols: Symbols, adopt: Callable[[Tensor], Block]) -> None:
-        self.graph, self._device = Graph(), device
+        self.graph, self._device = Graph(takes_tables=True), device
         sites = Sites(nn.Module(), (), device.type, self.call.__code__)
         self.tracer = Tracer(self.graph, sites, adopt, symbols.environment)
 
@@ -77,6 +77,12 @@ class Recording:
         structure = pytree.flatten(nested, tensors)
         templates = [x.dtype if x.numel() else x for x in tensors]
         return Results(structure, templates), [self.tracer.read(x) for x in tensors if x.numel()]
+
+    def tables(self, used: Container[str]) -> tuple[list[str], list[Tensor]]:
+        """The declarations and the tensors of the large constants among those names."""
+        tables = [table for table in self.graph.tables if table.name in used]
+        with torch.inference_mode(False):
+            return [table.declaration for table in tables], [table.tensor.to(self._device) for table in tables]
 
     def function(self, name: str, arguments: Iterable[str], body: Iterable[str], results: Sequence[Value]) -> list[str]:
         types = ", ".join(result.type for result in results)

@@ -20,7 +20,8 @@ from ampc._model import pytree
 @dataclass(frozen=True)
 class Captured:
     lines: list[str]
-    # The arguments' tensors that are inputs. The tensors that the function finds elsewhere follow them.
+    # The arguments' tensors that are inputs. The tensors that the function finds elsewhere follow them, and then
+    # its large constants.
     positions: list[int]
     outside: list[Tensor]
     results: Results
@@ -94,11 +95,12 @@ class _Capture:
         outputs += writes.values()
         body, used = self._recording.graph.print(output.name for output in outputs)
         inputs = [each for each in self._inputs if each.value.name in used or each in writes]
-        declarations = [self._declaration(each, each in writes) for each in inputs]
+        declared, tables = self._recording.tables(used)
+        declarations = [*(self._declaration(each, each in writes) for each in inputs), *declared]
         return Captured(
             lines=[*self._symbols.declarations(), *self._recording.function("forward", declarations, body, outputs)],
             positions=[each.position for each in inputs if each.position is not None],
-            outside=[each.tensor for each in inputs if each.position is None],
+            outside=[each.tensor for each in inputs if each.position is None] + tables,
             results=results,
             written=[inputs.index(each) for each in writes],
             differentiable_outputs=[output.differentiable for output in outputs],

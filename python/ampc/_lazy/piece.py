@@ -47,6 +47,7 @@ class Piece:
         slots = list(tape.externals)
         # The slot of each of the program's inputs that is an external.
         self._input_slots = [slots[position] if position < len(slots) else None for position in captured.positions]
+        self._input_slots += [None] * len(captured.outside)
         self._versions = dict(enumerate(map(_torch_private.tensors.version_of, call.inputs)))
         # Whether its inputs must outlive its backward pass.
         self.is_examined_later = False

@@ -164,6 +164,11 @@ func.func @forward() { return }
 
 // -----
 
+// expected-error @below {{expected a range to be array<f64: low, high, typical, positions>}}
+func.func @forward(%x: tensor<f32> {amp.range = array<f64: 2.0, 1.0, 1.0, 0.0>}) { return }
+
+// -----
+
 // expected-error @below {{an argument has no setting named "amp.want_gradient"}}
 func.func @forward(%x: tensor<f32> {amp.want_gradient}) { return }
 

@@ -60,6 +60,7 @@ inline constexpr llvm::StringLiteral kName = "amp.name";
 inline constexpr llvm::StringLiteral kWantsGradient = "amp.wants_gradient";
 inline constexpr llvm::StringLiteral kWeight = "amp.weight";
 inline constexpr llvm::StringLiteral kOverwritten = "amp.overwritten";
+inline constexpr llvm::StringLiteral kRange = "amp.range";
 /// Attribute of an argument, from --amp-differentiate: the number of the output
 /// whose gradient it is. On a result, that of the input. On an argument of an
 /// update rule, the parameter.

@@ -7,7 +7,13 @@ from torch import Tensor
 
 from ampc._capture.ir.graph import Graph
 from ampc._capture.ir.pairs import join_parts
+from ampc._capture.ir.tables import table
 from ampc._capture.ir.value import Value, iota, leaf, select, splat, working_dtype
+
+# Text costs about 16 times this on its way through the compiler.
+_MOST_BYTES_IN_TEXT = 2**20
+# A mask hides a score with a number as low as this.
+_HIDING = -1e4
 
 
 def constant(graph: Graph, tensor: Tensor) -> Value:
@@ -18,7 +24,8 @@ def constant(graph: Graph, tensor: Tensor) -> Value:
     if core.numel() == 1:
         value = splat(graph, core.item(), tensor.shape, core.dtype)
     else:
-        value = (_as_range(graph, core) or _as_band(graph, core) or _as_table(graph, core)).broadcast(tensor.shape)
+        stored = _as_argument if graph.takes_tables and core.nbytes > _MOST_BYTES_IN_TEXT else _as_text
+        value = (_as_range(graph, core) or _as_band(graph, core) or stored(graph, core)).broadcast(tensor.shape)
     return dataclasses.replace(value, known=core.expand(tensor.shape), core=core)
 
 
@@ -61,17 +68,37 @@ def _as_band(graph: Graph, core: Tensor) -> Value | None:
     band = torch.ones_like(matrix, dtype=torch.bool).tril(last).triu(first)
     if not torch.equal(matrix, torch.where(band, inside, outside)):
         return None
-    rows, columns = iota(graph, core.shape, core.dim() - 2), iota(graph, core.shape, core.dim() - 1)
+    return select(_on_diagonals(graph, core.shape, first, last), inside.item(), outside.item()).to(core.dtype)
+
+
+def _on_diagonals(graph: Graph, shape: torch.Size, first: int, last: int) -> Value:
+    rows, columns = iota(graph, shape, len(shape) - 2), iota(graph, shape, len(shape) - 1)
     is_inside = columns <= (rows + last if last else rows)
-    if within[0] > 0:
-        is_inside &= columns >= rows + first
-    return select(is_inside, inside.item(), outside.item()).to(core.dtype)
+    return is_inside & (columns >= rows + first) if first > 1 - shape[-2] else is_inside
 
 
-def _as_table(graph: Graph, core: Tensor) -> Value:
+def _as_argument(graph: Graph, core: Tensor) -> Value:
+    """The compiler cannot read an argument. So the diagonals that a mask hides, or always shows, stay arithmetic."""
+    is_boolean, outside = core.dtype == torch.bool, core[(0,) * (core.dim() - 1) + (-1,)]
+    if core.dim() < 2 or not (is_boolean or (core.is_floating_point() and outside <= _HIDING)):
+        return table(graph, core)
+    is_shown = (core != outside).reshape(-1, *core.shape[-2:]).any(0)
+    shown = [diagonal for diagonal in range(1 - core.shape[-2], core.shape[-1]) if is_shown.diagonal(diagonal).any()]
+    if not shown:
+        return splat(graph, outside.item(), core.shape, core.dtype)
+    first, last = shown[0], shown[-1]
+    # An element from within the band adds nothing to the table's range.
+    elements = torch.where(torch.ones_like(is_shown).tril(last).triu(first), core, core.diagonal(first, -2, -1).max())
+    inside, middle = table(graph, elements), core.diagonal(0, -2, -1)
+    if is_boolean and middle.all() == middle.any():
+        inside = select(_on_diagonals(graph, core.shape, 0, 0), bool(middle.all()), inside)
+    return select(_on_diagonals(graph, core.shape, first, last), inside, outside.item())
+
+
+def _as_text(graph: Graph, core: Tensor) -> Value:
     if core.dtype == torch.bool:
         # How MLIR packs the bits of i1 differs between its versions.
-        return _as_table(graph, core.to(torch.int32)).to(torch.bool)
+        return _as_text(graph, core.to(torch.int32)).to(torch.bool)
     memory = bytearray(core.nbytes)
     torch.frombuffer(memory, dtype=core.dtype).copy_(core.flatten())
     return leaf(graph, f'arith.constant dense<"0x{memory.hex()}">', core.shape, core.dtype)

@@ -57,6 +57,15 @@ class CustomGradient:
     outgoing: list[tuple[str, str]] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class Table:
+    """A constant that is too large for the module's text, and so is an argument of the function."""
+
+    name: str
+    tensor: torch.Tensor
+    declaration: str
+
+
 def defining_name(name: str) -> str:
     return name.partition("#")[0]
 
@@ -72,8 +81,10 @@ def needed_ops(ops: Sequence[Op], results: Iterable[str]) -> tuple[list[Op], set
 
 
 class Graph:
-    def __init__(self) -> None:
+    def __init__(self, takes_tables: bool = False) -> None:
         self.site = Site()
+        self.takes_tables = takes_tables
+        self.tables: list[Table] = []
         # The random streams, in the order in which the forward pass draws from them.
         self.streams: list[int] = []
         # Whether PyTorch gets the gradients, and not only the compiled optimizer.
