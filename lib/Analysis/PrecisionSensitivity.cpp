@@ -90,10 +90,10 @@ static Sensitivity inheritedBy(OpOperand &operand, Sensitivity sensitivity,
   }
   bool passesValuesOn =
       isView(op) ||
-      isa<ConcatOp, GatherOp, ScatterAddOp, ReverseOp, ReflectPadOp, SortOp,
-          DetachOp, DropoutOp, ReduceOp, ScanOp, MeanOp, MaxPoolOp, AvgPoolOp,
-          arith::NegFOp, arith::SelectOp, arith::MaximumFOp, arith::MinimumFOp>(
-          op);
+      isa<ConcatOp, GatherOp, ScatterAddOp, ScatterReduceOp, ReverseOp,
+          ReflectPadOp, SortOp, DetachOp, DropoutOp, ReduceOp, ScanOp, MeanOp,
+          MaxPoolOp, AvgPoolOp, arith::NegFOp, arith::SelectOp,
+          arith::MaximumFOp, arith::MinimumFOp>(op);
   return passesValuesOn ? sensitivity : Sensitivity();
 }
 

@@ -31,6 +31,8 @@ ampc_compiler_library(ampc-dialect
   Rules/RecurrentRules.cpp
   Rules/ResizeRules.cpp
   Rules/ScanRules.cpp
+  Rules/ScatterRules.cpp
+  Rules/SearchRules.cpp
   Rules/SortRules.cpp
   Rules/StructureGradients.cpp
   Rules/Taps.cpp)

@@ -136,6 +136,8 @@ static Passes graphPasses(const Options &options) {
                                                         dtype);
   passes.push_back(createLowerAttention(
       {options.attention == "generated", options.target()}));
+  if (!options.target().isGPU())
+    passes.push_back(createLowerSort());
   passes.push_back(createDecompose());
   passes.push_back(createSimplify());
   if (options.target().isGPU()) {

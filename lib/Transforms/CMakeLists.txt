@@ -26,6 +26,7 @@ ampc_compiler_library(ampc-transforms
   Legalize/Attention/LowerAttention.cpp
   Legalize/Decompose.cpp
   Legalize/FuseEpilogues.cpp
+  Legalize/LowerSort.cpp
   Memory/PlanMemory.cpp
   Memory/Recompute.cpp
   Memory/SavedValues.cpp

@@ -171,6 +171,15 @@ struct Convolution : ConvolutionShape {
   Address input, weight, output;
 };
 
+/// On the CPU only: for each of `rows` dense rows of `length` keys, the i32
+/// positions of its `kept` least, in ascending order. The sort is stable.
+struct Sort {
+  int64_t rows = 1, length = 1, kept = 1;
+  /// i32 or i64.
+  ampc_type keyType = AMPC_I32;
+  Address keys, order;
+};
+
 struct Copy {
   Address from, to;
   int64_t bytes = 0;
@@ -225,7 +234,7 @@ struct SumPhase {
 
 using Command =
     std::variant<Launch, LaunchBatch, Matmul, Attention, AttentionGradient,
-                 Convolution, Copy, Loop, Publish, SumPhase>;
+                 Convolution, Sort, Copy, Loop, Publish, SumPhase>;
 
 /// What a profile says of a command. `ampc_timing` explains the fields.
 struct Note {

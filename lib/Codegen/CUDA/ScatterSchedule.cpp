@@ -5,6 +5,7 @@
 
 #include "CUDA/Schedules.h"
 #include "Common/Emitter.h"
+#include "Common/Reduction.h"
 #include "ampc/Analysis/IndexSpace.h"
 
 using namespace mlir;
@@ -170,7 +171,8 @@ private:
     for (auto [index, value] : llvm::enumerate(values)) {
       Index place = slotIndex(destination + offset);
       Term stored = sums.load(place, isNew);
-      sum = (isNew ? sum.unless(isNew, stored) : stored) + value;
+      sum = combine(scatter.add, isNew ? sum.unless(isNew, stored) : stored,
+                    value);
       isNew = {};
       if (index + 1 < values.size()) {
         Term next = listedDestinations.load(slotIndex(first + (index + 1)));

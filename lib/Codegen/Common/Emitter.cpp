@@ -300,8 +300,8 @@ void Emitter::write(Operation *op) {
   Term value = get(op->getOperand(0));
   Buffer buffer = bufferOf(op->getOperand(1));
   Index index = indexOf(op);
-  if (isa<AddToOp>(op))
-    value = buffer.load(index, active) + value;
+  if (auto scatter = dyn_cast<AddToOp>(op))
+    value = combine(scatter, buffer.load(index, active), value);
   buffer.store(value, index, active);
 }
 

@@ -41,6 +41,18 @@ Term combine(RowReduceOp reduction, Term lhs, Term rhs) {
   return {builder, result};
 }
 
+Term combine(AddToOp scatter, Term stored, Term update) {
+  if (scatter.getKind() == ScatterKind::Sum)
+    return stored + update;
+  if (scatter.getKind() == ScatterKind::Product)
+    return stored * update;
+  if (scatter.getKind() == ScatterKind::Max)
+    return stored.isFloat() ? stored.apply<arith::MaximumFOp>(update)
+                            : stored.apply<arith::MaxSIOp>(update);
+  return stored.isFloat() ? stored.apply<arith::MinimumFOp>(update)
+                          : stored.apply<arith::MinSIOp>(update);
+}
+
 Term combineLanes(RowReduceOp reduction, Term lanes) {
   CodeBuilder &builder = lanes.builder();
   while (lanes.width() > 1) {

@@ -1,4 +1,4 @@
-// The arithmetic of a row reduction.
+// The arithmetic of a row reduction, and of a scatter.
 
 #ifndef AMPC_CODEGEN_COMMON_REDUCTION_H
 #define AMPC_CODEGEN_COMMON_REDUCTION_H
@@ -13,6 +13,7 @@ Terms identitiesOf(CodeBuilder &builder, llvm::ArrayRef<RowReduceOp> reductions,
                    int64_t width);
 
 Term combine(RowReduceOp reduction, Term lhs, Term rhs);
+Term combine(AddToOp scatter, Term stored, Term update);
 
 /// Combines a vector's lanes by halves, so in an order that no target changes.
 Term combineLanes(RowReduceOp reduction, Term lanes);

@@ -167,6 +167,14 @@ LogicalResult ScatterAddOp::verify() {
   return expectAlike(*this, "indices", getIndices(), getBase(), getDim());
 }
 
+LogicalResult ScatterReduceOp::verify() {
+  return expectAlike(*this, "indices", getIndices(), getBase(), getDim());
+}
+
+LogicalResult ScatterCombineOp::verify() {
+  return expectAlike(*this, "indices", getIndices(), getBase(), getDim());
+}
+
 LogicalResult ReduceOp::verify() {
   ArrayRef<int64_t> dims = getDims();
   if (std::ranges::adjacent_find(dims, std::greater_equal()) != dims.end())

@@ -41,6 +41,9 @@ OperandLayout ConvolutionOp::getOperandLayout(OpOperand &) {
 }
 bool ConvolutionOp::mayBePostponed() { return true; }
 
+OperandLayout SortRowsOp::getOperandLayout(OpOperand &) { return {Dense}; }
+bool SortRowsOp::mayBePostponed() { return false; }
+
 OperandLayout LoopOp::getOperandLayout(OpOperand &) {
   return {Dense, kAlignment};
 }

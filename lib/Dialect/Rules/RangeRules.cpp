@@ -248,6 +248,20 @@ Range rule(ScatterAddOp op, Ranges in) {
   added.typical = in[2].typical;
   return withoutPositions(in[0] + added).rounded(kSumRounding);
 }
+Range rule(ScatterReduceOp op, Ranges in) {
+  if (op.getKind() == ScatterKind::Max || op.getKind() == ScatterKind::Min)
+    return either(in[0], in[2]);
+  if (op.getKind() == ScatterKind::Product)
+    return {};
+  Range added = orZero(sumOf(shapeOf(op.getUpdates())[op.getDim()], in[2]));
+  added.typical = in[2].typical;
+  Range sums = withoutPositions(orZero(in[0]) + added).rounded(kSumRounding);
+  return isa<FloatType>(elementOf(op)) ? sums : whole(op, sums, {});
+}
+Range rule(SearchSortedOp op, Ranges) {
+  auto last = double(shapeOf(op.getBounds()).back());
+  return {0, last, last};
+}
 Range rule(MeanOp, Ranges in) { return meanOf(in[0]); }
 Range rule(VarianceOp, Ranges in) {
   return {0, kUnbounded, in[0].typical * in[0].typical};
@@ -332,8 +346,9 @@ void ampc::registerRangeRules(DialectRegistry &registry) {
     attachRules<Rule, ReshapeOp, TransposeOp, BroadcastOp, SliceOp, ConcatOp,
                 GatherOp, DetachOp, ReverseOp, ReflectPadOp, SortOp, MaxPoolOp,
                 UnfoldOp, IotaOp, RandomOp, ReduceOp, ScanOp, ScatterAddOp,
-                MeanOp, VarianceOp, AvgPoolOp, ResizeOp, SigmoidOp, SoftmaxOp,
-                LogSoftmaxOp, CrossEntropyOp, LayerNormOp, DropoutOp,
-                AttentionOp, MatmulOp, ConvolutionOp, RnnOp>(*context);
+                ScatterReduceOp, SearchSortedOp, MeanOp, VarianceOp, AvgPoolOp,
+                ResizeOp, SigmoidOp, SoftmaxOp, LogSoftmaxOp, CrossEntropyOp,
+                LayerNormOp, DropoutOp, AttentionOp, MatmulOp, ConvolutionOp,
+                RnnOp>(*context);
   });
 }

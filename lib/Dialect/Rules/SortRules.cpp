@@ -3,6 +3,7 @@
 
 #include "Picking.h"
 #include "ampc/Dialect/Rules/Adjoints.h"
+#include "ampc/Dialect/Rules/SortKeys.h"
 
 using namespace mlir;
 using namespace ampc;
@@ -19,12 +20,15 @@ static Tensor rankOf(Tensor x) {
                 select(less(bits, 0), 0 - magnitude, magnitude));
 }
 
+Tensor ampc::sortKeysOf(Tensor x, bool descending) {
+  return descending ? rankOf(x) ^ -1 : rankOf(x);
+}
+
 /// Each element's rank, and then its position, in one i64. No two are equal,
 /// which makes the sort stable.
 static Tensor keysOf(Tensor x, int64_t dim, bool descending) {
   TensorBuilder &b = x.getBuilder();
-  Tensor rank = descending ? rankOf(x) ^ -1 : rankOf(x);
-  Tensor wide = rank.to(b.getI64Type());
+  Tensor wide = sortKeysOf(x, descending).to(b.getI64Type());
   return b.make<arith::ShLIOp>(Value(wide), Value(wide.filled(32))) |
          b.iota(shapeOf(x), dim, b.getI64Type());
 }
@@ -108,16 +112,24 @@ Value SortOp::decompose(TensorBuilder &b) {
 
 /// Each element looks its own key up among the sorted ones, which CSE shares
 /// with the forward pass.
+Value SortPlacesOp::decompose(TensorBuilder &b) {
+  int64_t dim = getDim(), kept = getKept();
+  Tensor keys = keysOf(b(getSource()), dim, getDescending());
+  Tensor sorted = sortKeys(keys, dim, kept);
+  // Past the end, a gather gives the last element.
+  Tensor place = bisect(b.constant(getType(), 0), kept - 1, [&](Tensor next) {
+    return atLeast(keys, gather(sorted, next, dim));
+  });
+  return select(equal(gather(sorted, place, dim), keys),
+                minimum(place, double(kept - 1)), double(kept));
+}
+
 void SortOp::backpropagate(Adjoints &adjoints, Value gradient) {
   TensorBuilder &b = adjoints.builder;
   int64_t dim = getDim(), kept = shapeOf(gradient)[dim];
-  Tensor keys = keysOf(b(getSource()), dim, getDescending());
-  Tensor sorted = sortKeys(keys, dim, kept);
-  Tensor zeros = b.constant(typeOf(keys).clone(b.getI32Type()), 0);
-  // Past the end, a gather gives the last element.
-  Tensor place = bisect(zeros, kept - 1, [&](Tensor next) {
-    return atLeast(keys, gather(sorted, next, dim));
-  });
-  adjoints.add(getSource(), select(equal(gather(sorted, place, dim), keys),
-                                   gather(b(gradient), place, dim), 0));
+  Tensor places =
+      b.make<SortPlacesOp>(typeOf(getSource()).clone(b.getI32Type()),
+                           getSource(), dim, getDescending(), kept);
+  adjoints.add(getSource(), select(less(places, double(kept)),
+                                   gather(b(gradient), places, dim), 0));
 }

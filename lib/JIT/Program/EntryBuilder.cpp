@@ -34,6 +34,7 @@ private:
   void add(FlashAttentionOp op);
   void add(FlashAttentionGradOp op);
   void add(ConvolutionOp op);
+  void add(SortRowsOp op);
   void add(LoopOp op);
   void add(YieldOp op);
   void add(PublishOp op);
@@ -306,6 +307,18 @@ void EntryBuilder::add(ConvolutionOp op) {
   commands.emplace_back(std::move(convolution));
 }
 
+void EntryBuilder::add(SortRowsOp op) {
+  placeResults(op);
+  Value keys = op.getKeys();
+  commands.emplace_back(runtime::Sort{
+      .rows = shapeOf(keys)[0],
+      .length = shapeOf(keys)[1],
+      .kept = shapeOf(op)[1],
+      .keyType = elementOf(keys).isInteger(64) ? AMPC_I64 : AMPC_I32,
+      .keys = getDense(keys),
+      .order = getDense(op)});
+}
+
 std::vector<runtime::Command> EntryBuilder::getIteration(LoopOp op,
                                                          int64_t iteration) {
   auto at = [&](Value stack, Value element, int64_t position) {
@@ -397,8 +410,8 @@ void EntryBuilder::translate(Operation *op) {
   current = op;
   llvm::TypeSwitch<Operation *>(op)
       .Case<LoadOp, StridedOp, LaunchOp, MatmulOp, LinearOp, FlashAttentionOp,
-            FlashAttentionGradOp, ConvolutionOp, LoopOp, YieldOp, PublishOp,
-            StartSumOp, FinishSumOp, StoreOp, func::ReturnOp>(
+            FlashAttentionGradOp, ConvolutionOp, SortRowsOp, LoopOp, YieldOp,
+            PublishOp, StartSumOp, FinishSumOp, StoreOp, func::ReturnOp>(
           [&](auto known) { add(known); })
       .Default([&](Operation *) { reject("has no runtime command"); });
 }

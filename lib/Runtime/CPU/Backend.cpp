@@ -74,6 +74,9 @@ struct Preparer {
   Result operator()(const Convolution &convolution) const {
     return prepareConvolution(convolution, cache);
   }
+  Result operator()(const Sort &sort) const {
+    return prepareSort(sort, cache.workers());
+  }
   Result operator()(const Copy &copy) const {
     return std::make_unique<CopyOperation>(copy);
   }

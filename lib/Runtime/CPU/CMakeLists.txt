@@ -22,7 +22,8 @@ add_library(ampc-cpu SHARED
   Library/Matmul/RegisterMatmul.cpp
   Library/Matmul/RegisterProduct.cpp
   Library/Matrix.cpp
-  Library/Primitive.cpp)
+  Library/Primitive.cpp
+  Library/Sort.cpp)
 target_include_directories(ampc-cpu PRIVATE .)
 target_include_directories(ampc-cpu SYSTEM PRIVATE ${AMPC_DNNL_INCLUDE_DIR})
 # Functions that take vectors are always inlined, so their ABI does not matter.

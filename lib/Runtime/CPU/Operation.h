@@ -70,6 +70,7 @@ std::unique_ptr<Operation> prepareAttention(const AttentionGradient &gradient,
                                             PrimitiveCache &cache);
 std::unique_ptr<Operation> prepareConvolution(const Convolution &convolution,
                                               PrimitiveCache &cache);
+std::unique_ptr<Operation> prepareSort(const Sort &sort, int workers);
 std::unique_ptr<Operation>
 prepareLoop(const Loop &loop, PrimitiveCache &cache,
             const std::function<std::unique_ptr<Operation>(const LoopCursor &)>

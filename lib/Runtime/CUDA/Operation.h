@@ -55,6 +55,10 @@ std::unique_ptr<Operation> prepare(Card &, const Program &, const SumPhase &);
 std::unique_ptr<Operation> prepare(Card &, const Program &,
                                    const Convolution &);
 std::unique_ptr<Operation> prepare(Card &, const Program &, const Loop &);
+inline std::unique_ptr<Operation> prepare(Card &, const Program &,
+                                          const Sort &) {
+  throw Error("only the CPU sorts by a library call");
+}
 
 } // namespace ampc::runtime::cuda
 

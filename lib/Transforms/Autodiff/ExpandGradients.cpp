@@ -33,10 +33,10 @@ static LogicalResult adopt(Operation *source, Operation *first,
                            Operation *end) {
   for (Operation *op = first; op != end; op = op->getNextNode()) {
     if (!isLegalIn(Phase::Input, op) && !isa<Differentiable>(op) &&
-        llvm::any_of(op->getOperands(), isFloat))
+        !isa<SortPlacesOp>(op) && llvm::any_of(op->getOperands(), isFloat))
       return emitError(source->getLoc(), "ampc has no second derivative of ")
              << plainNameOf(source);
-    if (isa<GatherOp, ScatterAddOp>(op))
+    if (isa<GatherOp, ScatterAddOp, ScatterReduceOp>(op))
       op->setAttr(names::kClamps, UnitAttr::get(op->getContext()));
     if (!isa<MatrixOp>(op))
       continue;

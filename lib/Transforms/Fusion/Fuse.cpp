@@ -29,7 +29,7 @@ static void loadConstants(Block &body, StateTable &states, unsigned &count) {
 static LaunchOp launch(OpBuilder &builder, const Group &group,
                        const StoredValues &stored, KernelLibrary &library) {
   auto [kernel, inputs] = buildKernel(group, stored);
-  auto scatter = group.roots.front().getDefiningOp<ScatterAddOp>();
+  auto scatter = group.roots.front().getDefiningOp<Scatter>();
   Location loc = builder.getFusedLoc(llvm::map_to_vector(
       group.roots, [](Value root) { return root.getLoc(); }));
   return LaunchOp::create(builder, loc, ValueRange(group.outputs).getTypes(),

@@ -160,7 +160,7 @@ void Grouper::placeRoot(Value root, ArrayRef<NodeId> after) {
     read(arrival, value);
   arrival.predecessors.insert_range(after);
 
-  if (auto scatter = root.getDefiningOp<ScatterAddOp>()) {
+  if (auto scatter = root.getDefiningOp<Scatter>()) {
     read(arrival, storageOf(scatter.getBase()));
   } else if (!stored.isUnfused) {
     for (NodeId id : candidatesFor(root, arrival, grid.points()))
@@ -229,7 +229,7 @@ SetVector<NodeId> Grouper::candidatesFor(Value root, const Arrival &arrival,
 
 /// The grid that the group would have with the root in it, if there is one.
 static std::optional<Grid> sharedGrid(const Group &group, Value root) {
-  if (group.call || group.roots.front().getDefiningOp<ScatterAddOp>())
+  if (group.call || group.roots.front().getDefiningOp<Scatter>())
     return std::nullopt;
   if (group.blockRows && blockRowsOf(root) &&
       group.blockRows != blockRowsOf(root))

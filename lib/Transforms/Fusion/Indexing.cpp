@@ -9,7 +9,7 @@ std::optional<Grid> ampc::requiredGrid(Value root) {
     ArrayRef<int64_t> matrix = shapeOf(op->getOperand(0));
     return Grid{matrix[0], matrix[1]};
   }
-  if (auto scatter = dyn_cast<ScatterAddOp>(op)) {
+  if (auto scatter = dyn_cast<Scatter>(op)) {
     int64_t rows = shapeOf(scatter.getUpdates())[scatter.getDim()];
     return Grid{rows, sizeOf(scatter.getUpdates()) / rows};
   }
@@ -39,15 +39,15 @@ AffineExpr GridSpace::positionOf(Value root) const {
   return sizeOf(root) == grid.points() ? flat() : dim(0);
 }
 
-SplitIndex GridSpace::scatterPoint(ScatterAddOp scatter) const {
-  int64_t innerSize =
-      llvm::product_of(shapeOf(scatter).drop_front(scatter.getDim() + 1));
+SplitIndex GridSpace::scatterPoint(Scatter scatter) const {
+  int64_t innerSize = llvm::product_of(
+      shapeOf(scatter.getBase()).drop_front(scatter.getDim() + 1));
   auto [outer, inner] = divide(dim(1), innerSize);
   return {outer, dim(0), inner, innerSize};
 }
 
 AffineExpr GridSpace::startOf(Value root) const {
-  if (auto scatter = root.getDefiningOp<ScatterAddOp>())
+  if (auto scatter = root.getDefiningOp<Scatter>())
     return join(scatterPoint(scatter), dim(0), grid.rows);
   return requiredGrid(root) ? flat() : positionOf(root);
 }
@@ -120,7 +120,7 @@ void Footprint::expand(Operation *op, AffineExpr index) {
   } else {
     // A scatter's base is an operand of the launch, and the kernel does not
     // read it.
-    for (Value operand : op->getOperands().drop_front(isa<ScatterAddOp>(op)))
+    for (Value operand : op->getOperands().drop_front(isa<Scatter>(op)))
       visit(operand, index);
   }
 }

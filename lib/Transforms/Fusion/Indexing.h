@@ -32,7 +32,7 @@ public:
   mlir::AffineExpr positionOf(mlir::Value root) const;
 
   /// A scatter's rows run along its dimension, and its columns over the rest.
-  SplitIndex scatterPoint(ScatterAddOp scatter) const;
+  SplitIndex scatterPoint(Scatter scatter) const;
 
   /// The position at which the op that makes `root` is evaluated: of its
   /// operands if it requires a grid, and of its result otherwise.

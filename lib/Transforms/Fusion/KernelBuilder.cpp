@@ -242,7 +242,7 @@ Value BodyBuilder::computeRoot(Value root) {
         return RowReduceOp::create(b, reduce.getCombiner(), term);
       })
       .Case([&](BlockSumOp sum) { return element(sum.getSource(), index, {}); })
-      .Case([&](ScatterAddOp scatter) {
+      .Case([&](Scatter scatter) {
         int64_t length = shapeOf(root)[scatter.getDim()];
         AffineExpr picked =
             clampedSymbol(element(scatter.getIndices(), index, {}), length);
@@ -294,7 +294,8 @@ SmallVector<Value> BodyBuilder::build() {
       ColumnSumOp::create(b, number, buffer);
     } else if (AffineExpr destination = destinations.lookup(output)) {
       Index bound = bind(destination);
-      AddToOp::create(b, number, buffer, bound.map, bound.symbols);
+      AddToOp::create(b, number, buffer, bound.map, bound.symbols,
+                      output.getDefiningOp<Scatter>().getKind());
     } else {
       PutOp::create(b, number, buffer, bind(space.positionOf(output)).map,
                     ValueRange());
@@ -311,7 +312,7 @@ SmallVector<Value> BodyBuilder::build() {
 }
 
 static StringRef kindOf(const Group &group) {
-  if (group.roots.front().getDefiningOp<ScatterAddOp>())
+  if (group.roots.front().getDefiningOp<Scatter>())
     return "scatter";
   if (llvm::any_of(group.roots,
                    [](Value root) { return root.getDefiningOp<ReduceOp>(); }))

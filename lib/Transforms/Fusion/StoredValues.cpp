@@ -64,8 +64,8 @@ StoredValues::StoredValues(Block &body, bool isUnfused, bool packsOperands)
     for (Value operand : op.getOperands())
       depth = std::max(depth, depths.lookup(operand));
     depth += reindexes(&op);
-    if (isa<ReduceOp, BlockSumOp, ScatterAddOp>(op) ||
-        depth == kMostReindexings || (!isView(&op) && isWorthStoring(value)))
+    if (isa<ReduceOp, BlockSumOp, Scatter>(op) || depth == kMostReindexings ||
+        (!isView(&op) && isWorthStoring(value)))
       roots.insert(value);
     else
       depths[value] = depth;
@@ -147,7 +147,7 @@ void StoredValues::pinOperands(Operation *op) {
       else
         pinCopy(operand);
     }
-  } else if (isa<ScatterAddOp>(op)) {
+  } else if (isa<Scatter>(op)) {
     pinView(op->getOpOperand(0));
   } else if (isa<StoreOp>(op)) {
     pinCopy(op->getOpOperand(0));

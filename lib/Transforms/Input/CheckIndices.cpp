@@ -40,7 +40,7 @@ struct CheckIndicesPass : impl::CheckIndicesBase<CheckIndicesPass> {
           (function && isHelper(function)) || op->hasAttr(names::kClamps))
         return;
       TypeSwitch<Operation *>(op)
-          .Case<GatherOp, ScatterAddOp>([](auto op) {
+          .Case<GatherOp, ScatterAddOp, ScatterReduceOp>([](auto op) {
             assertInRange(op, "an index", op.getIndices(),
                           shapeOf(op.getOperand(0))[op.getDim()]);
           })

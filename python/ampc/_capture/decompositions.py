@@ -18,6 +18,8 @@ from ampc._torch_private.autograd import assert_async
 
 aten = torch.ops.aten
 _MASK_DTYPES = (torch.bool, torch.uint8)
+# So many are quicker to compare than to sort and search.
+_FEW_MEMBERS = 32
 
 
 def _split_with_sizes(x: Tensor, sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
@@ -85,6 +87,22 @@ def _repeated_positions(repeats: Tensor, *others: object, output_size: int | Non
     return counts[:-1].cumsum(0).clamp(max=repeats.shape[0] - 1).to(repeats.dtype)
 
 
+def _is_in(elements: Tensor | float, members: Tensor | float, assume_unique: bool = False, invert: bool = False) -> Any:
+    """PyTorch's decomposition misses members that stand beside a NaN."""
+    if not isinstance(elements, Tensor) or not isinstance(members, Tensor):
+        is_equal = torch.as_tensor(elements == members)
+        found = is_equal if isinstance(elements, Tensor) else is_equal.any()
+    elif not members.numel():
+        found = torch.zeros_like(elements, dtype=torch.bool)
+    elif members.numel() <= _FEW_MEMBERS:
+        found = (elements.unsqueeze(-1) == members.flatten()).any(-1)
+    else:
+        ordered = members.flatten().sort().values
+        bounds = torch.where(ordered.isnan(), torch.inf, ordered) if ordered.is_floating_point() else ordered
+        found = ordered[torch.searchsorted(bounds, elements).clamp(max=members.numel() - 1)] == elements
+    return ~found if invert else found
+
+
 def _validated(condition: Tensor) -> Tensor:
     """PyTorch uses this op only to check arguments, so the check moves into the step."""
     assert_async(condition.all(), VALIDATION_MESSAGE)
@@ -140,6 +158,7 @@ TRACED_DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "index_put": _index_put,
     "_index_put_impl_": lambda x, indices, new, accumulate=False, unsafe=False: x.index_put_(indices, new, accumulate),
     "_is_all_true": _validated,
+    "isin": _is_in,
     "one_hot": _one_hot,
     "repeat_interleave": _repeated_positions,
     # Out of place, it takes its arguments in another order.

@@ -27,13 +27,19 @@ def _embedding(
 
 
 def _largest_in_bags(rows: Tensor, bags: Tensor, count: int) -> Tensor:
-    """The first of equal rows gets all of the gradient. An empty bag gives zeros."""
-    fixed, length = rows.detach(), rows.shape[0]
-    largest = rows.new_zeros(count, rows.shape[1]).scatter_reduce(0, bags, fixed, "amax", include_self=False)
-    positions = torch.arange(length, device=rows.device)[:, None]
-    offers = torch.where((fixed == largest.gather(0, bags)) | fixed.isnan(), positions, length)
-    first = offers.new_full(largest.shape, length).scatter_reduce(0, bags, offers, "amin")
-    return F.pad(rows, (0, 0, 0, 1)).gather(0, first)
+    """As in PyTorch, only a larger element replaces an earlier one, so a NaN counts only at the start of its bag.
+
+    An empty bag gives zeros.
+    """
+    length = rows.shape[0]
+    positions, spread = torch.arange(length, device=rows.device, dtype=torch.int32), bags[:, None].expand_as(rows)
+    starts = positions.new_full([count], length).scatter_reduce(0, bags, positions, "amin")
+    for_nan = torch.where(starts.gather(0, bags) == positions, torch.inf, -torch.inf)
+    ranks = torch.where(rows.isnan(), for_nan[:, None], rows.detach())
+    largest = ranks.new_full([count, rows.shape[1]], -torch.inf).scatter_reduce(0, spread, ranks, "amax")
+    offers = torch.where(ranks == largest.gather(0, spread), positions[:, None], length)
+    first = offers.new_full(largest.shape, length).scatter_reduce(0, spread, offers, "amin")
+    return torch.where(first < length, rows.gather(0, first.clamp(max=length - 1).long()), 0)
 
 
 def _embedding_bag(
@@ -58,12 +64,12 @@ def _embedding_bag(
     bags = bags if padding is None else torch.where(tokens == padding % table.shape[0], count, bags)
     rows = torch.embedding(table, tokens, -1, False, sparse)
     rows = rows if weights is None else rows * weights[:, None]
-    spread = bags[:, None].expand_as(rows)
     if mode == _MAX:
-        pooled = _largest_in_bags(rows, spread, count + 1)
-    else:
-        pooled = rows.new_zeros(count + 1, rows.shape[1])
-        pooled = pooled.scatter_reduce(0, spread, rows, "sum" if mode == _SUM else "mean", include_self=False)
+        return _largest_in_bags(rows, bags, count + 1)[:count], bags, bags, bags
+    pooled = rows.new_zeros(count + 1, rows.shape[1]).scatter_add(0, bags[:, None].expand_as(rows), rows)
+    if mode == _MEAN:
+        sizes = bags.new_zeros(count + 1).scatter_add(0, bags, torch.ones_like(bags))
+        pooled = pooled / sizes.clamp(min=1)[:, None]
     return pooled[:count], bags, bags, bags
 
 
@@ -124,9 +130,14 @@ def _multilabel_margin(x: Tensor, target: Tensor, reduction: int = 1) -> Any:
     counts = (target < 0).cumsum(-1) == 0
     labels = torch.where(counts, target, 0)
     is_label = torch.zeros_like(x).scatter_add(-1, labels, counts.to(x.dtype)) > 0
-    errors = torch.relu(1 - x.gather(-1, labels).unsqueeze(-1) + x.unsqueeze(-2))
-    pairs = counts.unsqueeze(-1) & ~is_label.unsqueeze(-2)
-    return _reduced(torch.where(pairs, errors, 0).sum((-2, -1)) / x.shape[-1], reduction)
+    # A label's error is the sum of `margin + other` over the other classes for which that is positive. Those are the
+    # first few in descending order, so a running sum spares comparing all pairs. As in PyTorch, a NaN adds nothing.
+    margins = 1 - x.gather(-1, labels)
+    negated = torch.where(is_label | x.isnan(), torch.inf, -x).sort().values
+    above = torch.where(counts & ~margins.isnan(), torch.searchsorted(negated, margins), 0)
+    sums = negated.cumsum(-1).gather(-1, (above - 1).clamp(min=0))
+    errors = torch.where(above > 0, above * margins - sums, 0)
+    return _reduced(errors.sum(-1) / x.shape[-1], reduction)
 
 
 def gaussian_nll_loss(

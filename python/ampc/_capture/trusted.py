@@ -5,7 +5,7 @@ in `test/python/ops/test_database.py`, which confirms its value and its gradient
 """
 
 _GROUPS = (
-    "addcdiv addcmul addmv addr linalg_cross vdot trace dist norm renorm nansum aminmax count_nonzero isin",
+    "addcdiv addcmul addmv addr linalg_cross vdot trace dist norm renorm nansum aminmax count_nonzero",
     "deg2rad rad2deg frac heaviside isneginf isposinf ldexp lerp logaddexp2 logit nan_to_num special_entr",
     "glu hardshrink softshrink _prelu_kernel _safe_softmax affine_grid_generator max_unpool2d max_unpool3d",
     "huber_loss mse_loss nll_loss_forward nll_loss2d_forward smooth_l1_loss soft_margin_loss",

@@ -32,6 +32,8 @@ func.func @structure(%x: tensor<2x4xf32>, %i: tensor<3x8xi64>) {
   %6 = amp.gather %w, %i dim 0 : tensor<4x8xf32>, tensor<3x8xi64> -> tensor<3x8xf32>
   // CHECK: amp.scatter_add %{{.*}} dim 0 : tensor<4x8xf32>, tensor<3x8xi64>, tensor<3x8xf32>
   %7 = amp.scatter_add %w, %i, %6 dim 0 : tensor<4x8xf32>, tensor<3x8xi64>, tensor<3x8xf32>
+  // CHECK: amp.scatter_reduce max %{{.*}} dim 0 {exclude_base} : tensor<4x8xf32>, tensor<3x8xi64>, tensor<3x8xf32>
+  %most = amp.scatter_reduce max %w, %i, %6 dim 0 {exclude_base} : tensor<4x8xf32>, tensor<3x8xi64>, tensor<3x8xf32>
   // CHECK: amp.reduce max %{{.*}} [0] : tensor<4x8xf32> -> tensor<8xf32>
   %8 = amp.reduce max %7 [0] : tensor<4x8xf32> -> tensor<8xf32>
   return

@@ -141,3 +141,11 @@ func.func @f(%x: tensor<3xf32>) {
   %0 = amp.block_sum %x rows 2 : tensor<3xf32> -> tensor<2xf32>
   return
 }
+
+// -----
+
+func.func @f(%x: tensor<2x8xf32>, %i: tensor<3x5xi64>, %u: tensor<3x5xf32>) {
+  // expected-error @below {{expected indices of shape [3, 8], found [3, 5]}}
+  %y = amp.scatter_reduce max %x, %i, %u dim 0 : tensor<2x8xf32>, tensor<3x5xi64>, tensor<3x5xf32>
+  return
+}

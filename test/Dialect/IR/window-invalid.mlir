@@ -109,3 +109,27 @@ func.func @f(%x: tensor<8xi64>) {
   %y = amp.scan logsumexp %x dim 0 : tensor<8xi64>
   return
 }
+
+// -----
+
+func.func @f(%x: tensor<8xf32>) {
+  // expected-error @below {{cannot keep 0 of 8 elements}}
+  %y = amp.sort_places %x dim 0 {kept = 0} : tensor<8xf32> -> tensor<8xi32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<8xi32>) {
+  // expected-error @below {{expected a matrix}}
+  %y = amp.sort_rows %x : tensor<8xi32> -> tensor<8xi32>
+  return
+}
+
+// -----
+
+func.func @f(%bounds: tensor<2x8xf32>, %x: tensor<3x5xf32>) {
+  // expected-error @below {{expected values of shape [2, 5], found [3, 5]}}
+  %y = amp.search_sorted %bounds, %x : tensor<2x8xf32>, tensor<3x5xf32> -> tensor<3x5xi64>
+  return
+}

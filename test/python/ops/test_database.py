@@ -95,8 +95,7 @@ def test_decompositions_of_a_size(name):
 def test_mended_entries(name, device):
     status, details = database.check(*find(name), database.Settings(samples=2, device=device))
     assert status not in database.FAILURES, details
-    # Some samples of `scatter_reduce` have an index of a shape that only PyTorch takes.
-    assert len(details) <= name.startswith("scatter_reduce"), details
+    assert not details
 
 
 @pytest.mark.parametrize("suite", SAMPLE_SIZES)

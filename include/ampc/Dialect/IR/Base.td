@@ -65,6 +65,8 @@ def Amp_Combiner : Amp_Enum<"Combiner", "how a reduction combines elements",
     ["Sum", "Max", "Min"]>;
 def Amp_ScanKind : Amp_Enum<"ScanKind", "how a scan combines elements",
     ["Sum", "Product", "Max", "Min", "LogSumExp"]>;
+def Amp_ScatterKind : Amp_Enum<"ScatterKind", "how a scatter combines elements",
+    ["Sum", "Product", "Max", "Min"]>;
 def Amp_Sampling : Amp_Enum<"Sampling", "how a resize reads between elements",
     ["Nearest", "Nearest_Exact", "Linear", "Cubic"]>;
 def Amp_ConvolutionKind : Amp_Enum<"ConvolutionKind",

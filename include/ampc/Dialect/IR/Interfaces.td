@@ -57,6 +57,21 @@ def Amp_MatrixOp : Amp_Interface<"MatrixOp"> {
   ];
 }
 
+def Amp_Scatter : Amp_Interface<"Scatter"> {
+  let description = [{
+    An op that becomes a kernel which combines updates, in order, into a copy of
+    its first operand.
+  }];
+  let methods = [
+    InterfaceMethod<"The first operand.", "::mlir::Value", "getBase">,
+    InterfaceMethod<"Each update's position along the dimension.",
+      "::mlir::Value", "getIndices">,
+    InterfaceMethod<"The elements to combine.", "::mlir::Value", "getUpdates">,
+    InterfaceMethod<"The dimension of the positions.", "uint64_t", "getDim">,
+    InterfaceMethod<"How they are combined.", "::ampc::ScatterKind", "getKind">
+  ];
+}
+
 def Amp_Command : Amp_Interface<"Command"> {
   let description = [{
     An op that becomes a command of its own, such as a library call, and never

@@ -107,10 +107,22 @@ def Amp_PutOp : Amp_WriteOp<"put"> {
 }
 
 def Amp_AddToOp : Amp_WriteOp<"add_to"> {
-  let summary = "Internal: adds to one f32 element, row after row";
+  let summary = "Internal: adds to one element, row after row";
   let description = [{
     Different rows may name one element, and different columns never do. So the
-    columns may run in parallel, each through its rows in order.
+    columns may run in parallel, each through its rows in order. `by` names
+    another operation than the sum.
+
+    ```mlir
+    amp.add_to %v, %y[s0 * 384 + col](%node) by max : memref<?xf32>
+    ```
+  }];
+  let arguments = !con((ins Amp_Element:$value, Amp_Buffer:$buffer), Indexing,
+      (ins DefaultValuedAttr<Amp_ScatterKind,
+                             "::ampc::ScatterKind::Sum">:$kind));
+  let assemblyFormat = [{
+    $value `,` $buffer `` custom<Index>($index, $symbols) (`by` $kind^)?
+    attr-dict `:` type($buffer)
   }];
 }
 

@@ -114,7 +114,7 @@ def Amp_GatherOp : Amp_InputOp<"gather", [LegalizedPhase,
 }
 
 def Amp_ScatterAddOp : Amp_InputOp<"scatter_add", [LegalizedPhase,
-    Pure, HasGradient,
+    Pure, HasGradient, Amp_Scatter,
     AllTypesMatch<["base", "result"]>,
     AllShapesMatch<["indices", "updates"]>]> {
   let summary = "Adds to the positions that a gather would pick";
@@ -133,7 +133,50 @@ def Amp_ScatterAddOp : Amp_InputOp<"scatter_add", [LegalizedPhase,
     $base `,` $indices `,` $updates `dim` $dim attr-dict `:` type($base) `,`
     type($indices) `,` type($updates)
   }];
+  let extraClassDeclaration = [{
+    ScatterKind getKind() { return ScatterKind::Sum; }
+  }];
   let hasVerifier = 1;
+}
+
+class Amp_CombiningScatterOp<string mnemonic, list<Trait> traits>
+    : Amp_Op<mnemonic, traits # [Pure,
+    AllTypesMatch<["base", "result"]>,
+    AllElementTypesMatch<["base", "updates"]>,
+    AllShapesMatch<["indices", "updates"]>]> {
+  dag commonArguments = (ins Amp_ScatterKind:$kind, Amp_NumberTensor:$base,
+                             Amp_IndexTensor:$indices,
+                             Amp_NumberTensor:$updates, I64Attr:$dim);
+  let results = (outs Amp_NumberTensor:$result);
+  let assemblyFormat = [{
+    $kind $base `,` $indices `,` $updates `dim` $dim attr-dict `:` type($base)
+    `,` type($indices) `,` type($updates)
+  }];
+  let hasVerifier = 1;
+}
+
+def Amp_ScatterReduceOp : Amp_CombiningScatterOp<"scatter_reduce",
+    [InputPhase, HasGradient, HasDecomposition]> {
+  let summary = "Combines updates with the positions that a gather would pick";
+  let description = [{
+    The kind is `sum`, `product`, `max` or `min`. Updates to one position are
+    combined in order. With `exclude_base`, a position that has updates starts
+    from the first of them. `max` and `min` propagate NaN. As in PyTorch, they
+    share their gradient evenly among ties, and an equal element of the base
+    counts as a tie even if it is excluded.
+
+    ```mlir
+    %y = amp.scatter_reduce max %zeros, %nodes, %messages dim 0 {exclude_base}
+        : tensor<97x8xf32>, tensor<16x8xi64>, tensor<16x8xf32>
+    ```
+  }];
+  let arguments = !con(commonArguments, (ins UnitAttr:$exclude_base));
+}
+
+def Amp_ScatterCombineOp : Amp_CombiningScatterOp<"scatter_combine",
+    [LegalizedPhase, Amp_Scatter]> {
+  let summary = "Internal: an `amp.scatter_reduce` that includes its base";
+  let arguments = commonArguments;
 }
 
 def Amp_ReduceOp : Amp_InputOp<"reduce",

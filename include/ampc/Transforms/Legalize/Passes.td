@@ -26,6 +26,23 @@ def LowerAttention : Amp_Pass<"amp-lower-attention"> {
   ];
 }
 
+def LowerSort : Amp_Pass<"amp-lower-sort"> {
+  let summary = "Turns sorts into calls of the CPU's library";
+  let description = [{
+    Afterwards no `amp.sort`, `amp.argsort` or `amp.sort_places` remains. On CUDA
+    this pass does not run, and `--amp-decompose` makes a merge sort of them.
+
+    ```mlir
+    %top = amp.sort %x dim 1 : tensor<4x100xf32> -> tensor<4x5xf32>
+    ```
+    becomes
+    ```mlir
+    %order = amp.sort_rows %keys : tensor<4x100xi32> -> tensor<4x5xi32>
+    %top = amp.gather %x, %order dim 1
+    ```
+  }];
+}
+
 def Decompose : Amp_Pass<"amp-decompose"> {
   let summary = "Breaks layers and reductions into what kernels are made of";
   let description = [{

@@ -3,12 +3,12 @@
 import torch
 
 from ampc._capture.ir import text
-from ampc._capture.ir.value import Value, emit, select, with_gradient
+from ampc._capture.ir.value import Value, common_dtype, conform, emit, select, with_gradient
 from ampc._capture.ops.indexing import gather
 from ampc._capture.ops.table import RULES, rule
 
 
-def first_in_order(x: Value, dim: int, count: int | None = None, descending: bool = False) -> tuple[Value, Value]:
+def _first_in_order(x: Value, dim: int, count: int | None = None, descending: bool = False) -> tuple[Value, Value]:
     x = x.reshape(x.shape or [1])
     x, dim = x.to(torch.int32) if x.dtype == torch.bool else x, x.axis(dim)
     shape = x.shape if count is None else x.resized(dim, count)
@@ -21,17 +21,17 @@ def first_in_order(x: Value, dim: int, count: int | None = None, descending: boo
 
 @rule("sort")
 def _sort(x: Value, dim: int = -1, descending: bool = False, stable: bool | None = None) -> tuple[Value, Value]:
-    return first_in_order(x, dim, None, descending)
+    return _first_in_order(x, dim, None, descending)
 
 
 @rule("topk")
 def _top(x: Value, count: int, dim: int = -1, largest: bool = True, is_sorted: bool = True) -> tuple[Value, Value]:
-    return first_in_order(x, dim, count, largest)
+    return _first_in_order(x, dim, count, largest)
 
 
 @rule("kthvalue")
 def _at_rank(x: Value, rank: int, dim: int = -1, keepdim: bool = False) -> tuple[Value, Value]:
-    values, positions = first_in_order(x, dim, rank, descending=False)
+    values, positions = _first_in_order(x, dim, rank, descending=False)
     return values.slice(x.axis(dim), rank - 1, 1), positions.slice(x.axis(dim), rank - 1, 1)
 
 
@@ -79,11 +79,13 @@ def _search(
     side: str | None = None,
     sorter: Value | None = None,
 ) -> Value:
-    """Counts the bounds that come first, so their order does not matter. A NaN comes last."""
-    if isinstance(x, Value):
-        x = x.reshape((*x.shape, 1))
-        bounds = bounds.reshape((*bounds.shape[:-1], 1, bounds.shape[-1])) if bounds.rank > 1 else bounds
-    return (~(bounds > x if right or side == "right" else bounds >= x)).reduce("sum", [-1])
+    dtype = common_dtype([bounds, x], at_least=torch.int32)
+    bounds = (bounds if sorter is None else gather(bounds, -1, sorter)).to(dtype)
+    x = conform(bounds.graph, x, x.shape if isinstance(x, Value) else (), dtype)
+    x = x.reshape([x.count]) if bounds.rank == 1 else x
+    settings = text.attributes({"right": right or side == "right"})
+    body = f"amp.search_sorted {bounds}, {x}{settings} : {bounds.type}, {x.type} -> {{type}}"
+    return emit(body, [bounds, x], x.shape, torch.int64)
 
 
 RULES.update(

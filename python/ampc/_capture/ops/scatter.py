@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
+from ampc._capture.ir import text
 from ampc._capture.ir.value import (
     Operand,
     Value,
@@ -13,60 +14,53 @@ from ampc._capture.ir.value import (
     conform,
     emit,
     inverse_permutation,
-    iota,
     select,
     splat,
     with_gradient,
 )
 from ampc._capture.ops.indexing import Indexed, crop, gather, spread
-from ampc._capture.ops.order import first_in_order, scan
+from ampc._capture.ops.order import scan
 from ampc._capture.ops.table import rule
-from ampc._errors import UnsupportedError
 
-# Sums are f32, which holds every integer below this.
-_EXACT = 2**24
+_KINDS = {"sum": "sum", "mean": "sum", "prod": "product", "amax": "max", "amin": "min"}
 
 
 def _zeros(like: Value) -> Value:
     return splat(like.graph, 0, like.shape, torch.float32)
 
 
-def _add_within(x: Value, dim: int, indices: Value, updates: Value) -> Value:
-    """The indices may stop short in the other dimensions."""
+def _combine(kind: str, x: Value, dim: int, indices: Value, updates: Operand, exclude_base: bool = False) -> Value:
+    """The indices may stop short in the other dimensions, and of the updates."""
+    x, indices = x.reshape(x.shape or [1]), indices.reshape(indices.shape or [1])
+    x, dim = x.to(torch.int32) if x.dtype == torch.bool else x, x.axis(dim)
     short = next((axis for axis in range(x.rank) if axis != dim and indices.shape[axis] != x.shape[axis]), None)
-    if short is None:
-        body = f"amp.scatter_add {x}, {indices}, {updates} dim {dim} : {x.type}, {indices.type}, {updates.type}"
-        return emit(body, [x, indices, updates], x.shape, x.dtype)
-    reach = indices.shape[short]
-    reached = _add_within(x.slice(short, 0, reach), dim, indices, updates)
-    return concat([reached, x.slice(short, reach, x.shape[short] - reach)], short)
+    if short is not None:
+        reach = indices.shape[short]
+        reached = _combine(kind, x.slice(short, 0, reach), dim, indices, updates, exclude_base)
+        return concat([reached, x.slice(short, reach, x.shape[short] - reach)], short)
+    if isinstance(updates, Value) and updates.rank:
+        updates = crop(updates, indices.shape)
+    updates = conform(x.graph, updates, indices.shape, x.dtype)
+    is_plain_sum = kind == "sum" and x.dtype.is_floating_point and not exclude_base
+    op = "amp.scatter_add" if is_plain_sum else f"amp.scatter_reduce {kind}"
+    settings = f"dim {dim}{text.attributes({'exclude_base': exclude_base})}"
+    body = f"{op} {x}, {indices}, {updates} {settings} : {x.type}, {indices.type}, {updates.type}"
+    return emit(body, [x, indices, updates], x.shape, x.dtype)
 
 
 @rule("scatter_add")
 def _scatter_add(x: Value, dim: int, indices: Value, updates: Operand) -> Value:
-    x, indices = x.reshape(x.shape or [1]), indices.reshape(indices.shape or [1])
-    if isinstance(updates, Value) and updates.rank:
-        updates = crop(updates, indices.shape)
-    updates, dim = conform(x.graph, updates, indices.shape, torch.float32), x.axis(dim)
-    if x.dtype.is_floating_point:
-        return _add_within(x, dim, indices, updates)
-    magnitudes = _add_within(_zeros(x), dim, indices, abs(updates))
-    (magnitudes < _EXACT).require("ampc scatters sums of integers only while they stay below 2^24")
-    return x + _add_within(_zeros(x), dim, indices, updates).to(torch.int64)
+    return _combine("sum", x, dim, indices, updates)
 
 
-def _is_last(indices: Value, dim: int) -> Value:
-    """Whether no later index along `dim` names the same position."""
-    size = indices.shape[dim]
-    end = splat(indices.graph, True, indices.resized(dim, 1), torch.bool)
-    if size == 1:
-        return end
-    if indices.known is not None and bool(indices.known.sort(dim).values.diff(dim=dim).all()):
-        return end.broadcast(indices.shape)
-    # The sort is stable, so the last of a run is the last in the index too.
-    runs, order = first_in_order(indices, dim)
-    ends_run = concat([runs.slice(dim, 0, size - 1).ne(runs.slice(dim, 1, size - 1)), end], dim)
-    return _scatter_add(_zeros(indices), dim, order, ends_run) > 0
+def _is_last(indices: Value, dim: int, size: int) -> Value:
+    """Whether no later index along `dim` names the same one of `size` positions."""
+    known = indices.known
+    if indices.shape[dim] == 1 or (known is not None and bool(known.sort(dim).values.diff(dim=dim).all())):
+        return splat(indices.graph, True, indices.shape, torch.bool)
+    first = splat(indices.graph, 0, indices.resized(dim, size), torch.int64)
+    last = _combine("max", first, dim, indices, indices.positions(dim))
+    return gather(last, dim, indices).eq(indices.positions(dim))
 
 
 def _written(x: Value, dim: int, indices: Value) -> Value:
@@ -78,64 +72,36 @@ def _overwrite(x: Value, dim: int, indices: Value, new: Value, is_last: Value) -
     if x.dtype.is_floating_point:
         updates = select(is_last, new, with_gradient(_zeros(new), new))
         return select(_written(x, dim, indices), _scatter_add(_zeros(x), dim, indices, updates), x)
-    # An integer may have more digits than a sum, so this scatters where to find it.
-    if indices.shape[dim] >= _EXACT or x.resized(dim, 1) != indices.resized(dim, 1):
-        raise UnsupportedError("for integers, with so long or so narrow an index")
-    sources = _scatter_add(_zeros(x), dim, indices, select(is_last, indices.positions(dim), 0)).to(torch.int64)
-    return select(_written(x, dim, indices), gather(new, dim, sources), x)
+    return _combine("sum", x, dim, indices, select(is_last, new, 0), exclude_base=True)
 
 
 @rule("scatter")
 def _scatter(x: Value, dim: int, indices: Value, new: Operand, reduce: str | None = None) -> Value:
-    if reduce == "add":
-        return _scatter_add(x, dim, indices, new)
     if reduce is not None:
-        raise UnsupportedError(f"with reduce={reduce!r}")
+        return _combine("sum" if reduce == "add" else "product", x, dim, indices, new)
     x, indices = x.reshape(x.shape or [1]), indices.reshape(indices.shape or [1])
     dim = x.axis(dim)
     if not isinstance(new, Value) or new.count == 1:
         new = conform(x.graph, new.reshape([]) if isinstance(new, Value) else new, (), x.dtype)
         return select(_written(x, dim, indices), new, x)
-    return _overwrite(x, dim, indices, crop(new, indices.shape), _is_last(indices, dim))
-
-
-def _scatter_extreme(combiner: str, x: Value, dim: int, indices: Value, new: Value, keep: Value) -> Value:
-    """Compares every update with every position. That square is fused away, but the work remains."""
-    if x.resized(dim, 1) != indices.resized(dim, 1):
-        raise UnsupportedError("with an index that is smaller than the tensor in another dimension")
-    shape = x.swap(dim, -1).shape
-    x, indices, new, keep = (value.swap(dim, -1) for value in (x, indices, new, keep))
-    indices, new = (value.reshape((*value.shape[:-1], 1, value.shape[-1])) for value in (indices, new))
-    limit = math.inf if x.dtype.is_floating_point else torch.iinfo(x.dtype).max
-    never = -limit if combiner == "max" else limit
-    offers = select(indices.eq(iota(x.graph, (x.shape[-1], 1), 0)), new, never)
-    extremes = concat([select(keep, x, never).reshape((*x.shape, 1)), offers], x.rank).reduce(combiner, [-1])
-    return extremes.reshape(shape).swap(dim, -1)
-
-
-def _share_of_ties(extremes: Value, x: Value, dim: int, indices: Value, new: Value, keep: Value) -> Value:
-    """Has PyTorch's gradient, which counts an equal element of `x` among the ties even where it is left out."""
-    stays, wins = x.eq(extremes), new.eq(gather(extremes, dim, indices))
-    sums = _scatter_add(select(keep & stays, x, 0), dim, indices, select(wins, new, 0))
-    return sums / arithmetic("max", _scatter_add(stays.to(torch.float32), dim, indices, wins), 1)
+    return _overwrite(x, dim, indices, crop(new, indices.shape), _is_last(indices, dim, x.shape[dim]))
 
 
 @rule("scatter_reduce")
 def _scatter_reduce(x: Value, dim: int, indices: Value, new: Value, reduce: str, include_self: bool = True) -> Value:
-    x, indices, new = (value.reshape(value.shape or [1]) for value in (x, indices, new))
-    dim, hits = x.axis(dim), _scatter_add(_zeros(x), dim, indices, 1.0)
-    keep = hits.eq(0) | include_self
-    if reduce in ("amax", "amin"):
-        ((indices >= 0) & (indices < x.shape[dim])).require("an index of scatter_reduce is out of range")
-        new = crop(new, indices.shape)
-        extremes = _scatter_extreme(reduce[1:], x.detach(), dim, indices, new.detach(), keep)
-        if not (x.differentiable or new.differentiable):
-            return extremes
-        return with_gradient(extremes, _share_of_ties(extremes, x, dim, indices, new, keep))
-    if reduce == "prod" or (reduce == "mean" and not x.dtype.is_floating_point):
-        raise UnsupportedError(f"with reduce={reduce!r}")
-    sums = _scatter_add(select(keep, x, 0), dim, indices, new)
-    return sums if reduce == "sum" else sums / (hits + keep)
+    # PyTorch also takes the names `max` and `min`.
+    combined = _combine(_KINDS.get(reduce, reduce), x, dim, indices, new, not include_self)
+    if reduce != "mean":
+        return combined
+    counts = _combine("sum", splat(x.graph, 1, x.shape, combined.dtype), dim, indices, 1, not include_self)
+    return arithmetic("div" if x.dtype.is_floating_point else "floor_div", combined, counts)
+
+
+@rule("index_reduce")
+def _index_reduce(x: Value, dim: int, indices: Value, new: Value, reduce: str, include_self: bool = True) -> Value:
+    x = x.reshape(x.shape or [1])
+    rows = spread(indices, x, x.axis(dim))
+    return _scatter_reduce(x, dim, rows, new.reshape(rows.shape), reduce, include_self)
 
 
 @rule("masked_scatter")
@@ -159,8 +125,8 @@ def _index_put(x: Value, indices: Sequence[Value | None], new: Value, accumulate
     elif new.count == 1 and not new.differentiable:
         table = _scatter(indexed.table, 0, rows, new)
     else:
-        is_last = _is_last(indexed.rows.reshape([indexed.rows.count]), 0).reshape([indexed.rows.count, 1])
-        table = _overwrite(indexed.table, 0, rows, updates.reshape(rows.shape), is_last)
+        is_last = _is_last(indexed.rows.reshape([indexed.rows.count]), 0, indexed.table.shape[0])
+        table = _overwrite(indexed.table, 0, rows, updates.reshape(rows.shape), is_last.reshape([is_last.count, 1]))
     return table.reshape(indexed.permuted.shape).permute(inverse_permutation(indexed.order))
 
 
