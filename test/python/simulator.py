@@ -238,6 +238,11 @@ class Library:
         batch, outputs = context.batch and context.batch.contents, context.outputs[: context.output_count]
         self._replay("ampc_trainer_handle_overflow", batch, outputs, *arguments)
 
+    def ampc_trainer_probe(self, trainer, program, policy, context, report):
+        for loan in self._scratch[trainer.value]:
+            loan.clobber()
+        self._replay("ampc_trainer_probe", context.batch.contents, (), trainer, program, policy, context, report)
+
     def ampc_trainer_measure(self, trainer, program, batch, *rest):
         self._replay("ampc_trainer_measure", batch, (), trainer, program, batch, *rest)
 

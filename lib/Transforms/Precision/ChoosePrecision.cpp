@@ -215,9 +215,6 @@ std::optional<Choice> Chooser::forStructure(MatrixOp op) const {
   // Times and points in space. So short a sum averages no rounding away, and
   // leaves a matrix unit idle.
   constexpr int64_t kTinyContraction = 3;
-  // A result with no more rows or columns than this is neither an embedding of
-  // such inputs nor a set of them.
-  constexpr int64_t kShortSide = 8;
   if (auto found = cancellations.find(op); found != cancellations.end()) {
     auto [kind, sum] = found->second;
     return Choice{Width::Wide,
@@ -230,11 +227,8 @@ std::optional<Choice> Chooser::forStructure(MatrixOp op) const {
   if (Operation *decision = decisions.lookup(op))
     return Choice{Width::Wide, "its result decides a discrete choice, in " +
                                    describe(decision)};
-  Value result = op->getResult(0);
-  int64_t columns = shapeOf(result).back(), rows = sizeOf(result) / columns;
   if (std::optional<int64_t> terms = contractionOf(op);
-      terms && *terms <= kTinyContraction &&
-      std::max(rows, columns) > kShortSide)
+      terms && *terms <= kTinyContraction)
     return Choice{Width::Wide,
                   llvm::formatv("it sums only {0} term{1}, so 16 bits would "
                                 "lose digits and gain no speed",

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Set
 from typing import Any
 
 from ampc._errors import error_at_user_line
-from ampc._native.library import library
+from ampc._native import library as native
 from ampc._native.runtime import Program
 
 
@@ -21,7 +21,7 @@ class ProbeSchedule:
 
     def is_due(self, program: Program, subjects: Set[str], step: int | None) -> bool:
         """`step` is as in `ampc_probe_is_due`, or None within a region's window of micro-batches."""
-        is_scheduled = step is not None and library().ampc_probe_is_due(program.handle, step)
+        is_scheduled = step is not None and native.library().ampc_probe_is_due(program.handle, step)
         return bool(subjects) and bool(is_scheduled or not self.probed >= subjects)
 
     def note_probe(self, subjects: Set[str], step: int) -> None:

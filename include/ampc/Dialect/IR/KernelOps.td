@@ -9,10 +9,11 @@ def Amp_KernelOp : Amp_Op<"kernel",
   let summary = "Internal: what happens at one point of a grid of rows and columns";
   let description = [{
     The body holds scalar `arith` and `math` ops and the ops that follow. Its
-    arithmetic is f32 or integer: 16-bit values are only read, written and
-    converted, and booleans are stored as i8. The launch gives the number of
-    rows, and that of columns too if the kernel does not fix it. A kernel that
-    reduces rows or sums columns fixes it, or bounds it by `most_columns`.
+    arithmetic is f32, integer, or for an update rule's scalars f64. 16-bit values
+    are only read, written and converted, and booleans are stored as i8. The
+    launch gives the number of rows, and that of columns too if the kernel does
+    not fix it. A kernel that reduces rows or sums columns fixes it, or bounds it
+    by `most_columns`.
 
     The arguments are buffers, and then any i64 *scalars*, which the launch gives.
     With `most_columns`, the columns are the first scalar times
