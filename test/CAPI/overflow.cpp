@@ -8,13 +8,13 @@
 static const std::string kSource = R"(
 amp.optimizer @opt sgd {lr = 0.0}
 amp.loss_scale {init = 16.0}
-amp.state parameter @w trained_by @opt : tensor<2x2xf32> = dense<300.0> : tensor<2x2xf32>
-func.func @train(%x: tensor<1x2xf32> {amp.name = "x"}) -> tensor<f32> {
-  %w = amp.load @w : tensor<2x2xf32>
-  %y = amp.matmul %x, %w : tensor<1x2xf32>, tensor<2x2xf32> -> tensor<1x2xf32>
-  %z = math.tanh %y : tensor<1x2xf32>
-  %root = math.sqrt %z : tensor<1x2xf32>
-  %loss = amp.reduce sum %root [0, 1] : tensor<1x2xf32> -> tensor<f32>
+amp.state parameter @w trained_by @opt : tensor<4x4xf32> = dense<150.0> : tensor<4x4xf32>
+func.func @train(%x: tensor<1x4xf32> {amp.name = "x"}) -> tensor<f32> {
+  %w = amp.load @w : tensor<4x4xf32>
+  %y = amp.matmul %x, %w : tensor<1x4xf32>, tensor<4x4xf32> -> tensor<1x4xf32>
+  %z = math.tanh %y : tensor<1x4xf32>
+  %root = math.sqrt %z : tensor<1x4xf32>
+  %loss = amp.reduce sum %root [0, 1] : tensor<1x4xf32> -> tensor<f32>
   return %loss : tensor<f32>
 })";
 
@@ -34,8 +34,8 @@ static void repairsBesideNaNLoss() {
   TrainerHandle trainer = createTrainer();
   ProgramHandle program = compile(source, "dtype=f16");
   check(ampc_trainer_load(trainer.get(), program.get()));
-  std::array<float, 2> x{200, 200};
-  const int64_t shape[] = {1, 2};
+  std::array<float, 4> x{200, 200, 200, 200};
+  const int64_t shape[] = {1, 4};
   ampc_tensor input{x.data(), AMPC_F32, 2, shape};
   check(ampc_trainer_step(trainer.get(), program.get(), &input, 1, nullptr, 0));
   const ampc_finding *found = nullptr;
@@ -58,8 +58,8 @@ int main() {
   };
   EXPECT(messageOf(diagnose()).starts_with("the latest step's batch is not"));
 
-  std::array<float, 2> x{};
-  const int64_t shape[] = {1, 2};
+  std::array<float, 4> x{};
+  const int64_t shape[] = {1, 4};
   ampc_tensor input{x.data(), AMPC_F32, 2, shape};
   auto stepOn = [&](float value) {
     x.fill(value);
@@ -102,5 +102,5 @@ int main() {
                      options.c_str(), &json));
   EXPECT(taken(json).find("repaired after its result") != std::string::npos);
   check(ampc_trainer_measure(trainer.get(), program.get(), nullptr, 0, &json));
-  EXPECT(taken(json).find(R"("exponents":[[16,2]])") != std::string::npos);
+  EXPECT(taken(json).find(R"("exponents":[[16,4]])") != std::string::npos);
 }

@@ -12,13 +12,13 @@
 /// An input of 200 overflows the matmul, and one of 0 gives sqrt an infinite
 /// gradient in any type.
 static const std::string kSource = R"(
-!x = tensor<$(n)x2xf32>
+!x = tensor<$(n)x4xf32>
 amp.optimizer @opt sgd {lr = 0.0}
 amp.loss_scale {init = 16.0}
-amp.state parameter @w trained_by @opt : tensor<2x2xf32> = dense<300.0> : tensor<2x2xf32>
+amp.state parameter @w trained_by @opt : tensor<4x4xf32> = dense<150.0> : tensor<4x4xf32>
 func.func @train(%x: !x {amp.name = "x"}) -> tensor<f32> {
-  %w = amp.load @w : tensor<2x2xf32>
-  %y = amp.matmul %x, %w : !x, tensor<2x2xf32> -> !x
+  %w = amp.load @w : tensor<4x4xf32>
+  %y = amp.matmul %x, %w : !x, tensor<4x4xf32> -> !x
   %z = math.tanh %y : !x
   %root = math.sqrt %z : !x
   %loss = amp.reduce sum %root [0, 1] : !x -> tensor<f32>
@@ -73,7 +73,7 @@ struct Host {
   ProgramHandle program;
   std::unique_ptr<ampc_overflow_policy, void (*)(ampc_overflow_policy *)>
       policy{nullptr, ampc_overflow_policy_destroy};
-  std::array<float, 6> x{};
+  std::array<float, 12> x{};
   ampc_overflow_report report{};
 };
 

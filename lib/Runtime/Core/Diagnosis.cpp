@@ -10,12 +10,12 @@
 //     find it, and try repairs of the matrix ops before it (`blameRounding`).
 //
 // For example, take loss = sum(sqrt(tanh(x @ w))) in f16, whose limit is 65504,
-// where w is 2 by 2 and all 300:
+// where w is 4 by 4 and all 150:
 //
-//   x = [200, 200]  In f32 all is finite, and x @ w is 120000. Step 3 reports a
+//   x is all 200    In f32 all is finite, and x @ w is 120000. Step 3 reports a
 //                   forward overflow of the matmul, to be mended by widening
 //                   its result.
-//   x = [0, 0]      In f32 the gradient of w is NaN. Step 2 follows that back
+//   x is all 0      In f32 the gradient of w is NaN. Step 2 follows that back
 //                   through the matmul and the tanh to the gradient of sqrt(0),
 //                   the first value to be infinite though its operands are not.
 //
