@@ -198,8 +198,8 @@ private:
       return causesJump(comparison, ranges);
     if (auto rounding = dyn_cast<math::RoundEvenOp>(op))
       return !picksExponent(rounding);
-    return isa<ArgSortOp, ArgMaxPoolOp, arith::FPToSIOp, math::FloorOp,
-               math::CeilOp, math::TruncOp>(op);
+    return isa<ArgSortOp, ArgMaxPoolOp, SearchSortedOp, arith::FPToSIOp,
+               math::FloorOp, math::CeilOp, math::TruncOp>(op);
   }
 
   Need raisedBy(Operation *op) const {

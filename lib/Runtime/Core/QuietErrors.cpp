@@ -51,11 +51,16 @@ public:
         whole(run(probing, {})), probes(whole.program->probes) {}
 
   std::vector<Finding> find() {
-    findUnderflows();
     Ops narrow;
     for (uint32_t index = 0; index < probes.size(); ++index)
       if (probes[index].role == Role::Product)
         narrow.insert(index);
+    // The step will notice an overflow itself, and have it diagnosed.
+    if (std::ranges::any_of(narrow, [&](uint32_t op) {
+          return !std::isfinite(whole.all[op].second);
+        }))
+      return {};
+    findUnderflows();
     if (guilty.empty() && anyExceeds(kMostError))
       blame(narrow, /*isDistant=*/false);
     if (guilty.empty() && anyExceeds(kMostDistantError) &&

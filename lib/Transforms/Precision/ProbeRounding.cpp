@@ -90,9 +90,8 @@ struct Deviation {
 
 class TwinBuilder {
 public:
-  TwinBuilder(func::FuncOp function, bool mayUnderflow)
-      : function(function), mayUnderflow(mayUnderflow),
-        b(&function.front().front()) {}
+  TwinBuilder(func::FuncOp function, bool isF16)
+      : function(function), isF16(isF16), b(&function.front().front()) {}
 
   void run() {
     for (Operation *op :
@@ -197,10 +196,12 @@ private:
       results.front() = b(results.front()) * (1 / excess);
 
     b.setInsertionPointAfter(op);
-    int64_t number =
-        record(ProbeRole::Product, op, plainNameOf(op), {},
-               Deviation::between(b(op->getResult(0)), b(results.front())),
-               widthOf(op) == Width::Narrow);
+    // In f16 an overflow must show, as it makes the later comparisons void.
+    Deviation own = Deviation::between(b(op->getResult(0)), b(results.front()));
+    if (isF16)
+      own.magnitude = b(op->getResult(0)).widened().apply<math::AbsFOp>();
+    int64_t number = record(ProbeRole::Product, op, plainNameOf(op), {}, own,
+                            widthOf(op) == Width::Narrow);
     noteTwins(op, results, {number});
   }
 
@@ -226,7 +227,7 @@ private:
       compareOperand(op, operand.get());
     if (!willBeNarrowed(op))
       return repeatWithSwitch(op);
-    if (mayUnderflow)
+    if (isF16)
       compareWithRounded(op);
     addTwin(op);
   }
@@ -289,7 +290,7 @@ private:
   }
 
   func::FuncOp function;
-  bool mayUnderflow;
+  bool isF16;
   TensorBuilder b;
   IRMapping twins;
   /// For a value with a twin, the nearest matrix ops that it is computed from.

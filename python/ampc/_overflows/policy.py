@@ -158,8 +158,8 @@ class OverflowPolicy:
             bool(raw.repaired),
             bool(raw.undo_backoff),
         )
-        if report.overflows and report.cause is Cause.FP32:
-            self.schedule.note_bad_data(report.overflows[0].step)
+        if report.overflows and (report.cause is Cause.FP32 or (report.cause is Cause.FORWARD and report.is_repaired)):
+            self.schedule.note_void(report.overflows[0].step)
         if not is_quiet_about_fp32 or report.is_repaired or report.cause is not Cause.FP32:
             self.log.extend(report.overflows)
         return report

@@ -30,8 +30,8 @@ class ProbeSchedule:
         self._latest_news |= subjects - self.probed
         self.probed |= subjects
 
-    def note_bad_data(self, step: int) -> None:
-        """A batch that is not finite in fp32 has shown its probe nothing."""
+    def note_void(self, step: int) -> None:
+        """A probe learns nothing from a batch that is not finite, or whose forward pass overflows."""
         if step == self._latest_step:
             self.probed -= self._latest_news
 

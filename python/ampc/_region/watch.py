@@ -126,7 +126,7 @@ class _Process:
         live: dict[str, Progress] = {}
         for watch in self.watches:
             live[watch.key] = watch.progress().merged(live.get(watch.key, Progress()))
-        return {key: progress for key, progress in sorted((self.loaded | live).items()) if progress != Progress()}
+        return {key: each for key, each in sorted((self.loaded | live).items()) if each.repairs or each.probed}
 
     def forget_loaded(self) -> None:
         self.loaded = {}

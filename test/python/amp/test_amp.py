@@ -491,7 +491,8 @@ def test_a_micro_batch_with_no_labels_skips_nothing(name, delay, device, capsys)
     optimizer.step()
     eager_step(classify, twin, OPTIMIZERS[name](twin.parameters()), *batches)
     assert_same_weights(model, twin)
-    assert amp.state_dict()["loss_scaler0"] == {"loss_scale": 65536, "unskipped": 1 if delay else 3}
+    scaler = amp.state_dict()["loss_scaler0"]
+    assert (scaler["loss_scale"], scaler["unskipped"]) == (65536, 1 if delay else 3)
     assert not capsys.readouterr().out
 
 

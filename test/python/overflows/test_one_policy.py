@@ -87,12 +87,12 @@ def test_a_step_and_the_apex_scaler_follow_one_rule(in_pieces, device):
 
     rule = ampc.LossScale(init=8, growth_factor=4, backoff_factor=0.25, growth_interval=3, min=1.5, max=100)
     options = {"dtype": torch.float16, "loss_scale": rule, "repair": False}
-    step, scaler = sgd_step(loss_fn, nn.Linear(2, 2).to(device), lr=0.0, **options), Scaler(0, rule)
+    step, scaler = sgd_step(loss_fn, nn.Linear(4, 2).to(device), lr=0.0, **options), Scaler(0, rule)
     # Clean, an overflow at any of these scales, and a NaN that is not the scale's fault.
     factors = {".": 1.0, "O": 1e6, "N": torch.nan}
     scales = set()
     for kind in "..N.......O..O.NN..OOOO...N...":
-        result = step(torch.ones(1, 2, device=device), torch.tensor(factors[kind], device=device))
+        result = step(torch.ones(1, 4, device=device), torch.tensor(factors[kind], device=device))
         assert (result.skipped, result.scale) == (kind != ".", float(scaler.scale))
         scaler.adjust(torch.tensor(kind != "."), torch.tensor(False), torch.tensor(kind == "N"))
         scales.add(result.scale)

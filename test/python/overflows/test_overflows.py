@@ -188,10 +188,11 @@ def test_at_the_floor_the_backward_op_is_widened(loss_scale, device):
     step = sgd_step(loss_fn, model, lr=0.0, loss_scale=loss_scale, **F16)
     while step(*batch).skipped:
         pass
-    *lowered, last = step.overflows
+    *lowered, last = (event for event in step.overflows if event.module == "0")
     assert all("backed the loss scale off" in event.remedy for event in lowered)
     assert (last.cause, last.module, last.remedy) == (Cause.GRADIENT, "0", "widened the op to f32")
-    assert step.state_dict()["repairs"] == {"0#0": "widen"}
+    # So low a loss scale makes the other op need one of its own.
+    assert {op: kind for op, kind in step.state_dict()["repairs"].items() if kind != "scale"} == {"0#0": "widen"}
 
 
 def boxes(model, x, sizes):
@@ -378,7 +379,7 @@ def test_a_repair_within_a_window(device):
 
 
 def test_widening_the_only_op_keeps_the_scale(device):
-    model, x = nn.Linear(2, 2).to(device), torch.full((3, 2), 1e6, device=device)
+    model, x = nn.Linear(4, 2).to(device), torch.full((3, 4), 1e6, device=device)
     step = sgd_step(lambda model, x: model(x).mean(), model, lr=0.0, **F16)
     assert [(result.skipped, result.scale) for result in (step(x), step(x))] == [(True, 65536), (False, 65536)]
 

@@ -109,7 +109,7 @@ LARGE_PRODUCTS = {
 
 def large_product(name, device):
     product, width, entry, weight = LARGE_PRODUCTS[name]
-    model = nn.ModuleList([Weights(weight + torch.randint(2, (3, width)).float()), nn.Linear(3, 2)]).to(device)
+    model = nn.ModuleList([Weights(weight + torch.randint(2, (4, width)).float()), nn.Linear(4, 2)]).to(device)
     return lambda model, x: product(x, model[0].w[0]), model, [entry + torch.randint(3, (4, width)).float().to(device)]
 
 
@@ -143,12 +143,12 @@ def test_an_activation_beyond_f16_is_widened_even_if_hidden(spelling, name, devi
 )
 def test_an_overflow_is_noticed_though_the_loss_is_finite(spelling, device):
     product, model, (x,) = large_product("linear", device)
-    batch = x, torch.full((4,), 3, device=device)
+    batch = x, torch.full((4,), 4, device=device)
     options = {"loss_scale": ampc.LossScale(init=1), **F16}
     step, (result,) = run(lambda model, x, labels: spelling(product(model, x), labels), model, batch, **options)
     assert math.isfinite(result.loss)
     assert result.skipped
-    assert step.overflows[0].magnitude == pytest.approx(product(model, x).max().item())
+    assert step.overflows[-1].magnitude == pytest.approx(product(model, x).max().item())
 
 
 def positions(count, device):

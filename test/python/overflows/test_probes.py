@@ -226,6 +226,16 @@ def test_forward_values_that_f16_would_flush_are_kept(sizes, device):
     assert step.overflows[0].cause in (ampc.Cause.UNDERFLOW, ampc.Cause.ROUNDING)
 
 
+def test_a_batch_is_probed_again_once_its_overflow_is_repaired(device):
+    def loss_fn(model, *batch):
+        return model[0](*batch) + (model[1](batch[0]) / 1e5).tanh().mean()
+
+    model, batch = nn.ModuleList([Offset(), nn.Linear(32, 8)]).to(device), readings(device)
+    model[1].weight.detach().uniform_(8, 12)
+    found = compiled_gradients(loss_fn, model, batch, **F16)[1]
+    assert_each_as_fp32(found, eager_gradients(loss_fn, model, batch)[1])
+
+
 def test_evaluation_is_probed_too(device):
     model, (x, _) = Offset().to(device), readings(device)
     model = nn.Sequential(model.first, model.norm, model.rest)

@@ -227,7 +227,7 @@ def test_check_backs_off_and_reports_a_difference(device):
     report = check(1e4)
     assert report
     assert report.scale < 1024
-    report = check(1e-9, loss_scale=1)
+    report = check(1e-9, loss_scale=1, repair=False)
     assert not report
     assert "DIFFERS" in str(report)
     assert "0.weight" in str(report)
