@@ -98,7 +98,9 @@ def test_transposing_a_square_operand(product, card):
 @pytest.mark.parametrize("product", [1, 2, 3])
 def test_check_finds_a_transposed_operand(product, opt_level, card):
     model = Weights(*torch.randn(3, 8, 8))
-    step = sgd_step(lambda model: (model.w[0] @ model.w[1] * model.w[2]).sum(), model, opt_level=opt_level)
+    step = sgd_step(
+        lambda model: (model.w[0] @ model.w[1] * model.w[2]).sum(), model, opt_level=opt_level, repair=False
+    )
     card["transposeOperand"] = product
     assert "DIFFERS" in str(step.check())
 

@@ -58,7 +58,7 @@ def check_gradients(name, device, dtype=torch.bfloat16, **options):
         return (out * torch.arange(out.numel(), device=device).sin().view(out.shape)).sum(), out
 
     (_, expected), expected_gradients = eager_gradients(loss_fn, model, ())
-    result, gradients = compiled_gradients(loss_fn, model, (), dtype=dtype, **options)
+    result, gradients = compiled_gradients(loss_fn, model, (), dtype=dtype, repair=False, **options)
     tolerance = 2 * torch.finfo(dtype).eps
     assert relative_error(result.extras, expected) < tolerance
     for key, gradient in expected_gradients.items():
@@ -140,7 +140,7 @@ def test_an_offset_that_keys_and_values_share(function, device):
         return (function(*model.w, keep) * gradient).sum()
 
     _, expected = eager_gradients(loss_fn, model, batch)
-    _, found = compiled_gradients(loss_fn, model, batch, dtype=torch.bfloat16)
+    _, found = compiled_gradients(loss_fn, model, batch, dtype=torch.bfloat16, repair=False)
     for name in expected:
         assert relative_error(found[name], expected[name]) < 0.03, name
 
@@ -156,7 +156,7 @@ def test_a_soft_cap_with_dropout_is_accurate_in_blocks(card):
 
     def gradients(level):
         torch.manual_seed(0)
-        return compiled_gradients(loss_fn, model, (gradient,), dtype=torch.bfloat16, opt_level=level)[1]
+        return compiled_gradients(loss_fn, model, (gradient,), dtype=torch.bfloat16, opt_level=level, repair=False)[1]
 
     with pytest.warns(ampc.FallbackWarning, match="both a soft cap and dropout"):
         found = gradients("O2")

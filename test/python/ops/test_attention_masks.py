@@ -140,7 +140,7 @@ def problem(function, device, length=11):
 def check_form(name, device, tolerance, length=11, **options):
     loss_fn, model, batch = problem(FORMS[name][0], device, length)
     (_, expected), expected_gradients = eager_gradients(loss_fn, model, batch)
-    result, gradients = compiled_gradients(loss_fn, model, batch, fullgraph=True, **options)
+    result, gradients = compiled_gradients(loss_fn, model, batch, fullgraph=True, repair=False, **options)
     assert relative_error(result.extras, expected) < tolerance
     assert gradients.keys() == expected_gradients.keys()
     for key, gradient in expected_gradients.items():
@@ -205,7 +205,7 @@ def summary_of_call(ir):
 @pytest.mark.parametrize("name", FORMS)
 def test_what_cudnn_is_given(name, card):
     loss_fn, model, batch = problem(FORMS[name][0], "cpu")
-    step = sgd_step(loss_fn, model, opt_level="O2", dtype=torch.bfloat16)
+    step = sgd_step(loss_fn, model, opt_level="O2", dtype=torch.bfloat16, repair=False)
     step(*batch)
     assert card["cudnnRuns"] == 2
     assert summary_of_call(step.ir("amp-lower-attention")) == FORMS[name][1]
