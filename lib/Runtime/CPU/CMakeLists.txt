@@ -17,6 +17,7 @@ add_library(ampc-cpu SHARED
   Library/Convolution/Winograd.cpp
   Library/Convolution/WinogradTiles.cpp
   Library/Matmul/Blocking.cpp
+  Library/Matmul/IntegerProduct.cpp
   Library/Matmul/Matmul.cpp
   Library/Matmul/Product.cpp
   Library/Matmul/RegisterMatmul.cpp

@@ -1,5 +1,6 @@
 add_executable(ampc-cpu-test
-  Attention.cpp Commands.cpp Convolution.cpp Harness.cpp Matmul.cpp)
+  Attention.cpp Commands.cpp Convolution.cpp Harness.cpp IntegerMatmul.cpp
+  Matmul.cpp)
 target_compile_options(ampc-cpu-test PRIVATE -O1)
 target_link_libraries(ampc-cpu-test PRIVATE ampc-cpu -l:libgomp.so.1)
 

@@ -86,6 +86,7 @@ int main() {
   try {
     ampc::test::testCommands();
     ampc::test::testMatmul();
+    ampc::test::testIntegerMatmul();
     ampc::test::testAttention();
     ampc::test::testConvolution();
   } catch (const std::exception &error) {

@@ -98,6 +98,7 @@ private:
 
 void testCommands();
 void testMatmul();
+void testIntegerMatmul();
 void testAttention();
 void testConvolution();
 

@@ -283,7 +283,8 @@ void addRows(Matrix from, Matrix to, int64_t rows, int64_t columns) {
 }
 
 PackedMatrix::PackedMatrix(int64_t rows, int64_t columns, ampc_type type)
-    : rows(rows), columns(columns), paddedRows(rows), width(kLanes),
+    : rows(rows), columns(columns),
+      paddedRows(type == AMPC_F32 ? rows : roundUp(rows, 4)), width(kLanes),
       type(type) {
   if (!usesRegisterProducts()) {
     paddedRows = roundUp(rows, type == AMPC_F32 ? 16 : 32);

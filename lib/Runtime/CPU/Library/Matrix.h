@@ -41,8 +41,8 @@ void addTo(std::byte *sums, const std::byte *terms, int64_t count);
 void addRows(Matrix from, Matrix to, int64_t rows, int64_t columns);
 
 /// A right operand as a `Product` reads it, in panels. oneDNN's have 64
-/// columns, and interleave bf16 rows in pairs. Those of a register product
-/// have 16.
+/// columns, and those of the back end's own products 16. Both interleave bf16
+/// rows in pairs.
 class PackedMatrix {
 public:
   static constexpr int64_t kPanelColumns = 64;

@@ -58,17 +58,6 @@ Lookahead::Lookahead(Matrix source, int64_t rows, int64_t columns)
   stride = size * (isRowMajor ? source.rowStride : source.columnStride);
 }
 
-/// Prefetches up to `runs` runs, and removes them from `ahead`.
-AMPC_INLINE static inline void fetch(Lookahead &ahead, int64_t runs) {
-  constexpr int64_t kLineBytes = 64;
-  for (; runs > 0 && ahead.runs > 0; --runs, --ahead.runs) {
-    for (int64_t at = 0; at < ahead.runBytes + kLineBytes - 1; at += kLineBytes)
-      __builtin_prefetch(ahead.data + std::min(at, ahead.runBytes - 1),
-                         /*write*/ 0, /*into L2*/ 2);
-    ahead.data += ahead.stride;
-  }
-}
-
 void multiplyInRegisters(Matrix lhs, Panels rhs, Matrix out, ProductSizes sizes,
                          bool accumulates, std::array<Lookahead, 2> ahead) {
   int64_t runsPerTile = 0;
@@ -81,7 +70,7 @@ void multiplyInRegisters(Matrix lhs, Panels rhs, Matrix out, ProductSizes sizes,
     for (int64_t column = 0; column < sizes.n; column += kLanes) {
       for (int64_t row = 0, rows = 0; row < sizes.m; row += rows) {
         rows = nextTileRows(sizes.m - row);
-        fetch(first.runs > 0 ? first : second, runsPerTile);
+        (first.runs > 0 ? first : second).fetch(runsPerTile);
         [&]<int64_t... Fewer>(
             std::integer_sequence<int64_t, Fewer...>) AMPC_INLINE {
           ((rows == Fewer + 1 ? multiplyTile<Fewer + 1>(

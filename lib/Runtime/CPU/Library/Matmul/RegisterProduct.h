@@ -7,6 +7,8 @@
 #include "Library/Matrix.h"
 #include "Library/Simd.h"
 
+#include <algorithm>
+
 namespace ampc::runtime::cpu {
 
 inline bool usesRegisterProducts() {
@@ -32,6 +34,15 @@ struct ProductSizes {
 struct Lookahead {
   Lookahead() = default;
   Lookahead(Matrix source, int64_t rows, int64_t columns);
+
+  /// Prefetches up to `count` runs, and removes them.
+  AMPC_INLINE void fetch(int64_t count) {
+    constexpr int64_t kLineBytes = 64;
+    for (; count > 0 && runs > 0; --count, --runs, data += stride)
+      for (int64_t at = 0; at < runBytes + kLineBytes - 1; at += kLineBytes)
+        __builtin_prefetch(data + std::min(at, runBytes - 1), /*write*/ 0,
+                           /*into L2*/ 2);
+  }
 
   /// There are `runs` of contiguous bytes, `stride` bytes apart.
   const std::byte *data = nullptr;
