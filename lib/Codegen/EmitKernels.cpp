@@ -40,7 +40,7 @@ describeEntries(ModuleOp module, ArrayRef<Attribute> entries, Target target) {
 }
 
 /// Compiles each entry by itself, so that any program can use it.
-static FailureOr<SmallVector<MachineCode>> build(ModuleOp module,
+static FailureOr<std::vector<MachineCode>> build(ModuleOp module,
                                                  ArrayRef<Attribute> entries,
                                                  ArrayRef<std::string> keys,
                                                  Target target) {
@@ -51,29 +51,26 @@ static FailureOr<SmallVector<MachineCode>> build(ModuleOp module,
   addKernelLowering(passes, target);
   if (failed(passes.run(module)))
     return failure();
-  SmallVector<MachineCode> built;
+  SmallVector<OwningOpRef<ModuleOp>> owned;
+  SmallVector<ModuleOp> modules;
   auto code = module.lookupSymbol<ModuleOp>(kCode);
   SmallVector<Operation *> shared, functions;
   for (Operation &op : code)
     (isa<FunctionOpInterface>(op) ? functions : shared).push_back(&op);
   for (auto [function, key] : llvm::zip_equal(functions, keys)) {
-    OwningOpRef<ModuleOp> alone = ModuleOp::create(function->getLoc());
+    ModuleOp alone = modules.emplace_back(ModuleOp::create(function->getLoc()));
+    owned.emplace_back(alone);
     for (Operation *global : shared)
       if (!SymbolTable::symbolKnownUseEmpty(global, function))
-        alone->push_back(global->clone());
-    function->moveBefore(alone->getBody(), alone->getBody()->end());
+        alone.push_back(global->clone());
+    function->moveBefore(alone.getBody(), alone.getBody()->end());
     // The kernels of all programs are linked into one process, so each needs a
     // unique symbol.
     if (!target.isGPU())
       SymbolTable::setSymbolName(function, "amp_" + digestOf(key));
-    FailureOr<MachineCode> compiled = target.isGPU()
-                                          ? compileForCUDA(*alone, target)
-                                          : compileForHost(*alone);
-    if (failed(compiled))
-      return failure();
-    built.push_back(std::move(*compiled));
   }
-  return built;
+  return target.isGPU() ? compileForCUDA(modules, target)
+                        : compileForHost(modules);
 }
 
 namespace {
@@ -138,7 +135,7 @@ LogicalResult KernelCache::fillLocked(ModuleOp module,
 
   program.kernelCounts.built = missing.size();
   if (!missing.empty()) {
-    FailureOr<SmallVector<MachineCode>> built =
+    FailureOr<std::vector<MachineCode>> built =
         build(module, missing, missingKeys, program.target);
     if (failed(built))
       return failure();

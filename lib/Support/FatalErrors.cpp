@@ -8,6 +8,7 @@
 #include <mutex>
 #include <stdexcept>
 #include <unistd.h>
+#include <vector>
 
 /// Our LLVM is hidden, so the host's own is not affected.
 static void throwOnFatalErrors() {
@@ -46,6 +47,17 @@ void ampc::runIsolated(llvm::function_ref<void()> body) {
   });
   runOrAbandon([&] { outcome.get(); }, [&] { thread.detach(); });
   thread.join();
+}
+
+void ampc::runInParallel(size_t workers,
+                         llvm::function_ref<void(size_t)> body) {
+  std::vector<std::future<void>> others;
+  for (size_t worker = 1; worker < workers; ++worker)
+    others.push_back(std::async(std::launch::async,
+                                [=] { runIsolated([&] { body(worker); }); }));
+  body(0);
+  for (std::future<void> &other : others)
+    other.get();
 }
 
 void ampc::runOrAbandon(llvm::function_ref<void()> body,

@@ -62,7 +62,7 @@ static void expectToTrain(int factor) {
 
 /// Some of these come while the lock of the kernels and the linker is held.
 static void failAllocationsThroughoutACompile() {
-  constexpr int kBufferAssignment = 40;
+  constexpr int kPlaces = 40;
   int factor = 2;
   expectToTrain(factor++);
   std::string source = stepWith(factor++);
@@ -70,15 +70,15 @@ static void failAllocationsThroughoutACompile() {
   EXPECT(compile(source, "opt-level=O0"));
   int64_t allocations = -failIn;
   int failures = 0;
-  for (int place = 1; place <= kBufferAssignment; ++place, ++factor) {
+  for (int place = 1; place <= kPlaces; ++place, ++factor) {
     source = stepWith(factor);
-    failIn = allocations * place / kBufferAssignment - 20;
+    failIn = allocations * place / kPlaces - 20;
     std::string message = errorOf(source, "opt-level=O0");
     EXPECT(message == "out of memory" || message == "no error");
     failures += message == "out of memory";
     expectToTrain(factor);
   }
-  EXPECT(failures > kBufferAssignment / 2);
+  EXPECT(failures > kPlaces / 2);
 }
 
 int main() {

@@ -16,6 +16,10 @@ namespace ampc {
 /// thread-local caches may be half changed by then, so that thread never ends.
 void runIsolated(llvm::function_ref<void()> body);
 
+/// Calls `body` with each number below `workers`: zero on this thread, and the
+/// others as `runIsolated` does. It waits for all, even if one throws.
+void runInParallel(size_t workers, llvm::function_ref<void(size_t)> body);
+
 /// If an exception leaves `body`, calls `abandon` before it goes on.
 void runOrAbandon(llvm::function_ref<void()> body,
                   llvm::function_ref<void()> abandon);

@@ -44,8 +44,7 @@ struct Linker {
       return host.takeError();
     host->setRelocationModel(llvm::Reloc::PIC_);
     host->setCodeModel(llvm::CodeModel::Small);
-    if (llvm::Error error = host->createTargetMachine().moveInto(machine))
-      return error;
+    machines = *host;
     return llvm::orc::LLJITBuilder()
         .setJITTargetMachineBuilder(*host)
         .setPlatformSetUp(llvm::orc::setUpInactivePlatform)
@@ -53,7 +52,7 @@ struct Linker {
         .moveInto(jit);
   }
 
-  std::unique_ptr<llvm::TargetMachine> machine;
+  std::optional<llvm::orc::JITTargetMachineBuilder> machines;
   std::unique_ptr<llvm::orc::LLJIT> jit;
 };
 } // namespace
@@ -73,19 +72,31 @@ static Linker *getLinker(Location loc) {
 
 void abandonHostLinker() { currentLinker = nullptr; }
 
-FailureOr<MachineCode> compileForHost(ModuleOp code) {
-  Linker *linker = getLinker(code.getLoc());
+FailureOr<std::vector<MachineCode>> compileForHost(ArrayRef<ModuleOp> modules) {
+  Location loc = modules.front()->getLoc();
+  Linker *linker = getLinker(loc);
   if (!linker)
     return failure();
-  FailureOr<std::string> object =
-      compile(code, *linker->machine, llvm::CodeGenFileType::ObjectFile);
-  if (failed(object))
+  auto makeMachine = [&] {
+    std::unique_ptr<llvm::TargetMachine> machine;
+    if (llvm::Error error =
+            linker->machines->createTargetMachine().moveInto(machine))
+      std::ignore = report(loc, std::move(error));
+    return machine;
+  };
+  FailureOr<std::vector<std::string>> objects =
+      compile(modules, makeMachine, llvm::CodeGenFileType::ObjectFile);
+  if (failed(objects))
     return failure();
-  Operation &function = code.getBody()->back();
-  return MachineCode{
-      SymbolTable::getSymbolName(&function).str(),
-      {function.hasAttr(kSplitsRows), function.hasAttr(kSplitsColumns)},
-      std::move(*object)};
+  std::vector<MachineCode> compiled;
+  for (auto [code, object] : llvm::zip_equal(modules, *objects)) {
+    Operation &function = ModuleOp(code).getBody()->back();
+    compiled.push_back(
+        {SymbolTable::getSymbolName(&function).str(),
+         {function.hasAttr(kSplitsRows), function.hasAttr(kSplitsColumns)},
+         std::move(object)});
+  }
+  return compiled;
 }
 
 FailureOr<runtime::CpuKernel> loadOnHost(const MachineCode &code,

@@ -21,8 +21,9 @@ const std::string &describeHost();
 
 // Only one thread at a time may call these three.
 
-/// Takes a module with one function.
-mlir::FailureOr<MachineCode> compileForHost(mlir::ModuleOp code);
+/// Takes modules with one function each.
+mlir::FailureOr<std::vector<MachineCode>>
+compileForHost(llvm::ArrayRef<mlir::ModuleOp> modules);
 /// The code stays loaded for as long as the process lasts.
 mlir::FailureOr<runtime::CpuKernel> loadOnHost(const MachineCode &code,
                                                mlir::Location loc);

@@ -18,31 +18,49 @@ static const llvm::Target *findNVPTX(const llvm::Triple &triple) {
   return llvm::TargetRegistry::lookupTarget(triple, error);
 }
 
-FailureOr<std::string> compileToPTX(ModuleOp code, Target target) {
+static FailureOr<std::vector<std::string>>
+compileAll(ArrayRef<ModuleOp> modules, Target target) {
   llvm::Triple triple("nvptx64-nvidia-cuda");
   static const llvm::Target *nvptx = findNVPTX(triple);
-  std::unique_ptr<llvm::TargetMachine> machine(nvptx->createTargetMachine(
-      triple, target.name(), /*Features=*/"", {}, std::nullopt));
-  return compile(code, *machine, llvm::CodeGenFileType::AssemblyFile);
+  auto makeMachine = [&] {
+    return std::unique_ptr<llvm::TargetMachine>(nvptx->createTargetMachine(
+        triple, target.name(), /*Features=*/"", {}, std::nullopt));
+  };
+  return compile(modules, makeMachine, llvm::CodeGenFileType::AssemblyFile);
+}
+
+FailureOr<std::string> compileToPTX(ModuleOp code, Target target) {
+  FailureOr<std::vector<std::string>> texts = compileAll(code, target);
+  if (failed(texts))
+    return failure();
+  return std::move(texts->front());
 }
 
 // The code's `facts` are pairs: the block's x and y, then the columns and rows
 // that a block takes, then the same for each kernel of a launch batch.
 
-FailureOr<MachineCode> compileForCUDA(ModuleOp code, Target target) {
-  FailureOr<std::string> ptx = compileToPTX(code, target);
-  if (failed(ptx))
-    return failure();
+static MachineCode withFacts(ModuleOp code, std::string ptx) {
   Operation &function = code.getBody()->back();
   auto threads = function.getAttrOfType<DenseI32ArrayAttr>("nvvm.reqntid");
   MachineCode compiled{SymbolTable::getSymbolName(&function).str(),
                        {threads[0], threads[1]},
-                       std::move(*ptx)};
+                       std::move(ptx)};
   if (!function.hasAttr(kShares))
     llvm::append_values(compiled.facts, 0, 1);
   for (StringRef name : {kShares, kMemberShares})
     if (auto shares = function.getAttrOfType<DenseI64ArrayAttr>(name))
       llvm::append_range(compiled.facts, shares.asArrayRef());
+  return compiled;
+}
+
+FailureOr<std::vector<MachineCode>> compileForCUDA(ArrayRef<ModuleOp> modules,
+                                                   Target target) {
+  FailureOr<std::vector<std::string>> texts = compileAll(modules, target);
+  if (failed(texts))
+    return failure();
+  std::vector<MachineCode> compiled;
+  for (auto [code, ptx] : llvm::zip_equal(modules, *texts))
+    compiled.push_back(withFacts(code, std::move(ptx)));
   return compiled;
 }
 

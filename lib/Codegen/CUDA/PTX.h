@@ -10,8 +10,9 @@ namespace ampc::codegen {
 
 mlir::FailureOr<std::string> compileToPTX(mlir::ModuleOp code, Target target);
 
-/// Takes a module that ends in its one function.
-mlir::FailureOr<MachineCode> compileForCUDA(mlir::ModuleOp code, Target target);
+/// Takes modules that each end in their one function.
+mlir::FailureOr<std::vector<MachineCode>>
+compileForCUDA(llvm::ArrayRef<mlir::ModuleOp> modules, Target target);
 runtime::CudaKernel toCudaKernel(const MachineCode &code);
 
 } // namespace ampc::codegen

@@ -22,9 +22,13 @@ struct MachineCode {
   std::string text;
 };
 
-mlir::FailureOr<std::string> compile(mlir::ModuleOp code,
-                                     llvm::TargetMachine &machine,
-                                     llvm::CodeGenFileType type);
+using MakeMachine = llvm::function_ref<std::unique_ptr<llvm::TargetMachine>()>;
+
+/// Gives the text of each module, using several threads. `makeMachine` gives
+/// null after an error.
+mlir::FailureOr<std::vector<std::string>>
+compile(llvm::ArrayRef<mlir::ModuleOp> modules, MakeMachine makeMachine,
+        llvm::CodeGenFileType type);
 
 } // namespace ampc::codegen
 
