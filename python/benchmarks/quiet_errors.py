@@ -110,7 +110,8 @@ def timesteps() -> Case:
     def judge(found: Outcome, _: Outcome) -> str:
         return str(1000 - len(torch.unique(found.extra, dim=0)))
 
-    return Case("Timesteps of 1,000 that merge with another", _mlp(1, 32, 32), loss_fn, (torch.arange(1000.0),), judge)
+    title = "Timesteps of 1,000 that merge with another, after two layers of width 32"
+    return Case(title, _mlp(1, 32, 32), loss_fn, (torch.arange(1000.0),), judge)
 
 
 def log_probabilities() -> Case:

@@ -152,6 +152,9 @@ private:
   LoadedProgram prepareAccepted(const std::shared_ptr<const Program> &program,
                                 const Recompile &recompile, Variant variant);
   void grow(Memory &memory, size_t bytes);
+  /// Allocates the arena again, if a probe has had to take its place. Steps
+  /// call this too, in case that probe ended in an error.
+  void restoreArena();
   void makeRoomFor(const LoadedProgram &loaded);
   LoadedProgram &findLoaded(const Program &program);
   LoadedProgram &findRegion(const Program &program);

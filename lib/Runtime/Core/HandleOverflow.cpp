@@ -134,6 +134,7 @@ void Trainer::probe(const Program &program, OverflowPolicy &policy,
   latestInputs.clear();
   policy.handleProbe([&] { return findQuietErrors(rerun, context); }, compiled,
                      context);
+  restoreArena();
   if (policy.reloadsPrograms() && !program.region)
     reloadWith(policy.getRepairs());
 }

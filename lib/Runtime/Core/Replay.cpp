@@ -3,8 +3,8 @@
 //
 // A replay reads the trainer's weights, and has its own counters, so it changes
 // no state. It borrows the arena, which holds nothing between steps. If that is
-// too small it has its own, so healthy steps keep their memory and their
-// graphs.
+// too small it has its own. A diagnosis keeps both, so that healthy steps keep
+// their graphs, and a probe frees the trainer's meanwhile.
 
 #include "Tensors.h"
 #include "ampc/ABI/StateNames.h"
@@ -95,6 +95,11 @@ Measurements Trainer::runProbes(const Rerun &rerun, const Variant &probing,
         inputs.push_back(std::ranges::binary_search(idle, index) ? off : on);
   }
 
+  // A healthy run may have no room for two arenas. `restoreArena` follows.
+  bool isProbe =
+      variant.probes == Probes::Rounding || variant.probes == Probes::Gradients;
+  if (isProbe && size_t(program.arenaBytes) > capacityOf(arena))
+    arena.reset();
   probed.bases.front() = borrow(arena, program.arenaBytes);
   for (size_t i = 0; i < program.slots.size(); ++i) {
     const Slot &slot = program.slots[i];
@@ -188,6 +193,7 @@ Readings Trainer::measure(const Program &program, const ampc_batch *batch,
     readings.errors = measureOwnErrors([&](const Variant &probing, auto idle) {
       return runProbes(rerun, probing, 1, idle);
     });
+  restoreArena();
   return readings;
 }
 

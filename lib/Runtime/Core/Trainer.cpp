@@ -151,6 +151,19 @@ void Trainer::grow(Memory &memory, size_t bytes) {
     memory = device.allocate(bytes);
 }
 
+void Trainer::restoreArena() {
+  if (arena)
+    return;
+  size_t bytes = 0;
+  for (const auto &[given, loaded] : programs) {
+    bytes = std::max<size_t>(bytes, loaded.program->arenaBytes);
+    for (const auto &[variant, partial] : loaded.partialVariants)
+      bytes =
+          std::max<size_t>(bytes, partial ? partial->program->arenaBytes : 0);
+  }
+  grow(arena, bytes);
+}
+
 void Trainer::makeRoomFor(const LoadedProgram &loaded) {
   size_t workspaceBytes = 0;
   for (const auto *entry : {&loaded.train, &loaded.accumulate, &loaded.refresh,
@@ -159,6 +172,7 @@ void Trainer::makeRoomFor(const LoadedProgram &loaded) {
       workspaceBytes = std::max(workspaceBytes, (*entry)->workspaceBytes());
   if (workspaceBytes > capacityOf(workspace))
     latestInputs.clear();
+  restoreArena();
   grow(arena, loaded.program->arenaBytes);
   latestInputs.reserve(loaded.inputCount);
   grow(workspace, workspaceBytes);
@@ -263,6 +277,7 @@ void Trainer::stage(std::span<const ampc_tensor> tensors,
 }
 
 void Trainer::setOwnBases(LoadedProgram &loaded) {
+  restoreArena();
   loaded.bases.front() = arena.get();
   size_t next = loaded.inputCount + loaded.outputCount;
   for (const State *state : loaded.states)

@@ -5,7 +5,9 @@ import copy
 import itertools
 import os
 import subprocess
+import weakref
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -349,6 +351,24 @@ def test_a_probe_that_repairs_nothing_changes_no_bit(dtype, device):
         return training_state(model, optimizer), step.state_dict()["controls"]
 
     assert_identical(train(True), train(False))
+
+
+def test_a_probe_that_outgrows_the_arena_takes_its_place(card):
+    model, tokens = nn.Sequential(nn.Embedding(20, 16), nn.Linear(16, 2000, bias=False)), torch.randint(20, (256,))
+    allocate, live, most = card.library.allocate, weakref.WeakSet(), {}
+
+    def counted(size):
+        memory = allocate(size)
+        live.add(memory.loan)
+        most[repair] = max(most.get(repair, 0), sum(loan.size for loan in live))
+        return memory
+
+    for repair in (False, True):
+        live.clear()
+        with mock.patch.object(card.library, "allocate", counted):
+            step = sgd_step(lambda model, x: F.cross_entropy(model(x), x), model, repair=repair)
+            assert not any(step(tokens).skipped for _ in range(2))
+    assert most[True] < 1.1 * most[False]
 
 
 def factored(model, x, factor):
