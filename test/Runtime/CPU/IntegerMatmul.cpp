@@ -79,6 +79,53 @@ void check(const std::string &name, const Size &ofLhs, const Size &ofRhs,
            name + " errs in line " + std::to_string(line));
 }
 
+/// A peak that moves along the depth, times a bank of narrow filters. Most sums
+/// are tiny beside their row's and their column's largest, and a log may
+/// follow.
+void checkFilterBank(bool isSigned, int64_t peakWidth) {
+  constexpr int64_t kSide = 64, kLength = 256;
+  Generator random(3);
+  Harness harness;
+  auto lines = [&] {
+    return harness.allocate<3>(AMPC_BF16, {1, kSide, kLength}, {0, kLength, 1});
+  };
+  Strided<3> spectra = lines(), filters = lines();
+  for (int64_t line = 0; line < kSide; ++line) {
+    for (int64_t inner = 0; inner < kLength; ++inner) {
+      double number =
+          isSigned ? randomBf16(random) : std::abs(randomBf16(random));
+      bool isPeak = std::abs(inner - line % 16 * 16) <= peakWidth;
+      harness.set(spectra, {0, line, inner},
+                  isPeak ? number : number * 0x1p-20);
+      harness.set(filters, {0, line, inner},
+                  std::abs(inner - line % 16 * 16) < 8);
+    }
+  }
+  Matmul matmul{
+      .m = kSide,
+      .n = kSide,
+      .k = kLength,
+      .lhs = spectra,
+      .rhs = {filters.address, AMPC_BF16, {0, 1, kLength}},
+      .out = harness.allocate<3>(AMPC_F32, {1, kSide, kSide}, {0, kSide, 1}),
+      .bias = {},
+      .beforeGelu = {}};
+  harness.prepare({matmul});
+  harness.run();
+  for (int64_t i = 0; i < kSide * kSide; ++i) {
+    double exact = 0, squares = 0;
+    for (int64_t inner = 0; inner < kLength; ++inner) {
+      double term = harness.get(spectra, {0, i / kSide, inner}) *
+                    harness.get(filters, {0, i % kSide, inner});
+      exact += term;
+      squares += term * term;
+    }
+    expect(std::abs(harness.get(matmul.out, {0, i / kSide, i % kSide}) -
+                    exact) <= 0x1p-8 * std::sqrt(squares),
+           "a filter's small sum was lost");
+  }
+}
+
 /// Each sum is as large as the lines' norms allow.
 void checkEqualLines(double value) {
   constexpr int64_t kSide = 32, kLength = 256;
@@ -149,6 +196,8 @@ void testIntegerMatmul() {
       check(name, second, first, isTransposed);
     }
   }
+  checkFilterBank(/*isSigned=*/true, 12);
+  checkFilterBank(/*isSigned=*/false, 100);
   for (double value : {-255.0, 128.0, 181.0})
     checkEqualLines(value);
 }

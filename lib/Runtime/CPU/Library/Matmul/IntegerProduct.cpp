@@ -20,8 +20,12 @@ constexpr int64_t kFloatBytes = sizeof(float);
 struct alignas(64) Scales {
   /// Zero for a line of zeros.
   float ofLine[kLanes];
-  /// A bit for each other line.
-  uint32_t nonzero;
+  /// About the share of the line that its large elements fill: the squared mean
+  /// of the magnitudes over their mean square. One for a line of zeros.
+  float density[kLanes];
+  /// A bit for each line that is not all zeros, and for each of those whose
+  /// elements have one sign, or nearly.
+  uint32_t nonzero, oneSigned;
   /// False if a line is not finite, or its squares are beyond f32.
   bool fits;
 };
@@ -73,7 +77,7 @@ AMPC_AVX2 void quantizePanel(Half *words, int64_t pairs, Scales &scales) {
     }
   }
 
-  __m256 factors[2];
+  __m256 factors[2], norms[2];
   Half isZero[2], fits[2];
   for (int64_t half = 0; half < 2; ++half) {
     __m256 *sums = squares[half];
@@ -90,6 +94,7 @@ AMPC_AVX2 void quantizePanel(Half *words, int64_t pairs, Scales &scales) {
     __m256 norm = _mm256_sqrt_ps(sum * 1.0001F);
     auto power = __m256(Half(norm) & _mm256_set1_epi32(0x7f800000));
     factors[half] = __m256(Half(_mm256_set1_ps(0x1p14F) / power) & isUsual);
+    norms[half] = norm * factors[half];
     _mm256_store_ps(scales.ofLine + 8 * half,
                     __m256(Half(power * 0x1p-14F) & isUsual));
   }
@@ -98,6 +103,7 @@ AMPC_AVX2 void quantizePanel(Half *words, int64_t pairs, Scales &scales) {
 
   // A sum with this has the nearest integer in its lowest bits.
   __m256 shifter = _mm256_set1_ps(0x1.8p23F);
+  Half ones = _mm256_set1_epi16(1), totals[2] = {}, magnitudes[2] = {};
   for (int64_t pair = 0; pair < pairs; ++pair) {
 #pragma unroll
     for (int64_t half = 0; half < 2; ++half) {
@@ -106,8 +112,25 @@ AMPC_AVX2 void quantizePanel(Half *words, int64_t pairs, Scales &scales) {
       auto second =
           Half(_mm256_fmadd_ps(secondOf(word), factors[half], shifter));
       word = _mm256_blend_epi16(first, _mm256_slli_epi32(second, 16), 0xAA);
+      totals[half] =
+          _mm256_add_epi32(totals[half], _mm256_madd_epi16(word, ones));
+      magnitudes[half] = _mm256_add_epi32(
+          magnitudes[half], _mm256_madd_epi16(_mm256_abs_epi16(word), ones));
     }
   }
+
+  Half isOneSigned[2];
+  for (int64_t half = 0; half < 2; ++half) {
+    __m256 sum = _mm256_cvtepi32_ps(magnitudes[half]),
+           ratio = sum / norms[half];
+    _mm256_store_ps(scales.density + 8 * half,
+                    _mm256_blendv_ps(ratio * ratio / float(2 * pairs),
+                                     _mm256_set1_ps(1), __m256(isZero[half])));
+    isOneSigned[half] =
+        Half(_mm256_cmp_ps(_mm256_cvtepi32_ps(_mm256_abs_epi32(totals[half])),
+                           sum * 0.95F, _CMP_GT_OQ));
+  }
+  scales.oneSigned = bitsOf(isOneSigned[0], isOneSigned[1]);
 }
 
 /// The sums of `Rows` lines of a left panel with all those of a right one.
@@ -138,13 +161,20 @@ multiplyTile(const int32_t *lhs, const Half *rhs, int64_t pairs, Half *out) {
   std::memcpy(out, sums, sizeof(sums));
 }
 
-/// Whether each row and each column of the sums has one that stands well above
-/// the error of quantizing. That error is 10,000 at most on average, and the
-/// sums of unrelated lines are over 1,500 times as large.
+/// Whether the sums stand well above the error of quantizing, which is 10,000
+/// at most on average. Those of unrelated lines are over 1,500 times as large.
+///
+/// Each row and each column needs a large sum. Another sum may be small where
+/// its terms cancel, as it then has few digits in bf16 too. But it may not if
+/// both its lines have one sign, or are so sparse that their large elements may
+/// not meet.
 AMPC_AVX2 AMPC_INLINE inline bool
 areAccurate(const Half *sums, const Scales &rows, const Scales &columns) {
+  constexpr float kLeastDensities = 0.25;
   Half least = _mm256_set1_epi32(1 << 22);
-  uint32_t goodRows = 0, goodColumns = 0;
+  __m256 left = _mm256_load_ps(columns.density),
+         right = _mm256_load_ps(columns.density + 8);
+  uint32_t goodRows = 0, goodColumns = 0, spoiled = 0;
 #pragma unroll
   for (int64_t row = 0; row < kLanes; ++row) {
     uint32_t large =
@@ -152,8 +182,14 @@ areAccurate(const Half *sums, const Scales &rows, const Scales &columns) {
                _mm256_cmpgt_epi32(_mm256_abs_epi32(sums[2 * row + 1]), least));
     goodRows |= uint32_t(large != 0) << row;
     goodColumns |= large;
+    __m256 needed = _mm256_set1_ps(kLeastDensities - rows.density[row]);
+    uint32_t sparse = bitsOf(Half(_mm256_cmp_ps(left, needed, _CMP_LT_OQ)),
+                             Half(_mm256_cmp_ps(right, needed, _CMP_LT_OQ)));
+    spoiled |=
+        (sparse | (rows.oneSigned >> row & 1 ? columns.oneSigned : 0)) & ~large;
   }
-  return goodRows == rows.nonzero && goodColumns == columns.nonzero;
+  return goodRows == rows.nonzero && goodColumns == columns.nonzero &&
+         spoiled == 0;
 }
 
 struct Panel {
