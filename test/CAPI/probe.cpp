@@ -46,7 +46,7 @@ static float moveWith(ampc_repair_mode mode) {
     EXPECT(report.overflows->finding.cause == AMPC_UNDERFLOW);
     EXPECT(std::strstr(report.messages->text, "the matmul (step.mlir:8)"));
     EXPECT(report.repair_count == 1);
-    EXPECT(report.repairs->op == std::string("#0:44"));
+    EXPECT(report.repairs->op == std::string("#0:28"));
     EXPECT(report.repairs->kind == std::string("scale"));
     check(probe());
     EXPECT(!report.repaired && report.message_count == 0);

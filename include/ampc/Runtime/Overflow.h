@@ -29,10 +29,6 @@ struct Finding {
   std::string user{};
 };
 
-/// The exponent that brings a scaled f16 gradient of that size near 2^8. There
-/// it can grow 256 times, and has 22 bits below it before any is lost.
-inline int exponentSuiting(double largest) { return 7 - std::ilogb(largest); }
-
 /// A finding, and what was done about it. See `ampc_overflow`.
 struct Overflow {
   std::string text() const;

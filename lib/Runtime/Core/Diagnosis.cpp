@@ -179,7 +179,8 @@ private:
     }
     for (Finding &finding : overflows) {
       finding.repair = Repair::Scale;
-      finding.exponent = exponentSuiting(largest[finding.name]);
+      // It is still growing, so this brings it near one.
+      finding.exponent = -std::ilogb(largest[finding.name]);
     }
     return overflows;
   }

@@ -55,7 +55,7 @@ static std::string describeEvidence(const Finding &finding) {
     return finding.place() +
            (finding.inGradient
                 ? " averages " + formatNumber(finding.magnitude, 3) +
-                      " with the loss scale, which is too small for f16"
+                      " after any loss scale, which is too small for f16"
                 : " has values so small that f16 loses " + percent +
                       " of them");
   std::string evidence = finding.place() + " " + describeSize(finding);

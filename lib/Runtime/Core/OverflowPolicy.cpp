@@ -252,27 +252,31 @@ std::string OverflowPolicy::actionWithoutRepair(const FailedCall &call,
 }
 
 /// Such as ". It also widened ops in up, down, head and 2 more".
-static std::string listOtherRepairs(std::span<const Overflow> others) {
+static std::string listOtherRepairs(std::span<const Overflow> repaired) {
   constexpr size_t kMostNamed = 3;
-  bool onlyWidens = std::ranges::none_of(others, [](const Overflow &other) {
-    return other.finding.repair == Repair::Scale;
+  bool onlyWidens = std::ranges::none_of(repaired, [](const Overflow &each) {
+    return each.finding.repair == Repair::Scale;
   });
+  std::set<std::string_view> places;
   std::string text;
-  for (size_t i = 0; i < std::min(others.size(), kMostNamed); ++i) {
-    const Finding &finding = others[i].finding;
-    text += i > 0        ? ", "
-            : onlyWidens ? ". It also widened ops in "
-                         : ". It also repaired ops in ";
-    text += finding.module.empty() ? finding.source : finding.module;
+  for (const Overflow &each : repaired) {
+    const std::string &place =
+        each.finding.module.empty() ? each.finding.source : each.finding.module;
+    if (!places.insert(place).second || places.size() == 1 ||
+        places.size() > kMostNamed + 1)
+      continue;
+    text += !text.empty() ? ", "
+            : onlyWidens  ? ". It also widened ops in "
+                          : ". It also repaired ops in ";
+    text += place;
   }
-  if (others.size() > kMostNamed)
-    text += " and " + std::to_string(others.size() - kMostNamed) + " more";
+  if (places.size() > kMostNamed + 1)
+    text += " and " + std::to_string(places.size() - kMostNamed - 1) + " more";
   return text;
 }
 
 void OverflowPolicy::announceRepairs() {
-  texts.push_back(overflows.front().text() +
-                  listOtherRepairs(std::span(overflows).subspan(1)));
+  texts.push_back(overflows.front().text() + listOtherRepairs(overflows));
   messages.push_back({AMPC_MESSAGE_REPAIR, texts.back().c_str()});
 }
 

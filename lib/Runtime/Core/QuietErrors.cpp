@@ -27,6 +27,10 @@ constexpr double kMostError = 0.04;
 /// magnifies every layer's error, widens more than the last only when it must.
 constexpr double kMostDistantError = 0.25;
 
+/// The most that an op's own scale may be. It brings a gradient of that size
+/// near 2^8, which can still grow 256 times.
+int exponentSuiting(double largest) { return 7 - std::ilogb(largest); }
+
 double errorOf(const Probe &probe, const Measurement &sums) {
   if (!(sums.second > 0) || !std::isfinite(sums.first))
     return 0;
@@ -282,8 +286,11 @@ std::optional<Finding> chooseScale(Finding gradients, int current) {
     gradients.magnitude =
         std::ldexp(1, exponentSuiting(1) - gradients.exponent + current);
   }
-  // Multiples of four let like layers share their kernels.
-  gradients.exponent = std::clamp(needed, best / 4 * 4, best);
+  // A tiny gradient mostly grows, often a thousandfold with the first update,
+  // so most of the room is left above it. Multiples of four let like layers
+  // share their kernels.
+  constexpr int kRoomBelow = 8;
+  gradients.exponent = std::clamp((needed + kRoomBelow + 3) / 4 * 4, 0, best);
   return gradients;
 }
 

@@ -1,5 +1,7 @@
 """Compiles tapes as pieces, and runs them."""
 
+import abc
+import dataclasses
 from collections.abc import Callable, Collection, Hashable
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -102,21 +104,26 @@ def default_seed(_: int) -> Tensor:
     return torch.randint(2**63 - 1, (), device="cpu")
 
 
-class PieceRun:
+class PieceRun(abc.ABC):
     """The pieces of one call."""
 
     # Whether the pieces within `torch.utils.checkpoint` are cut off from the rest, and keep no activations.
     heeds_checkpoints = False
 
-    def __init__(self, pieces: Pieces, probes: Round, seed: Callable[[int], Tensor] = default_seed) -> None:
+    def __init__(self, pieces: Pieces, number: int, seed: Callable[[int], Tensor] = default_seed) -> None:
         """`seed` is given the number of the piece within the call."""
-        self.pieces, self.number, self.probes, self._seed = pieces, probes.number, probes, seed
+        self.pieces, self.number, self._seed = pieces, number, seed
         self.programs: list[Program] = []
         # Whether a forward pass has failed where f32 would not have, and could not be repaired.
         self.has_overflowed = False
         # Whether the next piece runs its forward pass again in its backward pass.
         self.recomputes = False
 
+    @abc.abstractmethod
+    def round_of(self, program: Program, has_gradients: bool) -> Round:
+        """The probes to which a piece belongs."""
+
+    @abc.abstractmethod
     def note_piece(self, piece: Piece) -> None:
         """Hears of each piece that has a backward pass."""
 
@@ -132,15 +139,17 @@ class PieceRun:
         def current() -> Passes:
             return self.pieces.compile(script, scripts, tensors)[1]
 
-        probe = self.probes.probe_forward(passes, current, inputs, seed, any(captured.differentiable_outputs))
-        passes = current() if probe else passes
+        has_gradients = any(captured.differentiable_outputs)
+        probes = self.round_of(passes.program, has_gradients)
+        probed = probes.probe_forward(passes, inputs, seed, has_gradients, self.number)
+        passes = current() if probed else passes
         while True:
             fault = None
             try:
                 outputs, kept, is_finite = passes.forward(inputs, seed)
             except Error as error:
                 fault, outputs, kept, is_finite = as_assertion(error), [], [], False
-            call = Call(self.number, passes, inputs, seed, is_finite, probe if self.pieces.is_watched else None)
+            call = Call(self.number, passes, inputs, seed, is_finite)
             if not is_finite and self.pieces.is_watched:
                 # What is not finite in f32 too matters only if it reaches a gradient, and is reported then.
                 report = call.handle_forward(self.pieces.policy, outputs, is_quiet_about_fp32=self.pieces.has_status)
@@ -151,6 +160,8 @@ class PieceRun:
                 self.has_overflowed |= fault is None and report.cause is not Cause.FP32
             if fault is not None:
                 raise fault
+            if self.pieces.is_watched and has_gradients:
+                call = dataclasses.replace(call, probe=probes.watch_gradients(probed, passes, current, inputs))
             return captured, call, outputs, kept
 
     def run(self, tape: Tape, tree: Tree, wanted: Collection[int]) -> Values:

@@ -18,7 +18,7 @@ from ampc._native.runtime import Batch, Program, Trainer, describe
 from ampc._native.signals import DeferredSignals
 from ampc._overflows.overflow import Cause, Overflow
 from ampc._overflows.probes import ProbeSchedule
-from ampc._overflows.repairs import Repairs, as_options
+from ampc._overflows.repairs import Repairs, as_options, scaled_ops
 
 _MOST_LOGGED = 10_000
 _LOGGER = logging.getLogger("ampc")
@@ -144,6 +144,7 @@ class OverflowPolicy:
     def _set_repairs(self, repairs: Repairs) -> None:
         self.repairs: Repairs = dict(repairs)
         self.options = as_options(repairs)
+        self.scaled_ops = scaled_ops(repairs) if self._mode is not RepairMode.NEVER else set()
 
     def _take_report(self, is_quiet_about_fp32: bool = False) -> OverflowReport:
         raw = self._report

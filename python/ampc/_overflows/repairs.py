@@ -16,6 +16,11 @@ def as_options(repairs: Repairs) -> str:
     return "".join(f" {kind}={op}" for op, kind in sorted(repairs.items()))
 
 
+def scaled_ops(repairs: Repairs) -> set[str]:
+    """Those whose own scale is above one."""
+    return {x.partition(":")[0] for x, kind in repairs.items() if kind == _SCALE and not x.endswith(":0")}
+
+
 def merged(several: Iterable[Repairs]) -> Repairs:
     """Where two differ on an op, the wider repair holds, and the smaller scale."""
     pairs = [pair for repairs in several for pair in repairs.items()]

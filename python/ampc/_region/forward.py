@@ -22,6 +22,8 @@ from ampc._lazy.recorder import Recorder
 from ampc._lazy.report import ShareReport
 from ampc._lazy.tree import Tree
 from ampc._model.inventory import Inventory
+from ampc._native.runtime import Program
+from ampc._region.probing import Round
 from ampc._region.region import device_of
 from ampc._region.watch import PROCESS, Call, RegionWatch
 from ampc._settings import Settings
@@ -48,9 +50,16 @@ class _WatchedRun(PieceRun):
     heeds_checkpoints = True
 
     def __init__(self, pieces: Pieces, forward: "Forward") -> None:
-        watch = forward.watch
-        super().__init__(pieces, watch.next_round(torch.is_grad_enabled(), number=next(watch.numbers)))
+        super().__init__(pieces, next(forward.watch.numbers))
         self._owner, self.has_gradients = forward, False
+        self._rounds: dict[tuple[str, bool], Round] = {}
+
+    def round_of(self, program: Program, has_gradients: bool) -> Round:
+        # A loop may call the model's parts in turn, and their ops' names tell those apart.
+        part = min(program.narrow_ops, default=""), has_gradients
+        if part not in self._rounds:
+            self._rounds[part] = self._owner.watch.next_round(*part)
+        return self._rounds[part]
 
     def note_piece(self, piece: Piece) -> None:
         self.has_gradients = self._owner.has_trained = True

@@ -11,7 +11,11 @@ from ampc import _torch_private
 from ampc._native.library import ScaleLevel
 from ampc._overflows.policy import Occasion, OverflowPolicy
 from ampc._overflows.probes import subjects_of
-from ampc._region.executor import Passes
+from ampc._region.executor import Passes, with_memory
+
+
+def norm_of(tensors: Sequence[Tensor | None]) -> Tensor:
+    return torch.nn.utils.get_total_norm([tensor for tensor in tensors if tensor is not None])
 
 
 def layer_of(inputs: Sequence[Tensor]) -> Tensor | None:
@@ -19,12 +23,18 @@ def layer_of(inputs: Sequence[Tensor]) -> Tensor | None:
     return next((tensor for tensor in inputs if isinstance(tensor, nn.Parameter)), None)
 
 
+def _snapshot(tensor: Tensor) -> Tensor:
+    """The user may overwrite a batch before its backward pass, and leave no trace. A weight is too large to copy."""
+    is_weight = isinstance(tensor, nn.Parameter) or isinstance(_torch_private.tensors.base_of(tensor), nn.Parameter)
+    return tensor if is_weight else with_memory(tensor).detach().clone()
+
+
 @dataclass
 class Round:
-    """The probes of one call of a model. A loop may run a piece many times, and it is probed once."""
+    """The probes of one call of a model or a layer. A loop may run a piece many times, and it is probed once."""
 
     policy: OverflowPolicy
-    # The call's number for messages, and for the schedule. See `ProbeSchedule.is_due`.
+    # The number that messages give it, and that for the schedule. See `ProbeSchedule.is_due`.
     number: int
     step: int | None
     done: set[Hashable] = field(default_factory=set)
@@ -35,65 +45,63 @@ class Round:
         return is_new
 
     def probe_forward(
-        self,
-        passes: Passes,
-        current: Callable[[], Passes],
-        inputs: Sequence[Tensor],
-        seed: Tensor | None,
-        has_gradients: bool,
-    ) -> "GradientProbe | None":
-        """Comes before the forward pass. `current` gives the passes again, with any later repairs.
-
-        Returns None unless the call is one to probe.
-        """
+        self, passes: Passes, inputs: Sequence[Tensor], seed: Tensor | None, has_gradients: bool, call: int
+    ) -> Hashable | None:
+        """Comes before the forward pass. Returns None if no probe is due, and otherwise a key for `GradientWatch`."""
         policy = self.policy
         subjects, key = subjects_of(passes.program, has_gradients), (passes.program.source, id(layer_of(inputs)))
         if key not in self.done and not policy.wants_probe(passes.program, subjects, self.step):
             return None
         if self.is_first(key):
             report = passes.probe(policy, Occasion(self.number), inputs, seed)
-            policy.schedule.note_probe(subjects, self.number)
+            policy.schedule.note_probe(subjects, call)
             report.show()
-        return GradientProbe(self, key, current, {id(x): _torch_private.tensors.version_of(x) for x in inputs})
+        return key
+
+    def watch_gradients(
+        self, key: Hashable | None, passes: Passes, current: Callable[[], Passes], inputs: Sequence[Tensor]
+    ) -> "GradientWatch | None":
+        """For an f16 pass with gradients. `current` gives the passes again, with any later repairs."""
+        has_scales = not passes.program.narrow_ops.isdisjoint(self.policy.scaled_ops)
+        return GradientWatch(self, key, current, [*map(_snapshot, inputs)]) if key or has_scales else None
 
 
 @dataclass(frozen=True)
-class GradientProbe:
+class GradientWatch:
+    """Probes a backward pass if that is due, or if an op's own scale may have made it overflow.
+
+    No loss scaler need be there to skip such a step, and one that is should not back off for it.
+    """
+
     round: Round
-    key: Hashable
+    key: Hashable | None
     current: Callable[[], Passes]
-    # By their identity, the versions of the inputs in the forward pass.
-    versions: dict[int, int]
+    inputs: list[Tensor]
 
     def backward(
         self,
         passes: Passes,
-        inputs: Sequence[Tensor],
         seed: Tensor | None,
         kept: Sequence[Any],
         gradients: Sequence[Tensor | None],
         scale_level: ScaleLevel,
         frees: bool,
     ) -> list[Tensor | None]:
-        """Runs the backward pass and probes it, and after a repair runs both passes again.
+        """Runs the backward pass, and after a repair both passes again.
 
         With `frees`, nothing reads the saved activations later, and the probe's take their place in memory.
         """
-        found = passes.backward(kept, gradients)
+        found, policy = passes.backward(kept, gradients), self.round.policy
         # FSDP frees the weights that a backward pass does not read.
-        is_whole = all(x.untyped_storage().nbytes() for x in inputs if x.layout is torch.strided)
-        if not is_whole or not self.round.is_first((self.key, "backward")):
+        if not all(x.untyped_storage().nbytes() for x in self.inputs):
+            return found
+        is_due = self.key is not None and self.round.is_first((self.key, "backward"))
+        if not is_due and (norm_of(found).isfinite() or not norm_of(gradients).isfinite()):
             return found
         if frees:
             kept[0].untyped_storage().resize_(0)
-        occasion = Occasion(self.round.number, scale_level=scale_level)
-        report = passes.probe(self.round.policy, occasion, inputs, seed, gradients)
-        report.show()
-        versions = (
-            (self.versions[id(x)], _torch_private.tensors.version_of(x)) for x in inputs if id(x) in self.versions
-        )
-        if self.current() is passes or any(then != now for then, now in versions):
+        passes.probe(policy, Occasion(self.round.number, scale_level=scale_level), self.inputs, seed, gradients).show()
+        if (repaired := self.current()) is passes:
             return found
         del found
-        repaired = self.current()
-        return repaired.backward(repaired.forward(inputs, seed)[1], gradients)
+        return repaired.backward(repaired.forward(self.inputs, seed)[1], gradients)

@@ -196,10 +196,10 @@ class Region:
             return *first.forward(inputs, seed)[:2], Call(0, first, inputs, seed)
         number, has_gradients = next(self._watch.numbers), any(captured.differentiable_outputs)
         current = functools.partial(self._passes_of, trace, shapes, device)
-        passes, probes = current(), self._watch.next_round(has_gradients, layer_of(inputs))
-        probe = probes.probe_forward(passes, current, inputs, seed, has_gradients)
+        passes, probes = current(), self._watch.next_round(self._watch.name_of(layer_of(inputs)), has_gradients)
+        probed = probes.probe_forward(passes, inputs, seed, has_gradients, number)
         if not self._is_watched:
-            self._latest_passes[layer] = passes = current() if probe else passes
+            self._latest_passes[layer] = passes = current() if probed else passes
             return *passes.forward(inputs, seed)[:2], Call(number, passes, inputs, seed)
         while True:
             call = Call(number, current(), inputs, seed)
@@ -214,7 +214,8 @@ class Region:
             if is_healthy:
                 self._watch.policy.note_status(None)
             return outputs, kept, call
-        return outputs, kept, Call(number, call.passes, inputs, seed, is_healthy, probe)
+        watch = probes.watch_gradients(probed, call.passes, current, inputs)
+        return outputs, kept, Call(number, call.passes, inputs, seed, is_healthy, watch)
 
     def __call__(self, *arguments: Any) -> Any:
         tensors: list[Tensor] = []

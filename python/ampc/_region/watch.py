@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -15,7 +16,7 @@ from ampc._overflows.overflow import Cause, Overflow
 from ampc._overflows.policy import Occasion, OverflowPolicy, OverflowReport, new_log
 from ampc._overflows.repairs import Repairs, merged
 from ampc._region.executor import Passes
-from ampc._region.probing import GradientProbe, Round
+from ampc._region.probing import GradientWatch, Round, norm_of
 
 _MOST_LAYERS = 256
 _SCALE_LEVELS = {None: ScaleLevel.UNKNOWN, False: ScaleLevel.ABOVE_FLOOR, True: ScaleLevel.AT_FLOOR}
@@ -42,8 +43,7 @@ class Call:
     inputs: Sequence[Tensor]
     seed: Tensor | None
     is_finite: bool = True
-    # Set if the backward pass is to be probed.
-    probe: GradientProbe | None = None
+    probe: GradientWatch | None = None
 
     def backward(
         self, kept: Sequence[Any], gradients: Sequence[Tensor | None], is_at_floor: bool | None, is_last: bool
@@ -52,7 +52,7 @@ class Call:
         if self.probe is None:
             return self.passes.backward(kept, gradients)
         level = _SCALE_LEVELS[is_at_floor]
-        return self.probe.backward(self.passes, self.inputs, self.seed, kept, gradients, level, is_last)
+        return self.probe.backward(self.passes, self.seed, kept, gradients, level, is_last)
 
     def _input_names(self) -> list[str]:
         kinds = ("parameter" if isinstance(x, nn.Parameter) else "tensor" for x in self.inputs)
@@ -85,11 +85,13 @@ class Progress:
 
     repairs: Repairs = field(default_factory=dict)
     probed: Set[str] = frozenset()
-    # How many calls it has had without gradients, and how many with them.
-    calls: tuple[int, int] = 0, 0
+    # How many calls each of its parts has had.
+    calls: Mapping[str, int] = field(default_factory=dict)
 
     def merged(self, other: "Progress") -> "Progress":
-        calls = max(self.calls[0], other.calls[0]), max(self.calls[1], other.calls[1])
+        calls = {
+            part: max(self.calls.get(part, 0), other.calls.get(part, 0)) for part in sorted({*self.calls, *other.calls})
+        }
         return Progress(merged([self.repairs, other.repairs]), self.probed | other.probed, calls)
 
 
@@ -147,10 +149,6 @@ def overflows() -> list[Overflow]:
     return list(PROCESS.log)
 
 
-def norm_of(tensors: Sequence[Tensor | None]) -> Tensor:
-    return torch.nn.utils.get_total_norm([tensor for tensor in tensors if tensor is not None])
-
-
 def _judge_backoff(
     scaling: Scaling, call: Call, given: Sequence[Tensor | None], report: OverflowReport | None, is_first: bool
 ) -> None:
@@ -175,27 +173,30 @@ class RegionWatch:
         """`key` names the region in a checkpoint. With none, it is in no checkpoint."""
         self.key, self.policy = key, OverflowPolicy(PROCESS.log, may_repair, is_advisory=True)
         self.numbers = itertools.count()
+        self._layers: dict[int, str] = {}
         self.resume(PROCESS.loaded.get(key, Progress()))
         if key:
             PROCESS.watches.add(self)
 
     def resume(self, progress: Progress) -> None:
         self.policy.restart(progress.repairs, progress.probed)
-        self._first_calls = progress.calls
-        # As `Progress.calls`, by the identity of a layer. Layers that share a region must each be probed in their turn.
-        self._calls = {id(None): list(progress.calls)}
+        self._calls = Counter(progress.calls)
 
     def progress(self) -> Progress:
-        without, with_gradients = map(max, zip(*self._calls.values(), strict=True))
-        return Progress(self.policy.repairs, frozenset(self.policy.schedule.probed), (without, with_gradients))
+        return Progress(self.policy.repairs, frozenset(self.policy.schedule.probed), dict(self._calls))
 
-    def next_round(self, has_gradients: bool, layer: Tensor | None = None, number: int | None = None) -> Round:
+    def name_of(self, layer: Tensor | None) -> str:
+        """Numbers the layers that share a region, in the order of their first calls."""
         # Code that makes a new parameter for each call would otherwise be probed in every one.
-        is_told_apart = id(layer) in self._calls or len(self._calls) <= _MOST_LAYERS
-        calls = self._calls.setdefault(id(layer if is_told_apart else None), list(self._first_calls))
-        step = calls[has_gradients]
-        calls[has_gradients] += 1
-        return Round(self.policy, step if number is None else number, step)
+        if len(self._layers) < _MOST_LAYERS:
+            self._layers.setdefault(id(layer), f"layer {len(self._layers)}")
+        return self._layers.get(id(layer), "others")
+
+    def next_round(self, part: str, has_gradients: bool) -> Round:
+        """Each part counts its own calls, so that none takes another's turn to be probed."""
+        part += "" if has_gradients else ":forward"
+        self._calls[part] += 1
+        return Round(self.policy, self._calls[part] - 1, self._calls[part] - 1)
 
     def repair_forward(self, call: Call, outputs: Sequence[Tensor]) -> bool:
         """For a forward pass that was not finite. Returns whether it is worth running again."""

@@ -9,21 +9,26 @@ from torch import Tensor
 from ampc import _torch_private
 from ampc._lazy.piece import Gradients, Piece
 from ampc._lazy.pieces import PieceRun, Pieces
-from ampc._region.probing import Round
-from ampc._region.watch import Call, norm_of
+from ampc._native.runtime import Program
+from ampc._region.probing import Round, norm_of
+from ampc._region.watch import Call
 
 
 class ScaledRun(PieceRun):
     def __init__(
         self, pieces: Pieces, probes: Round, seed: Callable[[int], Tensor], scale: Callable[[], float]
     ) -> None:
-        super().__init__(pieces, probes, seed)
+        super().__init__(pieces, probes.number, seed)
+        self.probes = probes
         self.scale = functools.cache(scale)
         # Whether the backward pass of the whole loss is running, and not one that the user's code began.
         self.is_final = False
         self._done: list[Piece] = []
         # For each piece of that pass in turn, what it was given and the norm of what it gave, both scaled.
         self._backward_passes: list[tuple[Call, Gradients, Tensor]] = []
+
+    def round_of(self, program: Program, has_gradients: bool) -> Round:
+        return self.probes
 
     def note_piece(self, piece: Piece) -> None:
         piece.is_examined_later = True

@@ -15,7 +15,9 @@ def save(regions: Mapping[str, Progress]) -> dict[str, Any]:
     return {
         "version": _VERSION,
         "repairs": join_regions({key: region.repairs for key, region in regions.items()}),
-        "probes": {key: {"calls": [*region.calls], "probed": sorted(region.probed)} for key, region in regions.items()},
+        "probes": {
+            key: {"calls": dict(region.calls), "probed": sorted(region.probed)} for key, region in regions.items()
+        },
     }
 
 
@@ -24,10 +26,10 @@ def _damage() -> Error:
 
 
 def _read_probes(saved: Any) -> Progress:
-    match saved:
-        case {"calls": [int(without), int(with_gradients)], "probed": probed}:
-            return Progress({}, frozenset(read_probed(probed)), (without, with_gradients))
-    raise _damage()
+    calls = saved.get("calls") if isinstance(saved, Mapping) else None
+    if not isinstance(calls, Mapping) or any((type(part), type(count)) != (str, int) for part, count in calls.items()):
+        raise _damage()
+    return Progress({}, frozenset(read_probed(saved.get("probed"))), dict(calls))
 
 
 def load(saved: Any, model_keys: Iterable[str]) -> dict[str, Progress]:

@@ -379,12 +379,51 @@ def test_a_scale_of_its_own_falls_when_the_gradient_grows_and_the_loss_scale_sta
     model, x = layers(32, 32, 32).to(device), torch.randn(64, 32, device=device)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
     step = ampc.compile_step(factored, model, optimizer, keep_gradients=True, **F16)
-    results = [step(x, torch.tensor(factor, device=device)) for factor in (1e-12, 1e-7, 1e-7)]
+    results = [step(x, torch.tensor(factor, device=device)) for factor in (1e-14, 1e-6, 1e-6)]
     assert [(result.skipped, result.scale) for result in results] == [(False, 65536), (True, 65536), (False, 65536)]
     assert step.overflows[-1].remedy.startswith("lowered its own scale")
     found = {name: p.grad for name, p in model.named_parameters()}
     model.zero_grad()
-    assert_each_as_fp32(found, eager_gradients(factored, model, (x, 1e-7))[1])
+    assert_each_as_fp32(found, eager_gradients(factored, model, (x, 1e-6))[1])
+
+
+@pytest.mark.parametrize("way", ["backend", "amp"])
+def test_a_region_whose_gradient_outgrows_its_own_scale_runs_again_within_the_call(way, device):
+    torch.compiler.reset()
+    model, batch = Scaled(gain=1e-10).to(device), sequences(device)
+    twin = copy.deepcopy(model)
+    run = torch.compile(model, backend="ampc", options=F16) if way == "backend" else amp.initialize(model, verbosity=0)
+    for gain in 1e-10, 1e-7, 1.0:
+        for each in model, twin:
+            each.gain.detach().fill_(gain)
+            each.zero_grad()
+        (run(*batch) * 1024).backward()
+        found = {name: p.grad / 1024 for name, p in model.named_parameters()}
+        assert_each_as_fp32(found, eager_gradients(call, twin, batch)[1])
+
+
+def test_a_pass_that_runs_again_has_the_batch_as_it_was():
+    model, (x, labels) = Scaled(), sequences("cpu")
+    model.stem = nn.Sequential(nn.Tanh(), nn.Linear(32, 32), nn.Tanh())
+    expected = eager_gradients(call, model, (x, labels))[1]
+    loss = amp.initialize(model, verbosity=0)(x, labels)
+    x.numpy()[:] = 0
+    (loss * 1024).backward()
+    assert_each_as_fp32({name: p.grad / 1024 for name, p in model.named_parameters()}, expected)
+
+
+def test_each_part_that_a_loop_calls_in_turn_has_its_later_probes():
+    parts, x = nn.ModuleList(layers(32, 32, 32) for _ in range(3)), torch.randn(64, 32)
+
+    def loss_fn(parts, factor):
+        return sum(factored(part, x, factor) for part in parts)
+
+    expected = eager_gradients(loss_fn, parts, [1e-9])[1]
+    amp.initialize(parts, verbosity=0)
+    for number in range(9):
+        parts.zero_grad()
+        loss_fn(parts, 1e-9 if number else 1024).backward()
+    assert_each_as_fp32({name: p.grad for name, p in parts.named_parameters()}, expected)
 
 
 class Block(nn.Sequential):
