@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ampc._native.library import BackwardPlan, CTensor, Role, Symptom, library
 from ampc._native.runtime import Batch, Program, Slot, Trainer, dense_copy, describe, usable
-from ampc._overflows.policy import Occasion, OverflowPolicy, OverflowReport
+from ampc._overflows.policy import Occasion, OverflowReport
 from ampc._step.controls import COUNTER, SEED
 
 
@@ -133,31 +133,18 @@ class Passes:
         gradients = [x if x is None else with_memory(x) for x in gradients]
         return Batch(self.program, self._device, [*map(with_memory, inputs)], gradients)
 
-    def handle_overflow(
+    def consult(
         self,
-        policy: OverflowPolicy,
+        policy: Callable[[Trainer, Program, Occasion], OverflowReport],
         occasion: Occasion,
         inputs: Sequence[Tensor],
         seed: Tensor | None,
         gradients: Sequence[Tensor | None] = (),
     ) -> OverflowReport:
-        """Of the forward pass, or given the outputs' gradients, of the backward pass."""
+        """Has the policy handle or probe the forward pass, or given the outputs' gradients, the backward pass."""
         with self._shared.lock:
             occasion = dataclasses.replace(occasion, batch=self._to_replay(inputs, seed, gradients))
-            return policy.handle(self._shared.trainer, self.program, occasion)
-
-    def probe(
-        self,
-        policy: OverflowPolicy,
-        occasion: Occasion,
-        inputs: Sequence[Tensor],
-        seed: Tensor | None,
-        gradients: Sequence[Tensor | None] = (),
-    ) -> OverflowReport:
-        """Likewise."""
-        with self._shared.lock:
-            occasion = dataclasses.replace(occasion, batch=self._to_replay(inputs, seed, gradients))
-            return policy.probe(self._shared.trainer, self.program, occasion)
+            return policy(self._shared.trainer, self.program, occasion)
 
     def measure(self, inputs: Sequence[Tensor], seed: Tensor | None, gradients: Sequence[Tensor | None]) -> Any:
         with self._shared.lock:

@@ -53,7 +53,7 @@ class Round:
         if key not in self.done and not policy.wants_probe(passes.program, subjects, self.step):
             return None
         if self.is_first(key):
-            report = passes.probe(policy, Occasion(self.number), inputs, seed)
+            report = passes.consult(policy.probe, Occasion(self.number), inputs, seed)
             policy.schedule.note_probe(subjects, call)
             report.show()
         return key
@@ -100,7 +100,8 @@ class GradientWatch:
             return found
         if frees:
             kept[0].untyped_storage().resize_(0)
-        passes.probe(policy, Occasion(self.round.number, scale_level=scale_level), self.inputs, seed, gradients).show()
+        occasion = Occasion(self.round.number, scale_level=scale_level)
+        passes.consult(policy.probe, occasion, self.inputs, seed, gradients).show()
         if (repaired := self.current()) is passes:
             return found
         del found

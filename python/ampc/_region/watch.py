@@ -63,14 +63,14 @@ class Call:
     ) -> OverflowReport:
         """Hands a forward pass that was not finite to the policy."""
         occasion = Occasion(self.number, self._input_names(), outputs=outputs, is_quiet_about_fp32=is_quiet_about_fp32)
-        return self.passes.handle_overflow(policy, occasion, self.inputs, self.seed)
+        return self.passes.consult(policy.handle, occasion, self.inputs, self.seed)
 
     def handle_backward(
         self, policy: OverflowPolicy, gradients: Sequence[Tensor | None], is_at_floor: bool | None
     ) -> OverflowReport:
         """Likewise for a backward pass. `is_at_floor` is None if the loss scale is not ampc's."""
         occasion = Occasion(self.number, self._input_names(), scale_level=_SCALE_LEVELS[is_at_floor])
-        return self.passes.handle_overflow(policy, occasion, self.inputs, self.seed, gradients)
+        return self.passes.consult(policy.handle, occasion, self.inputs, self.seed, gradients)
 
     def is_finite_at_a_lower_scale(self, gradients: Sequence[Tensor | None]) -> bool:
         """The backward pass is linear, so some scale is low enough unless zero gradients give a NaN, as 0 * inf."""
