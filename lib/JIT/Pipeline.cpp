@@ -125,7 +125,7 @@ static void addProbing(Passes &passes, const Options &options, OptLevel level,
   if (options.probes == "rounding") {
     passes.push_back(createProbeRounding({dtype, target}));
     passes.push_back(createAssignPrecision({level, dtype, target}));
-  passes.push_back(createCenterLogits({target}));
+    passes.push_back(createCenterLogits({target}));
     return;
   }
   if (options.probes == "gradients") {
