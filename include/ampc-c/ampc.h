@@ -420,8 +420,8 @@ typedef struct ampc_repair {
   /* A matrix op's name, such as "head#0". For a scale, the exponent of its
    * power of two follows, as in "head#0:20". */
   const char *op;
-  const char
-      *kind; /* the pipeline option: "widen", "widen-result" or "scale" */
+  /* The pipeline option: "widen", "widen-result" or "scale". */
+  const char *kind;
 } ampc_repair;
 
 typedef enum ampc_repair_mode {

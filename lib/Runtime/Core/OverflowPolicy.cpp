@@ -109,7 +109,7 @@ void OverflowPolicy::replay(const FailedCall &call,
 
   for (size_t rank = 0; rank < ranks.size(); ++rank) {
     const Finding &first = ranks[rank].findings.front();
-    if (mode == AMPC_REPAIR_NEVER || first.cause != leading.cause ||
+    if (!mayRepair() || first.cause != leading.cause ||
         !needsRepair(call, first))
       continue;
     for (const Finding &finding : ranks[rank].findings)
@@ -243,7 +243,7 @@ std::string OverflowPolicy::actionWithoutRepair(const FailedCall &call,
                                                 const Finding &finding) const {
   if (needsRepair(call, finding))
     return std::string(skipAction()) +
-           (mode == AMPC_REPAIR_NEVER
+           (!mayRepair()
                 ? "; repair=False or --no-repair keeps it from being widened"
                 : "; widening did not help");
   bool backsOff = call.inGradient && finding.cause != AMPC_NOT_FINITE_IN_FP32 &&

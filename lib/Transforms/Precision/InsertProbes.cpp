@@ -1,3 +1,4 @@
+#include "Measurements.h"
 #include "ModuleUtils.h"
 #include "Update/StepStatus.h"
 #include "ampc/Analysis/Activity.h"
@@ -12,11 +13,6 @@ using namespace mlir;
 namespace ampc {
 #define GEN_PASS_DEF_INSERTPROBES
 #include "ampc/Transforms/Passes.h.inc"
-
-/// Whether the op's result has all the elements of its operand, and no others.
-static bool onlyRearranges(Operation *op) {
-  return isa<ReshapeOp, TransposeOp, BroadcastOp, DetachOp>(op);
-}
 
 namespace {
 struct Label {
@@ -53,7 +49,7 @@ public:
         probeMatrixOp(matrixOp);
       else if (isa<func::ReturnOp>(op))
         probeOutcomes(op);
-      else if (options.everyOp && !onlyRearranges(op))
+      else if (options.everyOp && !onlyMovesElements(op) && !isa<DetachOp>(op))
         probeOtherOp(op);
     }
     for (StoreOp store : llvm::make_early_inc_range(body.getOps<StoreOp>())) {
@@ -162,9 +158,7 @@ private:
       b.setLoc(end->getOperand(0).getLoc());
       return probe(end->getOperand(0), {ProbeRole::Outcome, "loss"});
     }
-    for (OpOperand &output : end->getOpOperands())
-      if (llvm::is_contained(options.unusedOutputs, output.getOperandNumber()))
-        output.set(DetachOp::create(b, output.get()));
+    detachOutputs(function, options.unusedOutputs);
   }
 
   /// Probes only the elements of a buffer that this step makes non-finite. A

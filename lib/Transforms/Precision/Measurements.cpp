@@ -15,9 +15,21 @@ void eraseEffects(func::FuncOp function) {
       op.erase();
 }
 
+void detachOutputs(func::FuncOp function, ArrayRef<int64_t> numbers) {
+  Operation *end = function.front().getTerminator();
+  TensorBuilder b(end);
+  for (OpOperand &output : end->getOpOperands())
+    if (llvm::is_contained(numbers, output.getOperandNumber()))
+      output.set(DetachOp::create(b, output.get()));
+}
+
+bool onlyMovesElements(Operation *op) {
+  return isa_and_present<ReshapeOp, TransposeOp, BroadcastOp>(op);
+}
+
 Tensor elementsOf(Tensor value) {
-  while (isa_and_present<ReshapeOp, TransposeOp, BroadcastOp, TapOp>(
-      value.getDefiningOp()))
+  while (onlyMovesElements(value.getDefiningOp()) ||
+         value.getDefiningOp<TapOp>())
     value = value.getBuilder()(value.getDefiningOp()->getOperand(0));
   return value.widened().reshape({sizeOf(value)});
 }

@@ -10,6 +10,13 @@ namespace ampc {
 /// Erases the function's assertions and stores.
 void eraseEffects(mlir::func::FuncOp function);
 
+/// Lets no gradient enter through the function's outputs of these numbers.
+void detachOutputs(mlir::func::FuncOp function,
+                   llvm::ArrayRef<int64_t> numbers);
+
+/// Whether the op's result has all the elements of its operand, and no others.
+bool onlyMovesElements(mlir::Operation *op);
+
 /// The elements of `value` as an f32 vector, in memory order. Views that only
 /// move or repeat elements are skipped.
 Tensor elementsOf(Tensor value);

@@ -36,10 +36,7 @@ struct ProbeGradientsPass : impl::ProbeGradientsBase<ProbeGradientsPass> {
     if (!function)
       return signalPassFailure();
     eraseEffects(function);
-    TensorBuilder atEnd(function.front().getTerminator());
-    for (OpOperand &output : function.front().getTerminator()->getOpOperands())
-      if (llvm::is_contained(unusedOutputs, output.getOperandNumber()))
-        output.set(DetachOp::create(atEnd, output.get()));
+    detachOutputs(function, *unusedOutputs);
 
     DenseSet<Attribute> narrowed;
     if (auto listed = module->getAttrOfType<ArrayAttr>(names::kNarrowOps))

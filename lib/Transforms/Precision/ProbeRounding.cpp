@@ -23,10 +23,6 @@ namespace ampc {
 #define GEN_PASS_DEF_PROBEROUNDING
 #include "ampc/Transforms/Passes.h.inc"
 
-static bool onlyMovesElements(Operation *op) {
-  return isa_and_present<ReshapeOp, TransposeOp, BroadcastOp>(op);
-}
-
 /// Multiplies ahead of any transpose, which so remains a view.
 static Tensor scaledAtSource(Tensor value, Tensor factor) {
   TensorBuilder &b = value.getBuilder();

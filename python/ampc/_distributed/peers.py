@@ -77,7 +77,7 @@ class Peers:
         """After the pieces' backward pass. What each rank's own policy has repaired becomes common to all."""
         if self._replica is None:
             return own
-        has_news = own_policy.repairs != common.repairs or own_policy.schedule.probed != common.schedule.probed
+        has_news = not own_policy.agrees_with(common)
         flags = [own is WindowCondition.NON_FINITE_FORWARD, own is WindowCondition.OVERFLOWED, has_news]
         found = self._replica.ranks.maximum(torch.tensor(flags, dtype=torch.int64, device=self._model.inventory.device))
         if found[2]:

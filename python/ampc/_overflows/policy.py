@@ -182,6 +182,10 @@ class OverflowPolicy:
         """For a step, this takes the place of `note_status`."""
         return self._consult(self._library.ampc_trainer_handle_overflow, trainer, program, occasion)
 
+    def agrees_with(self, other: "OverflowPolicy") -> bool:
+        """Whether both have the same repairs, and have probed the same ops."""
+        return self.repairs == other.repairs and self.schedule.probed == other.schedule.probed
+
     def wants_probe(self, program: Program, subjects: Set[str], step: int | None) -> bool:
         return self._mode is not RepairMode.NEVER and self.schedule.is_due(program, subjects, step)
 

@@ -104,7 +104,7 @@ class Loop:
         self.follow()
         self.model.window.resume(self.model.inventory.buffers)
         own, common = self.pieces.policy, self.statuses.policy
-        if own is not common and (own.repairs, own.schedule.probed) != (common.repairs, common.schedule.probed):
+        if own is not common and not own.agrees_with(common):
             own.restart(common.repairs, common.schedule.probed)
 
     def new_call(self, evaluation: int = 0) -> LossCall:

@@ -79,6 +79,23 @@ void check(const std::string &name, const Size &ofLhs, const Size &ofRhs,
            name + " errs in line " + std::to_string(line));
 }
 
+/// Multiplies each row of `lhs` by each row of `rhs`, which has as many.
+Strided<3> multiplyLines(Harness &harness, const Strided<3> &lhs,
+                         const Strided<3> &rhs, int64_t side, int64_t length) {
+  Matmul matmul{
+      .m = side,
+      .n = side,
+      .k = length,
+      .lhs = lhs,
+      .rhs = {rhs.address, AMPC_BF16, {0, 1, length}},
+      .out = harness.allocate<3>(AMPC_F32, {1, side, side}, {0, side, 1}),
+      .bias = {},
+      .beforeGelu = {}};
+  harness.prepare({matmul});
+  harness.run();
+  return matmul.out;
+}
+
 /// A peak that moves along the depth, times a bank of narrow filters. Most sums
 /// are tiny beside their row's and their column's largest, and a log may
 /// follow.
@@ -101,17 +118,7 @@ void checkFilterBank(bool isSigned, int64_t peakWidth) {
                   std::abs(inner - line % 16 * 16) < 8);
     }
   }
-  Matmul matmul{
-      .m = kSide,
-      .n = kSide,
-      .k = kLength,
-      .lhs = spectra,
-      .rhs = {filters.address, AMPC_BF16, {0, 1, kLength}},
-      .out = harness.allocate<3>(AMPC_F32, {1, kSide, kSide}, {0, kSide, 1}),
-      .bias = {},
-      .beforeGelu = {}};
-  harness.prepare({matmul});
-  harness.run();
+  Strided<3> sums = multiplyLines(harness, spectra, filters, kSide, kLength);
   for (int64_t i = 0; i < kSide * kSide; ++i) {
     double exact = 0, squares = 0;
     for (int64_t inner = 0; inner < kLength; ++inner) {
@@ -120,8 +127,8 @@ void checkFilterBank(bool isSigned, int64_t peakWidth) {
       exact += term;
       squares += term * term;
     }
-    expect(std::abs(harness.get(matmul.out, {0, i / kSide, i % kSide}) -
-                    exact) <= 0x1p-8 * std::sqrt(squares),
+    expect(std::abs(harness.get(sums, {0, i / kSide, i % kSide}) - exact) <=
+               0x1p-8 * std::sqrt(squares),
            "a filter's small sum was lost");
   }
 }
@@ -135,19 +142,9 @@ void checkEqualLines(double value) {
   for (int64_t i = 0; i < kSide * kLength; ++i)
     harness.set(lines, {0, i / kLength, i % kLength},
                 i % kLength <= i / kLength * 8 ? value : 0);
-  Matmul matmul{
-      .m = kSide,
-      .n = kSide,
-      .k = kLength,
-      .lhs = lines,
-      .rhs = {lines.address, AMPC_BF16, {0, 1, kLength}},
-      .out = harness.allocate<3>(AMPC_F32, {1, kSide, kSide}, {0, kSide, 1}),
-      .bias = {},
-      .beforeGelu = {}};
-  harness.prepare({matmul});
-  harness.run();
+  Strided<3> sums = multiplyLines(harness, lines, lines, kSide, kLength);
   for (int64_t line = 0; line < kSide; ++line)
-    expect(harness.get(matmul.out, {0, line, line}) ==
+    expect(harness.get(sums, {0, line, line}) ==
                value * value * double(line * 8 + 1),
            "a sum of squares overflowed");
 }
