@@ -21,12 +21,18 @@ struct ampc_program : std::enable_shared_from_this<ampc_program> {
   /// The host's share. Each trainer that loads the program holds another.
   std::shared_ptr<ampc_program> hostShare;
 
-  /// Compiles each variant once, for all trainers.
+  struct Variation {
+    std::mutex mutex;
+    std::optional<ampc::runtime::Program> program;
+  };
+
+  /// Compiles each variant once, for all trainers. Threads may compile several
+  /// at once.
   const ampc::runtime::Program &recompile(const ampc::Variant &variant) const;
 
   std::string source, name, options;
   mutable std::mutex variantsMutex;
-  mutable std::map<ampc::Variant, ampc::runtime::Program> variants;
+  mutable std::map<ampc::Variant, Variation> variants;
 };
 
 struct ampc_trainer : ampc::runtime::Trainer {
@@ -91,11 +97,14 @@ const ampc::runtime::Program &
 ampc_program::recompile(const ampc::Variant &variant) const {
   if (variant == ampc::Variant())
     return program;
-  std::scoped_lock lock(variantsMutex);
-  if (!variants.contains(variant))
-    variants.emplace(variant,
-                     unwrap(ampc::compile({source, name, options, variant})));
-  return variants.at(variant);
+  Variation &variation = [&]() -> Variation & {
+    std::scoped_lock lock(variantsMutex);
+    return variants[variant];
+  }();
+  std::scoped_lock lock(variation.mutex);
+  if (!variation.program)
+    variation.program = unwrap(ampc::compile({source, name, options, variant}));
+  return *variation.program;
 }
 
 uint32_t ampc_api_version() { return AMPC_API_VERSION; }

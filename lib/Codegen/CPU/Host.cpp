@@ -44,6 +44,8 @@ struct Linker {
       return host.takeError();
     host->setRelocationModel(llvm::Reloc::PIC_);
     host->setCodeModel(llvm::CodeModel::Small);
+    // The default level takes a fifth longer, for kernels that are no faster.
+    host->setCodeGenOptLevel(llvm::CodeGenOptLevel::Less);
     machines = *host;
     return llvm::orc::LLJITBuilder()
         .setJITTargetMachineBuilder(*host)

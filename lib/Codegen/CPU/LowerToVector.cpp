@@ -58,14 +58,24 @@ static std::optional<int64_t> chooseRunLength(const KernelAnalysis &analysis,
 /// Chooses the columns in a vector. A vector of two registers gives independent
 /// chains of arithmetic, and two accumulators for each reduction. The long
 /// chain of a polynomial gains from four, given AVX-512's 32 registers. A
-/// kernel that gathers gains nothing.
+/// kernel that gathers gains nothing, and nor does one of many cheap ops, which
+/// would take twice as long to compile.
 static int64_t chooseWidth(const KernelAnalysis &analysis, int64_t lanes,
                            std::optional<int64_t> runLength) {
-  bool hasPolynomial = llvm::any_of(analysis.body, [&](Operation &op) {
-    return isa<math::ExpOp, math::ExpM1Op, math::TanhOp, math::ErfOp>(op) &&
-           analysis.levelOf(op.getResult(0)) == Level::Element;
-  });
-  int64_t width = lanes * (hasPolynomial && lanes == 16 ? 4 : 2);
+  constexpr int64_t kManyOps = 32;
+  int64_t ops = 0;
+  bool hasPolynomial = false;
+  for (Operation &op : analysis.body) {
+    if (op.getNumResults() != 1 ||
+        analysis.levelOf(op.getResult(0)) != Level::Element)
+      continue;
+    ++ops;
+    hasPolynomial |=
+        isa<math::ExpOp, math::ExpM1Op, math::TanhOp, math::ErfOp>(op);
+  }
+  int64_t width = lanes * (hasPolynomial    ? (lanes == 16 ? 4 : 2)
+                           : ops > kManyOps ? 1
+                                            : 2);
   while (width > lanes && countGathers(analysis, width, runLength) > 0)
     width /= 2;
   int64_t columns = runLength.value_or(analysis.columns.value_or(width));

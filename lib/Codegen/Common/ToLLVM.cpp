@@ -65,6 +65,7 @@ LogicalResult convertBodies(ModuleOp code, const KernelTypeConverter &converter,
   target.addLegalOp<ModuleOp, UnrealizedConversionCastOp>();
   ConversionConfig config;
   config.buildMaterializations = false;
+  config.allowPatternRollback = false;
   config.foldingMode = DialectConversionFoldingMode::Never;
   if (failed(applyFullConversion(code, target, std::move(patterns), config)))
     return failure();
