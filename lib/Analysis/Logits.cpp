@@ -32,12 +32,16 @@ static std::optional<int64_t> classesAfter(OpOperand &use, int64_t dim) {
         return index;
     return std::nullopt;
   }
-  bool passes =
-      isa<DetachOp, arith::AddFOp, arith::SubFOp, arith::NegFOp, math::TanhOp>(
-          op);
+  bool passes = isa<DetachOp, ConcatOp, arith::AddFOp, arith::SubFOp,
+                    arith::NegFOp, math::TanhOp>(op);
   // A padded vocabulary is cut a little, and a fused layer into several parts.
+  // A write to some classes cuts out the others, and joins them again.
+  auto restores = [&](Operation *user) {
+    return isa<ConcatOp>(user) && shapeOf(user->getResult(0)) == from;
+  };
   if (auto slice = dyn_cast<SliceOp>(op))
-    passes = 2 * shapeOf(slice)[dim] > from[dim];
+    passes = 2 * shapeOf(slice)[dim] > from[dim] ||
+             llvm::any_of(slice->getUsers(), restores);
   else if (auto gather = dyn_cast<GatherOp>(op))
     passes = int64_t(gather.getDim()) != dim;
   else if (auto mask = dyn_cast<arith::SelectOp>(op))
@@ -55,7 +59,7 @@ static std::optional<int64_t> classesAfter(OpOperand &use, int64_t dim) {
 static bool keepsOffset(OpOperand &use) {
   Operation *op = use.getOwner();
   if (!isa<arith::MulFOp, arith::DivFOp>(op))
-    return !isa<arith::SelectOp, math::TanhOp>(op);
+    return !isa<ConcatOp, arith::SelectOp, math::TanhOp>(op);
   SplatElementsAttr number;
   return matchPattern(op->getOperand(1), m_Constant(&number)) ||
          (isa<arith::MulFOp>(op) &&

@@ -42,6 +42,8 @@ class Role:
     is_observed: bool = False
     # Whether the graph returns the node's value, so that the caller may ask for its gradient.
     is_returned: bool = False
+    # Whether the value leaves its piece and the graph as float32, though Dynamo saw 16 bits. See `heads.py`.
+    is_logits: bool = False
 
 
 def _changes_metadata(node: Node) -> bool:

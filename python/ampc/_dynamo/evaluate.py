@@ -26,6 +26,13 @@ class Evaluator:
         self.written: set[object] = set().union(*(role.writes for role in roles.values()))
         self._functions = {node: nodes.function_of(node) for node in roles if node.op != "placeholder"}
         self._dtypes = {node: x.dtype for node in roles if isinstance(x := nodes.example(node), Tensor)}
+        self._logits = {node: self._dtypes[node] for node, role in roles.items() if role.is_logits}
+        self._views_of_logits = {
+            (source, user)
+            for source in self._logits
+            for user in source.users
+            if user in self._logits and nodes.storages(user) == nodes.storages(source)
+        }
         self._unshared: set[Node] = set()
         for node in roles:
             own, operands = nodes.storages(node), node.all_input_nodes
@@ -50,8 +57,16 @@ class Evaluator:
                 result = self._functions[node](*args, **kwargs)
             return result if dtype is None or result.dtype == dtype else result.to(dtype)
 
+    def _operand(self, user: Node, source: Node, values: Values, traced: bool) -> Any:
+        """An op sees the type that Dynamo saw, unless it only makes a view of logits."""
+        value = self.value(source, values, traced)
+        if source not in self._logits or (source, user) in self._views_of_logits:
+            return value
+        with rounding_casts(False):
+            return value.to(self._logits[source])
+
     def _call(self, node: Node, values: Values, traced: bool) -> Any:
-        args, kwargs = nodes.arguments(node, lambda source: self.value(source, values, traced))
+        args, kwargs = nodes.arguments(node, lambda source: self._operand(node, source, values, traced))
         if traced:
             result = self._trace(node, args, kwargs)
         else:

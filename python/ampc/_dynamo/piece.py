@@ -102,6 +102,7 @@ class Piece:
             values |= {node: values[tensor].shape[dim] for node, (tensor, dim) in self._sizes.items()}
             self._evaluator.run(self.stage.nodes, values, traced)
             set_grad_enabled(self._tracks_gradients)
+            values |= {node: values[node].float() for node, _ in self._outputs if self._evaluator.roles[node].is_logits}
             return [_to_memory_order(values[node], order) for node, order in self._outputs]
 
     def _is_worth_compiling(self, arguments: Sequence[Any]) -> bool:

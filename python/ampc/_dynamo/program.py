@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from ampc._dynamo import nodes, report
 from ampc._dynamo.classify import classify, with_results_exposed
 from ampc._dynamo.evaluate import Evaluator, Values
+from ampc._dynamo.heads import returned_logits
 from ampc._dynamo.normalize import Normalized, Switches, mode, normalize
 from ampc._dynamo.options import Options
 from ampc._dynamo.partition import Stage, partition, sources
@@ -95,6 +96,8 @@ class Program:
         for router in routers_cut_off(roles):
             roles[router].dtype = torch.float32
         stages = partition(roles)
+        for logits in returned_logits(roles, stages, self._output):
+            roles[logits].is_logits = True
         self._evaluator = Evaluator(normalized, roles)
         self._final_switches = normalized.final_switches
         self._inputs: list[Node] = list(normalized.graph.find_nodes(op="placeholder"))

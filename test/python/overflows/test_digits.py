@@ -384,9 +384,53 @@ def test_logits_that_leave_for_a_loss_in_pytorch(way, device):
     assert relative_error(*gradients) < 0.01
 
 
-def test_logits_that_the_back_end_returns_as_float32_under_autocast():
+def beside_their_loss(logits, labels):
+    return logits, F.cross_entropy(logits[:, :-1].float().mT, labels[:, 1:])
+
+
+def banned_in_place(logits, labels):
+    logits[..., 100] = -200
+    logits /= 1.25
+    return (logits,)
+
+
+def beside_an_op_that_mixes_no_types(logits, labels):
+    return logits.flatten(0, 1), logits.scatter(-1, labels[..., None], logits[..., :1].tanh() * 90).float().std() / 1e3
+
+
+RETURNS = {
+    "plain": lambda logits, labels: (logits,),
+    "float": lambda logits, labels: (logits.float(),),
+    "last": lambda logits, labels: ((logits / 0.9)[:, -1],),
+    "soft_cap": lambda logits, labels: (200 * (logits / 200).tanh(),),
+    **{each.__name__: each for each in (beside_their_loss, banned_in_place, beside_an_op_that_mixes_no_types)},
+}
+
+
+@both_types
+@pytest.mark.parametrize("name", RETURNS)
+def test_logits_that_the_back_end_returns_under_autocast_are_float32(name, dtype, device):
+    def run(model):
+        return RETURNS[name](model(tokens), labels)
+
     torch.compiler.reset()
-    model, tokens = OffsetHead(), torch.randint(211, (4, 20))
+    model, (tokens, labels) = OffsetHead().to(device), torch.randint(211, (2, 4, 20)).to(device)
+    reference = copy.deepcopy(model)
+    with torch.autocast(tokens.device.type, dtype):
+        found = torch.compile(run, backend="ampc")(model)
+    expected = run(reference)
+    for each, right in zip(found, expected, strict=True):
+        assert each.dtype == torch.float32
+        assert (each - right).abs().mean() < 0.005
+    for logits, *others in (found, expected):
+        sum(others, -logits.log_softmax(-1)[..., 7].mean()).backward()
+    assert relative_error(model.head.weight.grad, reference.head.weight.grad) < 0.01
+
+
+@pytest.mark.parametrize("is_cast", [False, True], ids=["feed-forward", "cast"])
+def test_other_results_of_the_back_end_keep_the_type_that_pytorch_gives(is_cast):
+    torch.compiler.reset()
+    layer = nn.Linear(24, 400 if is_cast else 96)
     with torch.autocast("cpu", torch.bfloat16):
-        found = torch.compile(lambda tokens: model(tokens).float(), backend="ampc")(tokens)
-    assert (found - model(tokens)).abs().mean() < 0.005
+        found = torch.compile(lambda x: layer(x).half() if is_cast else layer(x), backend="ampc")(torch.randn(8, 24))
+    assert found.dtype == (torch.float16 if is_cast else torch.bfloat16)
