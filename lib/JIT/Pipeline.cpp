@@ -81,16 +81,17 @@ struct Options : PassPipelineOptions<Options> {
       llvm::cl::desc("The matrix ops whose gradients have their own scale")};
   Option<std::string> probes{
       *this, "probes",
-      llvm::cl::desc("For a replay: none, matrix, samples, every, rounding or "
-                     "gradients"),
+      llvm::cl::desc("For a replay: none, matrix, samples, every, rounding, "
+                     "total-rounding or gradients"),
       llvm::cl::init("none")};
   Option<bool> probeInF32{*this, "probe-in-f32",
                           llvm::cl::desc("For a replay: narrow nothing")};
 };
 
 /// In the order of `Probes`.
-constexpr std::array<StringRef, 6> kProbeNames{
-    "none", "matrix", "samples", "every", "rounding", "gradients"};
+constexpr std::array<StringRef, 7> kProbeNames{
+    "none",     "matrix",         "samples",  "every",
+    "rounding", "total-rounding", "gradients"};
 
 using Passes = SmallVector<std::unique_ptr<Pass>>;
 } // namespace
@@ -122,8 +123,9 @@ static void addProbing(Passes &passes, const Options &options, OptLevel level,
                        NarrowType dtype) {
   Target target = options.target();
   SmallVector<int64_t> unused = llvm::to_vector(options.unusedOutputs);
-  if (options.probes == "rounding") {
-    passes.push_back(createProbeRounding({dtype, target}));
+  if (bool inherits = options.probes == "total-rounding";
+      inherits || options.probes == "rounding") {
+    passes.push_back(createProbeRounding({dtype, target, inherits}));
     passes.push_back(createAssignPrecision({level, dtype, target}));
     passes.push_back(createCenterLogits({target}));
     return;

@@ -22,8 +22,17 @@ constexpr const char *optionAvoiding(FusedCall call) {
 
 /// What a replay measures. The first three give ranges: of the matrix ops'
 /// values, of those with a sample of their elements, or of every op's. The
-/// others give the errors that rounding causes, and the gradients' sizes.
-enum class Probes { None, Matrix, Samples, Every, Rounding, Gradients };
+/// others give the errors that each op's rounding causes, those that all ops'
+/// does together, and the gradients' sizes.
+enum class Probes {
+  None,
+  Matrix,
+  Samples,
+  Every,
+  Rounding,
+  TotalRounding,
+  Gradients
+};
 
 /// How a program differs from the one that the host compiled. Each field
 /// matches a pipeline option, and by default changes nothing.

@@ -25,8 +25,8 @@ struct Finding {
   /// For `Repair::Scale`, the exponent that suits the op's largest gradient. It
   /// is negative if no scale of its own would.
   int exponent = 0;
-  /// For `AMPC_ROUNDING`, what the error reaches, such as "the loss's terms".
-  std::string user{};
+  /// For `AMPC_ROUNDING`, such as "alone puts the loss's terms".
+  std::string effect{};
 };
 
 /// A finding, and what was done about it. See `ampc_overflow`.

@@ -62,7 +62,7 @@ static void visitFields(Finding &finding, auto &visit) {
   visit(finding.cause);
   visit(finding.inGradient);
   for (std::string *text : {&finding.op, &finding.name, &finding.module,
-                            &finding.source, &finding.user})
+                            &finding.source, &finding.effect})
     visit(*text);
   visit(finding.magnitude);
   visit(finding.repair);

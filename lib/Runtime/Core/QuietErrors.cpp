@@ -6,6 +6,10 @@
 // takes away the mean, and what it hands to the next layer errs by 100%. The
 // probe compares at that layer's operand, and finds one 16-bit op before it to
 // blame. Where there are several, it runs again with half of them idle.
+//
+// A loss may also magnify every layer's error alike, as that between a student
+// and a teacher that is nearly its twin does. Then no one op stands out, and
+// the errors are measured in total.
 
 #include "ampc/Runtime/QuietErrors.h"
 
@@ -23,9 +27,13 @@ using Ops = std::set<uint32_t>;
 /// The most that one op may put its users off by. An op of a healthy model
 /// makes a tenth of that in bf16.
 constexpr double kMostError = 0.04;
-/// Likewise through f32 matrix ops. This is larger so that a close fit, which
-/// magnifies every layer's error, widens more than the last only when it must.
+/// Likewise through f32 matrix ops, and for all ops together. This is larger so
+/// that a close fit, which magnifies every layer's error, widens more than the
+/// last only when it must.
 constexpr double kMostDistantError = 0.25;
+/// Unless the ops nearest to the loss put it off by this much, it magnifies no
+/// error, and what a deep network of ReLUs makes of one is no cause to widen.
+constexpr double kMagnifiedError = 0.02;
 
 /// The most that an op's own scale may be. It brings a gradient of that size
 /// near 2^8, which can still grow 256 times.
@@ -45,6 +53,49 @@ std::string describeUser(const Probe &outcome) {
   if (outcome.op == "output")
     return "an output";
   return "an operand of " + findingAt(outcome, AMPC_ROUNDING, 0).place();
+}
+
+bool isEnd(const Probe &probe) {
+  return probe.role == Role::Outcome &&
+         (probe.op == "loss" || probe.op == "output");
+}
+
+/// The 16-bit ops whose errors reach an outcome: directly, or through any op
+/// that hands them on.
+Ops sourcesOf(const Probe &outcome, std::span<const Probe> probes,
+              bool isDistant) {
+  Ops sources, pending(outcome.parents.begin(), outcome.parents.end());
+  while (!pending.empty()) {
+    uint32_t index = pending.extract(std::prev(pending.end())).value();
+    if (probes[index].role == Role::Product)
+      sources.insert(index);
+    if (isDistant)
+      pending.insert(probes[index].parents.begin(),
+                     probes[index].parents.end());
+  }
+  return sources;
+}
+
+/// All the ops before an end that their errors together put too far off. Such
+/// errors add in squares, so widening half of the ops would hardly help.
+std::vector<Finding> findSharedErrors(const RunProbes &run,
+                                      const Repairs &repairs) {
+  Measurements total =
+      run({.probes = Probes::TotalRounding, .repairs = repairs}, {});
+  const std::vector<Probe> &probes = total.program->probes;
+  std::vector<Finding> findings;
+  for (size_t index = 0; index < probes.size(); ++index) {
+    double error = errorOf(probes[index], total.all[index]);
+    if (!isEnd(probes[index]) || error <= kMostDistantError)
+      continue;
+    for (uint32_t source : sourcesOf(probes[index], probes, true)) {
+      Finding &finding = findings.emplace_back(
+          findingAt(probes[source], AMPC_ROUNDING, error, Repair::Widen));
+      finding.effect =
+          "and other ops together put " + describeUser(probes[index]);
+    }
+  }
+  return findings;
 }
 
 /// One round of the search, among the ops that `repairs` leaves in 16 bits.
@@ -76,6 +127,14 @@ public:
     for (auto &[index, finding] : guilty)
       findings.push_back(std::move(finding));
     return findings;
+  }
+
+  bool magnifiesErrors() const {
+    for (size_t index = 0; index < probes.size(); ++index)
+      if (isEnd(probes[index]) &&
+          errorOf(probes[index], whole.all[index]) > kMagnifiedError)
+        return true;
+    return false;
   }
 
 private:
@@ -111,21 +170,6 @@ private:
     }
   }
 
-  /// Those of the suspects whose errors reach an outcome.
-  Ops sourcesOf(const Probe &outcome, const Ops &suspects,
-                bool isDistant) const {
-    Ops sources, pending(outcome.parents.begin(), outcome.parents.end());
-    while (!pending.empty()) {
-      uint32_t index = pending.extract(std::prev(pending.end())).value();
-      if (suspects.contains(index))
-        sources.insert(index);
-      if (isDistant)
-        pending.insert(probes[index].parents.begin(),
-                       probes[index].parents.end());
-    }
-    return sources;
-  }
-
   Measurements runWithOnly(const Ops &suspects, bool isDistant) {
     std::vector<uint32_t> idle;
     for (uint32_t index = 0; index < probes.size(); ++index)
@@ -147,7 +191,7 @@ private:
     Finding finding =
         findingAt(probe, AMPC_ROUNDING, error,
                   triesResult ? Repair::WidenResult : Repair::Widen);
-    finding.user = describeUser(outcome);
+    finding.effect = "alone puts " + describeUser(outcome);
     guilty.try_emplace(index, std::move(finding));
   }
 
@@ -162,7 +206,9 @@ private:
       if (outcome.role != Role::Outcome ||
           error <= (isDistant ? kMostDistantError : kMostError))
         continue;
-      Ops sources = sourcesOf(outcome, suspects, isDistant);
+      Ops sources = sourcesOf(outcome, probes, isDistant);
+      std::erase_if(sources,
+                    [&](uint32_t op) { return !suspects.contains(op); });
       if (sources.size() > 1 && runs < kMostRuns)
         undecided.merge(sources);
       else
@@ -210,9 +256,9 @@ std::vector<Finding> findForwardErrors(const RunProbes &run) {
   constexpr int kMostRounds = 12;
   std::vector<Finding> findings;
   Repairs repairs;
-  for (int round = 0; round < kMostRounds; ++round) {
+  auto widen = [&](std::vector<Finding> further) {
     bool isWider = false;
-    for (Finding &found : Search(run, repairs).find()) {
+    for (Finding &found : further) {
       isWider |= repairs.widen(found.name, found.repair);
       auto earlier = std::ranges::find(findings, found.name, &Finding::name);
       if (earlier == findings.end())
@@ -220,8 +266,15 @@ std::vector<Finding> findForwardErrors(const RunProbes &run) {
       else
         earlier->repair = found.repair;
     }
-    if (!isWider)
-      break;
+    return isWider;
+  };
+  for (int round = 1;; ++round) {
+    Search search(run, repairs);
+    if (widen(search.find()) && round < kMostRounds)
+      continue;
+    if (search.magnifiesErrors())
+      widen(findSharedErrors(run, repairs));
+    break;
   }
   return findings;
 }

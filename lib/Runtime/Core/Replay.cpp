@@ -11,6 +11,7 @@
 #include "ampc/Runtime/Trainer.h"
 
 #include <cstring>
+#include <future>
 
 namespace ampc::runtime {
 
@@ -86,7 +87,9 @@ Measurements Trainer::runProbes(const Rerun &rerun, const Variant &probing,
                                                  : allocate(bytes);
   };
   std::vector<std::byte *> inputs = rerun.inputs;
-  if (variant.probes == Probes::Rounding) {
+  bool hasSwitches = variant.probes == Probes::Rounding ||
+                     variant.probes == Probes::TotalRounding;
+  if (hasSwitches) {
     std::byte *on = holding(1.0F), *off = holding(0.0F);
     inputs.resize(rerun.loaded.inputCount);
     for (uint32_t index = 0; index < program.probes.size(); ++index)
@@ -96,8 +99,7 @@ Measurements Trainer::runProbes(const Rerun &rerun, const Variant &probing,
   }
 
   // A healthy run may have no room for two arenas. `restoreArena` follows.
-  bool isProbe =
-      variant.probes == Probes::Rounding || variant.probes == Probes::Gradients;
+  bool isProbe = hasSwitches || variant.probes == Probes::Gradients;
   if (isProbe && size_t(program.arenaBytes) > capacityOf(arena))
     arena.reset();
   probed.bases.front() = borrow(arena, program.arenaBytes);
@@ -210,9 +212,19 @@ Trainer::findQuietErrors(const Rerun &rerun,
     return runProbes(rerun, probing, scale, idle);
   };
   bool isBackward = program.region && context.batch->output_count > 0;
+  bool measuresGradients =
+      program.precision.dtype == "f16" && (!program.region || isBackward);
+  // Much of a compilation takes one core, so the second program is compiled
+  // beside the first. A failure recurs when that program is asked for.
+  std::future<void> compiled;
+  if (measuresGradients && !isBackward) {
+    Variant second = rerun.variant;
+    second.probes = Probes::Gradients;
+    compiled = std::async([&rerun, second] { rerun.loaded.recompile(second); });
+  }
   std::vector<Finding> found =
       isBackward ? std::vector<Finding>() : findForwardErrors(run);
-  if (program.precision.dtype != "f16" || (program.region && !isBackward))
+  if (!measuresGradients)
     return found;
 
   Repairs widened;

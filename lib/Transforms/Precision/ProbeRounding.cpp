@@ -6,7 +6,7 @@
 // the error of either. All other arithmetic is repeated on the twins' results,
 // up to the next 16-bit ops and the loss, where the two are compared. A twin
 // reads the original's operands, so no error is inherited from an earlier
-// layer.
+// layer, unless the option `inherits` asks for the total.
 
 #include "Measurements.h"
 #include "ModuleUtils.h"
@@ -86,8 +86,9 @@ struct Deviation {
 
 class TwinBuilder {
 public:
-  TwinBuilder(func::FuncOp function, bool isF16)
-      : function(function), isF16(isF16), b(&function.front().front()) {}
+  TwinBuilder(func::FuncOp function, bool isF16, bool inherits)
+      : function(function), isF16(isF16), inherits(inherits),
+        b(&function.front().front()) {}
 
   void run() {
     for (Operation *op :
@@ -147,6 +148,13 @@ private:
         b.getNamedAttr(names::kName, b.getStringAttr("switch"))));
   }
 
+  Operation *cloneOnTwins(Operation *op) {
+    IRMapping operands;
+    for (Value operand : op->getOperands())
+      operands.map(operand, twins.lookupOrDefault(operand));
+    return b.clone(*op, operands);
+  }
+
   void repeat(Operation *op) {
     // A rounding to integers is a choice too. Its flips are no one op's error.
     if (isa<math::FloorOp, math::CeilOp, math::RoundEvenOp, math::TruncOp>(
@@ -154,11 +162,7 @@ private:
         llvm::none_of(op->getOperands(),
                       [&](Value operand) { return hasTwin(operand); }))
       return;
-    IRMapping operands;
-    for (Value operand : op->getOperands())
-      operands.map(operand, twins.lookupOrDefault(operand));
-    noteTwins(op, b.clone(*op, operands)->getResults(),
-              sourcesOf(op->getOperands()));
+    noteTwins(op, cloneOnTwins(op)->getResults(), sourcesOf(op->getOperands()));
   }
 
   void compareOperand(Operation *user, Value operand) {
@@ -183,7 +187,7 @@ private:
     // square.
     constexpr double kFactor = 0.8408964152537145;
     Tensor factor = 1 + newSwitch(op) * (kFactor - 1);
-    auto twin = cast<MatrixOp>(b.clone(*op));
+    auto twin = cast<MatrixOp>(inherits ? cloneOnTwins(op) : b.clone(*op));
     b.setInsertionPoint(twin);
     Tensor excess = scaleOperands(twin, factor);
     b.setInsertionPoint(op);
@@ -196,8 +200,10 @@ private:
     Deviation own = Deviation::between(b(op->getResult(0)), b(results.front()));
     if (isF16)
       own.magnitude = b(op->getResult(0)).widened().apply<math::AbsFOp>();
-    int64_t number = record(ProbeRole::Product, op, plainNameOf(op), {}, own,
-                            widthOf(op) == Width::Narrow);
+    SmallVector<int64_t> parents =
+        sourcesOf(inherits ? op->getOperands() : ValueRange());
+    int64_t number = record(ProbeRole::Product, op, plainNameOf(op), parents,
+                            own, widthOf(op) == Width::Narrow);
     noteTwins(op, results, {number});
   }
 
@@ -219,11 +225,12 @@ private:
   }
 
   void visitMatrixOp(MatrixOp op) {
-    for (OpOperand &operand : matrixOperandsOf(op))
-      compareOperand(op, operand.get());
+    if (!inherits)
+      for (OpOperand &operand : matrixOperandsOf(op))
+        compareOperand(op, operand.get());
     if (!willBeNarrowed(op))
       return repeatWithSwitch(op);
-    if (isF16)
+    if (isF16 && !inherits)
       compareWithRounded(op);
     addTwin(op);
   }
@@ -286,7 +293,7 @@ private:
   }
 
   func::FuncOp function;
-  bool isF16;
+  bool isF16, inherits;
   TensorBuilder b;
   IRMapping twins;
   /// For a value with a twin, the nearest matrix ops that it is computed from.
@@ -314,7 +321,7 @@ struct ProbeRoundingPass : impl::ProbeRoundingBase<ProbeRoundingPass> {
         function.getName() == names::kTrain)
       end->setOperands(llvm::to_vector(end->getOperands().take_front()));
     eraseDeadOps(function.front());
-    TwinBuilder(function, dtype == NarrowType::F16).run();
+    TwinBuilder(function, dtype == NarrowType::F16, inherits).run();
   }
 };
 } // namespace

@@ -1,5 +1,6 @@
 // RUN: amp-opt %s --amp-probe-rounding | FileCheck %s --implicit-check-not=amp.store
 // RUN: amp-opt %s --amp-probe-rounding="dtype=f16" | FileCheck %s --check-prefix=F16
+// RUN: amp-opt %s --amp-probe-rounding="inherits" | FileCheck %s --check-prefix=TOTAL
 
 // The pinned op hands on the errors of the second, which reach the loss through it.
 // CHECK: amp.probes = [
@@ -29,6 +30,16 @@
 
 // F16-COUNT-4: arith.truncf {{.*}} to tensor<4096xf16>
 // F16-NOT: arith.truncf
+
+// With `inherits`, the second twin reads the first, and no operand is compared.
+// TOTAL: amp.probes = [
+// TOTAL-SAME: narrow, op = "matmul", parents = array<i64>, {{[^}]*}} subject = "#0"
+// TOTAL-SAME: narrow, op = "matmul", parents = array<i64: 0>, {{[^}]*}} subject = "#1"
+// TOTAL-SAME: op = "loss", parents = array<i64: 2>
+// TOTAL: %[[ABOVE:.*]] = arith.cmpf ogt
+// TOTAL: %[[TWIN:.*]] = arith.select %[[ABOVE]]
+// TOTAL: %[[SCALED:.*]] = arith.mulf %[[TWIN]],
+// TOTAL: amp.matmul %[[SCALED]],
 
 !m = tensor<64x64xf32>
 amp.optimizer @opt sgd {lr = 0.1}

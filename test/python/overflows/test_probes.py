@@ -126,7 +126,7 @@ def gradients_by_backend(model, batch, dtype):
     with torch.autocast(batch[0].device.type, dtype):
         loss = torch.compile(model, backend="ampc")(*batch)
     (loss * 1024).backward()
-    return {name: p.grad / 1024 for name, p in model.named_parameters()}
+    return {name: p.grad / 1024 for name, p in model.named_parameters() if p.requires_grad}
 
 
 def gradients_by_amp(model, batch, dtype):
@@ -213,6 +213,48 @@ def test_a_difference_of_two_passes_widens_back_through_the_layers_and_no_furthe
     step = sgd_step(loss_fn, model, dtype=dtype)
     step(*batch)
     assert {event.module for event in step.overflows} == {"field.0", "field.2"}
+
+
+class NearTwins(nn.Module):
+    """A student that has just begun to differ from its teacher, so their distance magnifies every layer's error."""
+
+    def __init__(self, distance, gap):
+        super().__init__()
+        self.blocks = nn.ModuleList(layers(32, 64, 32) for _ in range(6))
+        self.teacher, self.distance = copy.deepcopy(self.blocks).requires_grad_(False), distance
+        for weight in self.blocks.parameters():
+            weight.detach().mul_(1 + gap * torch.randn_like(weight))
+
+    def forward(self, x):
+        student = teacher = x
+        for own, theirs in zip(self.blocks, self.teacher, strict=True):
+            student, teacher = own(F.layer_norm(student, (32,))), theirs(F.layer_norm(teacher, (32,)))
+        return self.distance(student.float(), teacher.float())
+
+
+def divergence(student, teacher):
+    return F.kl_div(student.log_softmax(-1), teacher.softmax(-1), reduction="batchmean")
+
+
+@WAYS
+@pytest.mark.parametrize(
+    ("dtype", "distance", "gap"),
+    [(torch.bfloat16, divergence, 5e-3), (torch.bfloat16, F.mse_loss, 1e-2), (torch.float16, divergence, 6e-4)],
+)
+def test_errors_that_are_too_large_only_together_are_repaired(way, dtype, distance, gap, device):
+    model, batch = NearTwins(distance, gap).to(device), (torch.randn(64, 32, device=device),)
+    expected = eager_gradients(call, model, batch)[1]
+    found = way(model, batch, dtype)
+    assert relative_error({name: found[name] for name in expected}, expected) < 0.03
+
+
+def test_a_repair_of_shared_errors_says_so_and_a_distant_teacher_needs_none():
+    step = sgd_step(call, NearTwins(divergence, 5e-3))
+    step(torch.randn(64, 32))
+    assert "and other ops together put the loss's terms off by" in str(step.overflows[-1])
+    step = sgd_step(call, NearTwins(divergence, 0.3))
+    step(torch.randn(64, 32))
+    assert step.overflows == []
 
 
 @pytest.mark.parametrize("sizes", [(1e-9, 1), (1e-4, 1e-5)], ids=["operand", "result"])

@@ -177,7 +177,12 @@ def ProbeRounding : Amp_Pass<"amp-probe-rounding"> {
     %twin = arith.mulf %scaled, %inverse_square_of_c
     ```
   }];
-  let options = [PrecisionOptions[1], TargetOption];
+  let options = [
+    PrecisionOptions[1], TargetOption,
+    Option<"inherits", "inherits", "bool", "false",
+           "A twin reads its operands' twins, so that errors add up. Of the "
+           "outcomes, only the loss's terms and the outputs are compared">
+  ];
 }
 
 def ProbeGradients : Amp_Pass<"amp-probe-gradients"> {
