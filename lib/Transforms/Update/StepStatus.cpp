@@ -109,6 +109,11 @@ ampc::publishFields(TensorBuilder &b, const Faults &faults,
 static Tensor asStored(Tensor gradient) {
   Operation *op = gradient.getDefiningOp();
   TensorBuilder &b = gradient.getBuilder();
+  // --amp-simplify has a product write the transpose itself, so that the update
+  // reads it in order. A second reader of the product would prevent that.
+  if (auto transpose = dyn_cast_if_present<TransposeOp>(op);
+      transpose && transpose.getSource().getDefiningOp<MatmulOp>())
+    return gradient;
   if (isa_and_present<TransposeOp, ReshapeOp>(op) ||
       (op && op->hasAttr(names::kSparseGradient)))
     return asStored(b(op->getOperand(0)));
