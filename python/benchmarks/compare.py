@@ -15,13 +15,22 @@ from tqdm import tqdm
 
 from benchmarks import floor
 from benchmarks.chart import chart
-from benchmarks.contenders import CONTENDERS, usual_contenders
+from benchmarks.contenders import CONTENDERS, is_peer, usual_contenders
 from benchmarks.others import EVERY_WORKLOAD, USUAL_WORKLOADS, build
-from benchmarks.results import Result, summary
+from benchmarks.results import Result, best_peer, speed_over, summary
 from benchmarks.rounds import BenchError, Timing, Worker, run_rounds, start, tuning_of
 
 FORMAT_VERSION = 1
-SHORTEST_ROUND_MS = 200
+SHORTEST_TURN_MS = 250
+# Rounds go on until each of ampc's ratios is known to within this share.
+RESOLUTION = 0.05
+FEWEST_ROUNDS, MOST_ROUNDS = 9, 41
+
+
+def is_resolved(timings: Sequence[Timing]) -> bool:
+    speeds = (speed_over(best_peer(timings), timing) for timing in timings if not is_peer(timing.contender))
+    has_rounds = len(timings[0].rounds_ms) >= FEWEST_ROUNDS
+    return has_rounds and all(speed is None or speed.is_within(RESOLUTION) for speed in speeds)
 
 
 def time_contenders(workload: str, options: argparse.Namespace) -> list[Timing]:
@@ -35,14 +44,15 @@ def time_contenders(workload: str, options: argparse.Namespace) -> list[Timing]:
         for contender in tqdm(options.contenders, desc=f"{workload}: first steps", leave=False, disable=None):
             worker = launch(contender, cleanup)
             entries.append((worker, start(contender, worker)))
-        steps = options.steps or max(3, math.ceil(SHORTEST_ROUND_MS / min(timing.median_ms for _, timing in entries)))
-        run_rounds(entries, options.rounds, steps)
+        timings = [timing for _, timing in entries]
+        steps = options.steps or math.ceil(SHORTEST_TURN_MS / min(timing.median_ms for timing in timings))
+        run_rounds(entries, options.rounds or MOST_ROUNDS, steps, lambda: not options.rounds and is_resolved(timings))
         for worker, timing in entries:
             timing.peak_mib = worker.measure_memory()
             if timing.contender not in ("eager", "autocast"):
                 with ExitStack() as brief:
                     timing.warm_first_step_seconds = launch(timing.contender, brief, worker.cache).run(1)[0]
-        return [timing for _, timing in entries]
+        return timings
 
 
 def measure(workload: str, options: argparse.Namespace) -> Result:
@@ -57,7 +67,9 @@ def hardware(device: str) -> str:
     if device == "cuda":
         return torch.cuda.get_device_name()
     models = re.findall(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(encoding="utf-8"), re.MULTILINE)
-    return f"{models[0]}, {torch.get_num_threads()} threads"
+    units = torch.backends.cpu.get_cpu_capability()
+    units += " with bf16" if torch.ops.mkldnn._is_mkldnn_bf16_supported() else ""
+    return f"{models[0]}, {units}, {torch.get_num_threads()} threads"
 
 
 def run(options: argparse.Namespace) -> None:
@@ -102,8 +114,8 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         metavar="NAME",
         help=f"of {', '.join(CONTENDERS)} (default: all that suit the device)",
     )
-    parser.add_argument("--rounds", type=int, default=7, help="default: 7")
-    parser.add_argument("--steps", type=int, help="timed steps in a round (default: 3, or more to fill 0.2 s)")
+    parser.add_argument("--rounds", type=int, help=f"default: until the ratios are known to 5%%, or {MOST_ROUNDS}")
+    parser.add_argument("--steps", type=int, help="timed steps in a round (default: enough to fill 0.25 s)")
     parser.add_argument("--batches", type=int, default=1, help="makes the batch this many times as large")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw the step times here, as SVG")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results, with every round, here")

@@ -24,6 +24,27 @@ def ampc_step(workload: Workload) -> Step:
     return lambda: step(*workload.batch).loss
 
 
+def amp_step(workload: Workload) -> Step:
+    """Apex's loop. The loss is compiled only if the model computes it."""
+    from ampc import amp
+
+    model = workload.model.float()
+    optimizer = workload.make_optimizer([parameter for parameter in model.parameters() if parameter.requires_grad])
+    model, optimizer = amp.initialize(model, optimizer, opt_level="O2", cast_model_type=torch.bfloat16, verbosity=0)
+
+    def step() -> Tensor:
+        optimizer.zero_grad()
+        loss = workload.loss_fn(model, *workload.batch)
+        with amp.scale_loss(loss, optimizer) as scaled:
+            scaled.backward()
+        if workload.max_grad_norm is not None:
+            nn.utils.clip_grad_norm_(amp.master_params(optimizer), workload.max_grad_norm, foreach=True)
+        optimizer.step()
+        return loss.detach()
+
+    return step
+
+
 def pytorch_step(
     workload: Workload,
     autocast: bool = True,
@@ -73,6 +94,7 @@ CONTENDERS: dict[str, Callable[[Workload], Step]] = {
     "compile-update": partial(pytorch_step, inductor={}, compile_update=True),
     "compile-graphs": partial(pytorch_step, inductor={"triton.cudagraphs": True}),
     "ampc-backend": partial(pytorch_step, backend="ampc"),
+    "ampc-amp": amp_step,
     "ampc": ampc_step,
 }
 
@@ -83,7 +105,7 @@ def usual_contenders(device: str) -> list[str]:
         return list(CONTENDERS)
     if torch.ops.mkldnn._is_mkldnn_bf16_supported():
         return [name for name in CONTENDERS if name != "compile-graphs"]
-    return ["eager", "compile-fp32", "ampc-backend", "ampc"]
+    return ["eager", "compile-fp32", "ampc-backend", "ampc-amp", "ampc"]
 
 
 def is_peer(contender: str) -> bool:
@@ -93,5 +115,7 @@ def is_peer(contender: str) -> bool:
 def forget_programs() -> None:
     """Drops what contenders keep for the whole process."""
     torch.compiler.reset()
+    if amp := sys.modules.get("ampc.amp"):
+        amp._amp_state.handle._deactivate()
     if passes := sys.modules.get("ampc._region.executor"):
         passes._shared.cache_clear()

@@ -1,7 +1,8 @@
-"""Workloads beside the nine: one that is all overhead, and two that nothing was tuned on."""
+"""Workloads beside the nine: one that is all overhead, and four that nothing was tuned on."""
 
 import dataclasses
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +10,7 @@ import torchvision
 import transformers
 from torch import Tensor, nn
 
-from benchmarks.stock import STOCK_WORKLOADS
+from benchmarks.stock import STOCK_WORKLOADS, model_loss, next_token_labels, padded_tokens
 from benchmarks.workloads import WORKLOADS, Workload
 
 _adamw = partial(torch.optim.AdamW, lr=3e-4)
@@ -39,6 +40,32 @@ def llama(size: str, dropout: float) -> Workload:
     return Workload(model, _adamw, lambda m, x: m(input_ids=x, labels=x).loss, (tokens,), 1.0)
 
 
+def t5(size: str, dropout: float) -> Workload:
+    """T5-small on padded sources and targets. Its attention has a learned bias."""
+    rows, steps = {"tiny": (2, 16), "cpu": (4, 128), "gpu": (32, 512)}[size]
+    changes: dict[str, Any] = {"num_layers": 1, "d_model": 32, "d_ff": 64, "vocab_size": 97} if size == "tiny" else {}
+    config = transformers.T5Config(dropout_rate=dropout, decoder_start_token_id=0, use_cache=False, **changes)
+    tokens, mask = padded_tokens(config.vocab_size, rows, steps)
+    labels = next_token_labels(*padded_tokens(config.vocab_size, rows, steps // 2))
+    return Workload(transformers.T5ForConditionalGeneration(config), _adamw, model_loss, (tokens, labels, mask), 1.0)
+
+
+def vit(size: str, dropout: float) -> Workload:
+    """ViT-Small, with patches of 16 by 16."""
+    layers, rows, side = {"tiny": (1, 2, 32), "cpu": (12, 4, 224), "gpu": (12, 256, 224)}[size]
+    config = transformers.ViTConfig(
+        num_hidden_layers=layers,
+        hidden_size=384,
+        intermediate_size=1536,
+        num_attention_heads=6,
+        image_size=side,
+        num_labels=1000,
+    )
+    batch = torch.randn(rows, 3, side, side), torch.randint(1000, (rows,))
+    model = transformers.ViTForImageClassification(config)
+    return Workload(model, _adamw, lambda m, x, y: m(pixel_values=x, labels=y).loss, batch, 1.0)
+
+
 def mobilenet(size: str, dropout: float) -> Workload:
     rows, side = {"tiny": (2, 32), "cpu": (16, 128), "gpu": (256, 224)}[size]
     batch = torch.randn(rows, 3, side, side), torch.randint(1000, (rows,))
@@ -46,7 +73,7 @@ def mobilenet(size: str, dropout: float) -> Workload:
 
 
 USUAL_WORKLOADS = WORKLOADS | STOCK_WORKLOADS
-EVERY_WORKLOAD = USUAL_WORKLOADS | {build.__name__: build for build in (mlp, llama, mobilenet)}
+EVERY_WORKLOAD = USUAL_WORKLOADS | {build.__name__: build for build in (mlp, llama, t5, vit, mobilenet)}
 
 
 def build(name: str, size: str, dropout: float, device: str, batches: int = 1) -> Workload:

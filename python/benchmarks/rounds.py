@@ -8,6 +8,8 @@ import shutil
 import statistics
 import subprocess
 import tempfile
+import time
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,7 +17,10 @@ from typing import NoReturn
 
 from tqdm import tqdm
 
-WARM_UP_STEPS = 2  # Before every round: they refill the caches, and outlast the last contender's spinning threads.
+# Before each turn, this refills the caches and outlasts the last contender's spinning threads.
+WARM_UP_MS = 250
+# A longer step refills the caches by itself, so its contender only waits.
+LONGEST_WARM_UP_MS = 1000
 CACHE_VARIABLES = (
     "AMPC_CACHE_DIR",
     "XDG_CACHE_HOME",
@@ -104,19 +109,31 @@ def start(contender: str, worker: Worker) -> Timing:
     """Its one round is a first guess."""
     timing = Timing(contender, *worker.run(1))
     seconds = math.inf
-    for _ in range(WARM_UP_STEPS):  # Some compile again on the second step; none should do so in a round.
+    for _ in range(2):  # Some compile again on the second step; none should do so in a round.
         seconds, timing.last_loss = worker.run(1)
     timing.rounds_ms.append(1000 * seconds)
     return timing
 
 
-def run_rounds(entries: list[tuple[Worker, Timing]], rounds: int, steps: int) -> None:
-    """Replaces each timing's rounds."""
+def _warm_up(worker: Worker, step_ms: float) -> None:
+    if step_ms > LONGEST_WARM_UP_MS:
+        time.sleep(WARM_UP_MS / 1000)
+    else:
+        worker.run(math.ceil(WARM_UP_MS / step_ms))
+
+
+def run_rounds(
+    entries: list[tuple[Worker, Timing]], rounds: int, steps: int, is_enough: Callable[[], bool] = lambda: False
+) -> None:
+    """Replaces each timing's rounds. It stops early once `is_enough`."""
+    turns = [(worker, timing, timing.median_ms) for worker, timing in entries]
     for _, timing in entries:
         timing.rounds_ms.clear()
     for index in tqdm(range(rounds), desc="rounds", leave=False, disable=None):
         first = index % len(entries)
-        for worker, timing in entries[first:] + entries[:first]:
-            worker.run(WARM_UP_STEPS)
+        for worker, timing, guess_ms in turns[first:] + turns[:first]:
+            _warm_up(worker, guess_ms)
             seconds, timing.last_loss = worker.run(steps)
             timing.rounds_ms.append(1000 * seconds)
+        if is_enough():
+            break

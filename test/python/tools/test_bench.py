@@ -12,7 +12,8 @@ import torch
 import ampc
 from benchmarks import attention_plans, compare, floor, plans
 from benchmarks.chart import chart
-from benchmarks.contenders import CONTENDERS
+from benchmarks.contenders import CONTENDERS, forget_programs
+from benchmarks.ratios import Ratio, paired_ratio
 from benchmarks.results import Result, summary
 from benchmarks.rounds import Timing
 from benchmarks.stock import STOCK_WORKLOADS, lora, model_loss, padded_tokens
@@ -23,11 +24,14 @@ def test_contenders_make_the_same_updates():
     def losses(contender):
         torch.manual_seed(0)
         step = CONTENDERS[contender](gpt("tiny", 0.0))
-        return torch.tensor([float(step()) for _ in range(5)])
+        try:
+            return torch.tensor([float(step()) for _ in range(5)])
+        finally:
+            forget_programs()
 
     expected = losses("eager")
     assert expected[-1] < expected[0] - 0.1
-    for contender in ("autocast", "ampc"):
+    for contender in ("autocast", "ampc", "ampc-amp"):
         torch.testing.assert_close(losses(contender), expected, atol=5e-3, rtol=0)
 
 
@@ -65,18 +69,35 @@ def test_ratios_are_to_the_peer_with_the_best_median():
     timings = [
         Timing("eager", 1, 9, 8, [10, 400, 500], None, 800),
         Timing("compile", 40, 9, 8, [210, 190, 200], 4, 250),
-        Timing("ampc-backend", 6, 9, 8, [160], 3, 300),
-        Timing("ampc", 5, 9, 8, [100, 900, 100], 2, 200),
+        Timing("ampc-backend", 6, 9, 8, [168, 152, 160], 3, 300),
+        Timing("ampc", 5, 9, 8, [105, 900, 100], 2, 200),
     ]
     result = Result("<gpt>", timings, matrix_flops=10**10, peak_flops=2e11)
-    assert [row["speed_over_best_peer"] for row in result.rows()] == [0.5, 1, 1.25, 2]
-    assert list(result.ratios().values()) == [2, 1.25, 2, 0.25, 0.8, 0.125, 0.5]
+    assert [row["speed_over_best_peer"] for row in result.rows()] == [0.475, 1, 1.25, 2]
+    speeds = [Ratio(2, None), Ratio(1.25, None), None]
+    assert list(result.ratios().values()) == [*speeds, 2.1, 0.25, 0.8, 1.2, 0.125, 0.5]
     cells = [cell.strip() for cell in result.table().splitlines()[5].split("|")[1:-1]]
-    assert cells == ["ampc", "100.0", "100.0 to 900.0", "2.00", "2.00", "200", "5.0", "2.0", "9.000", "8.000"]
-    slower = dataclasses.replace(result, timings=[*timings[:3], Timing("ampc", 5, 9, 8, [400])])
+    assert cells == ["ampc", "105.0", "100.0 to 900.0", "2.00", "2.10", "200", "5.0", "2.0", "9.000", "8.000"]
+    slower = dataclasses.replace(result, timings=[*timings[:3], Timing("ampc", 5, 9, 8, [420, 380, 400])])
     assert re.search(r"\| speed / best peer +\| +2\.00 \| +0\.50 \| +1\.00 \|", summary([result, slower]))
     bars = ElementTree.fromstring(chart([result], "a CPU")).findall("{*}rect[@x]")
-    assert [int(bar.get("width")) for bar in bars] == [440, 352, 220]
+    assert [int(bar.get("width")) for bar in bars] == [440, 352, 231]
+
+
+@pytest.mark.parametrize(("rounds", "ranks"), [(5, None), (6, (1, 6)), (9, (2, 8)), (20, (6, 15)), (41, (14, 28))])
+def test_an_interval_has_the_ranks_of_the_sign_test(rounds, ranks):
+    assert paired_ratio(range(rounds, 0, -1), [1] * rounds).interval == ranks
+
+
+def test_rounds_go_on_while_a_ratio_is_uncertain_but_not_for_shared_drift():
+    drift = [100 + 37 * index % 90 for index in range(9)]
+
+    def is_resolved(ours):
+        return compare.is_resolved([Timing("eager", 1, 9, 8, drift[: len(ours)]), Timing("ampc", 1, 9, 8, ours)])
+
+    assert is_resolved([time / 2 for time in drift])
+    assert not is_resolved([time / 2 for time in drift[:8]])
+    assert not is_resolved([70] * 9)
 
 
 def test_the_floor_counts_both_passes_of_a_recurrent_layer():
@@ -139,7 +160,7 @@ def test_an_untuned_peer_is_refused(monkeypatch):
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [(["t5"], "no workload is named t5"), (["--rounds", "0"], "at least 1"), (["--json", "."], "must name a file")],
+    [(["t6"], "no workload is named t6"), (["--rounds", "0"], "at least 1"), (["--json", "."], "must name a file")],
 )
 def test_bad_options_are_named(arguments, message, capsys):
     with pytest.raises(SystemExit):
