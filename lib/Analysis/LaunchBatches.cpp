@@ -14,6 +14,12 @@ SmallVector<LaunchOp> ampc::batchAt(Operation *op) {
   return batch;
 }
 
+LoopOp ampc::loopBeside(Operation *op) {
+  if (!isa<LoopOp>(op) || !op->hasAttr(names::kBatchSize))
+    return {};
+  return dyn_cast_if_present<LoopOp>(op->getNextNode());
+}
+
 ArrayAttr ampc::kernelsOf(ArrayRef<LaunchOp> batch) {
   SmallVector<FlatSymbolRefAttr> kernels = llvm::map_to_vector(
       batch, [](LaunchOp launch) { return launch.getKernelAttr(); });

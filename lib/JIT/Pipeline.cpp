@@ -100,6 +100,8 @@ using Passes = SmallVector<std::unique_ptr<Pass>>;
 static void addTraining(Passes &passes, const Options &options, OptLevel level,
                         NarrowType dtype) {
   passes.push_back(createCheckIndices());
+  if (!options.target().isGPU() && dtype == NarrowType::BF16)
+    passes.push_back(createZeroIgnoredRows());
   passes.push_back(createAssignPrecision({level, dtype, options.target()}));
   if (options.checks)
     passes.push_back(createCheckOverflow());
@@ -181,8 +183,9 @@ static Passes graphPasses(const Options &options) {
   passes.push_back(createFuse({!options.fusion, options.target()}));
   passes.push_back(createRecompute());
   passes.push_back(createShortenLives({options.target()}));
-  if (options.target().isGPU() && options.fusion)
-    passes.push_back(createBatchLaunches());
+  if (options.fusion)
+    passes.push_back(options.target().isGPU() ? createBatchLaunches()
+                                              : createPairLoops());
   passes.push_back(createPlanMemory());
   passes.push_back(createGeneralizeKernels({options.target()}));
   return passes;

@@ -10,6 +10,7 @@ ampc_compiler_library(ampc-transforms
   Fusion/Grouping.cpp
   Fusion/Indexing.cpp
   Fusion/KernelBuilder.cpp
+  Fusion/PairLoops.cpp
   Fusion/StoredValues.cpp
   Input/AssignRank.cpp
   Input/CallGraph.cpp
@@ -41,6 +42,7 @@ ampc_compiler_library(ampc-transforms
   Precision/Measurements.cpp
   Precision/ProbeGradients.cpp
   Precision/ProbeRounding.cpp
+  Precision/ZeroIgnoredRows.cpp
   Simplify/MultiplyTable.cpp
   Simplify/PropagateLayout.cpp
   Simplify/RecognizeAttention.cpp

@@ -201,6 +201,11 @@ struct Loop {
   std::vector<Member> body;
 };
 
+/// Independent loops that run side by side, on the CPU only.
+struct LoopPair {
+  std::array<Loop, 2> loops;
+};
+
 /// The order of the f32 numbers in a published status.
 enum class StatusField {
   Loss,
@@ -234,7 +239,7 @@ struct SumPhase {
 
 using Command =
     std::variant<Launch, LaunchBatch, Matmul, Attention, AttentionGradient,
-                 Convolution, Sort, Copy, Loop, Publish, SumPhase>;
+                 Convolution, Sort, Copy, Loop, LoopPair, Publish, SumPhase>;
 
 /// What a profile says of a command. `ampc_timing` explains the fields.
 struct Note {

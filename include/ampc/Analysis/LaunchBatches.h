@@ -1,4 +1,4 @@
-// The launches that --amp-batch-launches has joined, and the code they need.
+// The launches and loops that run at once, and the code that they need.
 
 #ifndef AMPC_ANALYSIS_LAUNCHBATCHES_H
 #define AMPC_ANALYSIS_LAUNCHBATCHES_H
@@ -10,6 +10,9 @@ namespace ampc {
 
 /// The launches of the batch that starts at `op`, or none.
 llvm::SmallVector<LaunchOp> batchAt(mlir::Operation *op);
+
+/// The loop that runs beside `op` and follows it, or null.
+LoopOp loopBeside(mlir::Operation *op);
 
 /// The distinct kernels of a batch, in order of name.
 mlir::ArrayAttr kernelsOf(llvm::ArrayRef<LaunchOp> batch);

@@ -179,9 +179,14 @@ Forward::Forward(const Layer &layer) {
   Tensor operand =
       loop.carry(layer.initialHidden.to(layer.narrow), Keep::History);
   Tensor widest = operand, remembered;
+  // Once a sequence has ended its operand is zeros, which integer products
+  // skip.
+  bool zeroesOperand = active && !layer.reverse && layer.narrow.isBF16();
   if (!layer.narrow.isF32() &&
       (layer.cell == Cell::GRU || layer.stored.isF32()))
     widest = loop.carry(layer.initialHidden, Keep::History);
+  else if (zeroesOperand)
+    widest = loop.carry(layer.initialHidden.to(layer.narrow), Keep::History);
   if (layer.cell == Cell::LSTM)
     remembered = loop.carry(layer.initialCell, Keep::History);
   else if (layer.cell == Cell::GRU)
@@ -210,7 +215,8 @@ Forward::Forward(const Layer &layer) {
   next.hidden = whileActive(active, next.hidden.to(elementOf(widest)), widest);
   loop.update(widest, next.hidden);
   if (operand != widest)
-    loop.update(operand, next.hidden.to(layer.narrow));
+    loop.update(operand, whileActive(zeroesOperand ? active : Tensor(),
+                                     next.hidden.to(layer.narrow), 0));
   if (layer.cell == Cell::LSTM)
     loop.update(remembered, whileActive(active, next.memory, remembered));
   loop.finish();

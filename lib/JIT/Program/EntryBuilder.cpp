@@ -45,6 +45,7 @@ private:
 
   void translate(Operation *op);
   std::vector<runtime::Command> getIteration(LoopOp op, int64_t iteration);
+  runtime::Loop enterLoop(LoopOp op);
   void placeResults(Operation *op);
   void copy(Value from, Address to);
   Address getDense(Value tensor);
@@ -65,7 +66,7 @@ private:
   /// Where the iteration that is being translated leaves each value that it
   /// yields.
   SmallVector<Address> yielded;
-  /// The launches that a batch has taken.
+  /// The launches that a batch has taken, and the second loops of pairs.
   DenseSet<Operation *> batched;
   Operation *current = nullptr;
   bool rejected = false;
@@ -356,7 +357,8 @@ std::vector<runtime::Command> EntryBuilder::getIteration(LoopOp op,
   return std::exchange(commands, std::move(outer));
 }
 
-void EntryBuilder::add(LoopOp op) {
+/// Copies the initial values into place, and returns the command that follows.
+runtime::Loop EntryBuilder::enterLoop(LoopOp op) {
   placeResults(op);
   std::vector<runtime::Command> second = getIteration(op, 1),
                                 first = getIteration(op, 0);
@@ -364,9 +366,22 @@ void EntryBuilder::add(LoopOp op) {
        llvm::zip(op.getInitial(), op.getBody()->getArguments()))
     copy(initial, addresses.lookup(argument));
   if (auto loop = repeatIterations(int64_t(op.getCount()), first, second))
-    commands.emplace_back(std::move(*loop));
-  else
-    reject("holds a command that the runtime cannot repeat");
+    return std::move(*loop);
+  reject("holds a command that the runtime cannot repeat");
+  return {};
+}
+
+void EntryBuilder::add(LoopOp op) {
+  if (batched.contains(op))
+    return;
+  runtime::Loop loop = enterLoop(op);
+  if (LoopOp other = loopBeside(op)) {
+    batched.insert(other);
+    commands.emplace_back(
+        runtime::LoopPair{{std::move(loop), enterLoop(other)}});
+  } else {
+    commands.emplace_back(std::move(loop));
+  }
 }
 
 void EntryBuilder::add(YieldOp op) {

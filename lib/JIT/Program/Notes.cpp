@@ -87,6 +87,15 @@ static int64_t bytesTouchedInIteration(LoopOp loop, SymbolTable &symbols) {
   return bytes;
 }
 
+static void addLoop(Note &note, const runtime::Loop &loop, LoopOp op,
+                    SymbolTable &symbols) {
+  note.kind = "loop";
+  note.bytes += loop.count * bytesTouchedInIteration(op, symbols);
+  for (const runtime::Loop::Member &member : loop.body)
+    if (const auto *product = std::get_if<runtime::Matmul>(&member.command))
+      note.flops += loop.count * flopsOf(*product);
+}
+
 /// A batch takes its name and source from its largest launch.
 static Note describeLaunches(ArrayRef<LaunchOp> launches,
                              SymbolTable &symbols) {
@@ -117,7 +126,7 @@ Note describeCommand(const runtime::Command &command, Operation *op,
   Note note{.kind = "kernel",
             .name = op->getName().getStringRef().str(),
             .source = sourceOf(op->getLoc()),
-            .bytes = bytesTouchedBy(op),
+            .bytes = isa<LoopOp>(op) ? 0 : bytesTouchedBy(op),
             .module = moduleOf(op->getLoc()).str()};
   if (const auto *copy = std::get_if<runtime::Copy>(&command)) {
     note.kind = "copy";
@@ -133,12 +142,10 @@ Note describeCommand(const runtime::Command &command, Operation *op,
     note.kind = "convolution";
     note.flops = int64_t(2 * runtime::multiplyAddsOf(*shape));
   } else if (const auto *loop = std::get_if<runtime::Loop>(&command)) {
-    note.kind = "loop";
-    note.bytes =
-        loop->count * bytesTouchedInIteration(cast<LoopOp>(op), symbols);
-    for (const runtime::Loop::Member &member : loop->body)
-      if (const auto *each = std::get_if<runtime::Matmul>(&member.command))
-        note.flops += loop->count * flopsOf(*each);
+    addLoop(note, *loop, cast<LoopOp>(op), symbols);
+  } else if (const auto *pair = std::get_if<runtime::LoopPair>(&command)) {
+    addLoop(note, pair->loops[0], cast<LoopOp>(op), symbols);
+    addLoop(note, pair->loops[1], loopBeside(op), symbols);
   } else if (const auto *forward = std::get_if<runtime::Attention>(&command)) {
     describeAttention(note, *forward, cast<FlashAttentionOp>(op).isForCudnn(),
                       1, 1);

@@ -87,9 +87,13 @@ struct Preparer {
     return std::make_unique<SumOperation>(phase, ranks);
   }
   Result operator()(const Loop &loop) const {
-    return prepareLoop(loop, cache, [&](const LoopCursor &cursor) {
-      return std::visit(*this, cursor.command);
-    });
+    return prepareLoop(loop, cache, *this);
+  }
+  Result operator()(const LoopPair &pair) const {
+    return prepareLoopPair(pair, cache.workers(), *this);
+  }
+  Result operator()(const LoopCursor &cursor) const {
+    return std::visit(*this, cursor.command);
   }
 
   const Program &program;
@@ -139,7 +143,7 @@ public:
   }
 
 private:
-  PrimitiveCache cache;
+  PrimitiveCache cache{availableWorkers()};
   std::vector<std::unique_ptr<Operation>> operations;
 };
 

@@ -11,13 +11,15 @@ add_library(ampc-cpu SHARED
   Library/Attention/Attention.cpp
   Library/Attention/Softmax.cpp
   Library/Convolution/Convolution.cpp
-  Library/Convolution/ConvolutionCall.cpp
   Library/Convolution/ConvolutionPieces.cpp
   Library/Convolution/Depthwise.cpp
+  Library/Convolution/IntegerCall.cpp
+  Library/Convolution/LibraryCall.cpp
   Library/Convolution/Winograd.cpp
   Library/Convolution/WinogradTiles.cpp
   Library/Matmul/Blocking.cpp
   Library/Matmul/IntegerProduct.cpp
+  Library/Matmul/IntegerSums.cpp
   Library/Matmul/Matmul.cpp
   Library/Matmul/Product.cpp
   Library/Matmul/RegisterMatmul.cpp

@@ -1,5 +1,6 @@
 // Repeats a loop's operations, each prepared once.
 
+#include "Library/PrimitiveCache.h"
 #include "Operation.h"
 
 #include <algorithm>
@@ -11,7 +12,7 @@ namespace {
 class LoopOperation final : public Operation {
 public:
   LoopOperation(const Loop &loop, PrimitiveCache &cache,
-                const auto &prepareMember)
+                const MemberPreparer &prepareMember)
       : count(loop.count) {
     for (const Loop::Member &member : loop.body) {
       const LoopCursor &cursor = cursors.emplace_back(member);
@@ -52,13 +53,48 @@ private:
   ScratchLayout workspace;
 };
 
+/// Each loop takes half of the threads. So an iteration's work is cut into
+/// fewer pieces, and fewer threads wait for one another after each command.
+class LoopPairOperation final : public Operation {
+public:
+  LoopPairOperation(const LoopPair &pair, int workers,
+                    const MemberPreparer &prepareMember)
+      : caches{PrimitiveCache(int(ceilDiv(workers, 2))),
+               PrimitiveCache(std::max(workers / 2, 1))},
+        loops{{pair.loops[0], caches[0], prepareMember},
+              {pair.loops[1], caches[1], prepareMember}} {}
+
+  size_t workspaceBytes() const override {
+    return loops[0].workspaceBytes() + loops[1].workspaceBytes();
+  }
+
+  bool isParallel() const override { return true; }
+
+  void run(const Frame &frame) override {
+    frame.team.split([&](int side, Team &half) {
+      loops[side].run({frame.bases,
+                       frame.workspace + side * loops[0].workspaceBytes(),
+                       half});
+    });
+  }
+
+private:
+  /// Both halves number their workers from zero, so they share no primitive.
+  PrimitiveCache caches[2];
+  LoopOperation loops[2];
+};
+
 } // namespace
 
-std::unique_ptr<Operation>
-prepareLoop(const Loop &loop, PrimitiveCache &cache,
-            const std::function<std::unique_ptr<Operation>(const LoopCursor &)>
-                &prepareMember) {
+std::unique_ptr<Operation> prepareLoop(const Loop &loop, PrimitiveCache &cache,
+                                       const MemberPreparer &prepareMember) {
   return std::make_unique<LoopOperation>(loop, cache, prepareMember);
+}
+
+std::unique_ptr<Operation>
+prepareLoopPair(const LoopPair &pair, int workers,
+                const MemberPreparer &prepareMember) {
+  return std::make_unique<LoopPairOperation>(pair, workers, prepareMember);
 }
 
 } // namespace ampc::runtime::cpu

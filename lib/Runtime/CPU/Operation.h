@@ -71,10 +71,13 @@ std::unique_ptr<Operation> prepareAttention(const AttentionGradient &gradient,
 std::unique_ptr<Operation> prepareConvolution(const Convolution &convolution,
                                               PrimitiveCache &cache);
 std::unique_ptr<Operation> prepareSort(const Sort &sort, int workers);
-std::unique_ptr<Operation>
-prepareLoop(const Loop &loop, PrimitiveCache &cache,
-            const std::function<std::unique_ptr<Operation>(const LoopCursor &)>
-                &prepareMember);
+/// Prepares a member of a loop that is no matmul.
+using MemberPreparer =
+    std::function<std::unique_ptr<Operation>(const LoopCursor &)>;
+std::unique_ptr<Operation> prepareLoop(const Loop &loop, PrimitiveCache &cache,
+                                       const MemberPreparer &prepareMember);
+std::unique_ptr<Operation> prepareLoopPair(const LoopPair &pair, int workers,
+                                           const MemberPreparer &prepareMember);
 /// Null unless the convolution is depthwise, with channels enough to fill a
 /// vector.
 std::unique_ptr<Operation> prepareDepthwise(const Convolution &convolution,

@@ -122,8 +122,7 @@ void Team::assemble(bool withHelpers, Callback<Team &> lead) {
     } catch (...) {
       failure = std::current_exception();
     }
-    team.dismissed = true;
-    team.announce();
+    team.dismiss();
   };
   auto enter = [](void *data) {
     (*static_cast<decltype(join) *>(data))(omp_get_thread_num());
@@ -139,6 +138,31 @@ void Team::assemble(bool withHelpers, Callback<Team &> lead) {
 void Team::announce() {
   ++announcements;
   announcements.notify_all();
+}
+
+void Team::dismiss() {
+  dismissed = true;
+  announce();
+}
+
+void Team::split(Callback<int, Team &> body) {
+  int first = (members + 1) / 2, second = std::max(members / 2, 1);
+  Team halves[]{Team(first), Team(second)};
+  std::atomic<int> arrivals[2]{};
+  forEachTask(first + second, members, [&](int64_t task, int) {
+    int side = task >= first;
+    Team &half = halves[side];
+    // The first to arrive leads, so no helper waits for an absent thread.
+    if (int worker = arrivals[side]++; worker > 0)
+      return half.help(worker);
+    try {
+      body(side, half);
+    } catch (...) {
+      half.dismiss();
+      throw;
+    }
+    half.dismiss();
+  });
 }
 
 void Team::help(int worker) {

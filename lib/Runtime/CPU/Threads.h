@@ -54,12 +54,17 @@ public:
   /// `workers`. Any worker may get any task.
   void forEachTask(int64_t tasks, int workers, Callback<int64_t, int> body);
 
+  /// Calls `body(side, half)` for sides 0 and 1 at once, each with a team of
+  /// half the members. One member runs them in turn.
+  void split(Callback<int, Team &> body);
+
 private:
   class Job;
 
   explicit Team(int members) : members(members) {}
   void help(int worker);
   void announce();
+  void dismiss();
 
   int members;
   std::atomic<Job *> job = nullptr;

@@ -56,6 +56,10 @@ std::unique_ptr<Operation> prepare(Card &, const Program &,
                                    const Convolution &);
 std::unique_ptr<Operation> prepare(Card &, const Program &, const Loop &);
 inline std::unique_ptr<Operation> prepare(Card &, const Program &,
+                                          const LoopPair &) {
+  throw Error("only the CPU runs loops side by side");
+}
+inline std::unique_ptr<Operation> prepare(Card &, const Program &,
                                           const Sort &) {
   throw Error("only the CPU sorts by a library call");
 }

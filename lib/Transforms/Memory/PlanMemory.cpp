@@ -64,6 +64,8 @@ Planner::Planner(Block &body, const SymbolTable &symbols)
     unsigned time = times.try_emplace(&op, position).first->second;
     for (LaunchOp member : batchAt(&op))
       times[member] = time;
+    if (LoopOp other = loopBeside(&op))
+      times[other] = time;
     for (Value operand : op.getOperands())
       lastReads[storageOf(operand)] = time;
     if (auto load = dyn_cast<LoadOp>(op))

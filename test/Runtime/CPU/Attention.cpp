@@ -72,6 +72,24 @@ public:
     });
   }
 
+  /// Padding at both ends, and perhaps a window. Some queries see no key.
+  void addBands() {
+    Index shape{op.batch, op.heads, op.queries, op.keys};
+    op.mask = harness.allocate(AMPC_F32, shape,
+                               Index{op.queries * op.keys, 0, op.keys, 1});
+    double hidden = random.coin() ? -INFINITY : -FLT_MAX;
+    int64_t window = random.coin() ? op.keys : random.between(0, op.keys / 4);
+    for (int64_t batch = 0; batch < op.batch; ++batch) {
+      int64_t begin = random.between(0, op.keys / 2);
+      int64_t end = random.between(begin, op.keys);
+      forEachIndex({1, 1, op.queries, op.keys}, [&](Index i) {
+        bool sees =
+            i[3] >= begin && i[3] < end && std::abs(i[2] - i[3]) <= window;
+        harness.set(*op.mask, {batch, 0, i[2], i[3]}, sees ? 0 : hidden);
+      });
+    }
+  }
+
   void run() {
     omp_set_num_threads(random.between(1, 4));
     harness.prepare({op, gradient});
@@ -225,8 +243,10 @@ void checkRandomCase(Generator &random, ampc_type type, int64_t longest) {
   settings.causal = random.coin();
   settings.dropout = random.coin() ? 0.25 : 0;
   Case test(random, type, settings);
-  if (random.coin())
+  if (int64_t mask = random.between(0, 3); mask == 1)
     test.addMask();
+  else if (mask > 1)
+    test.addBands();
   test.check();
 }
 
@@ -250,6 +270,27 @@ void checkWindowCondition(Generator &random, ampc_type type, int operand,
          "a non-finite input did not reach the gradients");
 }
 
+/// A value that is multiplied at all would spoil the result with its NaN.
+void checkHiddenKeysAreSkipped(Generator &random, double hidden) {
+  Attention settings;
+  settings.queries = 40;
+  settings.keys = 300;
+  settings.keyWidth = settings.valueWidth = 8;
+  Case test(random, AMPC_BF16, settings);
+  test.op.mask =
+      test.harness.allocate(AMPC_F32, Index{1, 1, 40, 300}, Index{0, 0, 0, 1});
+  for (int64_t key = 0; key < 300; ++key) {
+    bool sees = key >= 64 && key < 128;
+    test.harness.set(*test.op.mask, {0, 0, 0, key}, sees ? 0 : hidden);
+    if (!sees)
+      test.harness.set(test.op.value, {0, key, 0, 0}, NAN);
+  }
+  test.run();
+  expect(test.isFinite(test.op.out, {1, 40, 1, 8}) &&
+             test.isFinite(test.gradient.keyGradient, {1, 300, 1, 8}),
+         "a hidden key was multiplied");
+}
+
 } // namespace
 
 void testAttention() {
@@ -258,12 +299,14 @@ void testAttention() {
     for (int trial = 0; trial < 12; ++trial)
       for (int64_t longest : {3, 100})
         checkRandomCase(random, type, longest);
-    for (int trial = 0; trial < 6; ++trial)
+    for (int trial = 0; trial < 10; ++trial)
       checkRandomCase(random, type, 600);
     for (int operand = 0; operand < 4; ++operand)
       for (double bad : {NAN, INFINITY})
         checkWindowCondition(random, type, operand, bad);
   }
+  for (double hidden : {-INFINITY, -FLT_MAX, -1e9F})
+    checkHiddenKeysAreSkipped(random, hidden);
 }
 
 } // namespace ampc::test

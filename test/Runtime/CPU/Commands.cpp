@@ -123,6 +123,37 @@ void testFailingTask() {
   expect(errorOf([&] { harness.run(); }) == "last tile", "an error was lost");
 }
 
+/// Each loop counts its iterations in its own memory, in tiles that its half of
+/// the threads share.
+void testLoopPair() {
+  constexpr int64_t kColumns = 50'000;
+  Harness harness;
+  harness.program.cpuKernels = {
+      {[](void *const *arguments, const Tile *tile) {
+        auto *counts = static_cast<int *>(arguments[0]);
+        for (int64_t i = tile->columnBegin; i < tile->columnEnd; ++i)
+          ++counts[i];
+      }},
+      {[](void *const *, const Tile *) { throw Error("in a loop"); }}};
+  auto loopOf = [&](uint32_t kernel, int64_t count, Address counts) {
+    return Loop{count, {{Launch{kernel, 1, kColumns, 1, {counts}}, {0}}}};
+  };
+  for (int threads : {1, 2, 3, 6}) {
+    omp_set_num_threads(threads);
+    Address first = harness.allocate(kColumns * sizeof(int)),
+            second = harness.allocate(kColumns * sizeof(int));
+    harness.prepare({LoopPair{{loopOf(0, 30, first), loopOf(0, 50, second)}}});
+    harness.run();
+    for (auto [counts, last] : {std::pair(first, 29), {second, 49}})
+      expect(std::ranges::count(
+                 std::span(reinterpret_cast<int *>(harness[counts]), kColumns),
+                 last) == kColumns,
+             "a loop of a pair lost an iteration");
+    harness.prepare({LoopPair{{loopOf(0, 30, first), loopOf(1, 50, second)}}});
+    expect(errorOf([&] { harness.run(); }) == "in a loop", "an error was lost");
+  }
+}
+
 /// Half the least normal f32, as a kernel of so many columns computes it.
 double halveLeastNormal(int64_t columns) {
   Harness harness;
@@ -177,6 +208,7 @@ void testCommands() {
   testTiles();
   testOrder();
   testFailingTask();
+  testLoopPair();
   testFloatMode();
   testCopyAndPublish();
   testAllocation();

@@ -70,10 +70,66 @@ void checkThreeTaps(Direction direction, std::mt19937_64 &random) {
   }
 }
 
+/// These have channels enough for integer products, in which their operands are
+/// exact.
+void checkPatches(Direction direction, std::mt19937_64 &random) {
+  ConvolutionAxis cropped = axisOf(33, 4, 2, 5, 3);
+  cropped.output -= 2;
+  for (ConvolutionShape shape : {
+           layerOf(2, 3, 100, {axisOf(45, 7, 2, 3), axisOf(38, 7, 2, 3)}),
+           layerOf(3, 37, 70, {axisOf(21, 3, 2, 1), axisOf(30, 3, 2, 1)}),
+           layerOf(2, 9, 97, {cropped, cropped}),
+           layerOf(2, 61, 270, {axisOf(170, 5, 1, 6)}),
+           layerOf(3, 70, 530, {axisOf(90, 1, 3)}),
+           layerOf(2, 5, 96,
+                   {axisOf(7, 2, 1, 1), axisOf(9, 3, 2, 1), axisOf(8, 3)}),
+       }) {
+    shape.direction = direction;
+    shape.type = AMPC_BF16;
+    for (int threads : {1, 3})
+      checkAsTyped(shape, random, threads);
+  }
+}
+
+/// An output is not finite just if it reads the bad input, and is still right
+/// beside a huge one that meets only zero weights.
+void checkBadInput(double bad) {
+  constexpr int64_t kLength = 200, kInputs = 32, kOutputs = 96, kTaps = 5;
+  ConvolutionShape shape =
+      layerOf(1, kInputs, kOutputs, {axisOf(kLength, kTaps)});
+  shape.type = AMPC_BF16;
+  Harness harness;
+  auto matrix = [&](ampc_type type, int64_t rows, int64_t columns) {
+    return harness.allocate<2>(type, {rows, columns}, {columns, 1});
+  };
+  Strided<2> input = matrix(AMPC_BF16, kLength, kInputs),
+             weight = matrix(AMPC_BF16, kOutputs * kTaps, kInputs),
+             output = matrix(AMPC_F32, shape.axes[0].output, kOutputs);
+  for (int64_t channel = 0; channel < kInputs; ++channel) {
+    for (int64_t at = 0; at < kLength; ++at)
+      harness.set(input, {at, channel}, at == 100 && channel == 0 ? bad : 1);
+    for (int64_t row = 0; row < kOutputs * kTaps; ++row)
+      harness.set(weight, {row, channel}, channel != 0);
+  }
+  harness.prepare(
+      {Convolution{shape, input.address, weight.address, output.address}});
+  harness.run();
+  for (int64_t i = 0; i < shape.axes[0].output * kOutputs; ++i) {
+    int64_t at = i / kOutputs;
+    double found = harness.get(output, {at, i % kOutputs});
+    expect(at > 100 - kTaps && at <= 100 && !std::isfinite(bad)
+               ? std::isnan(found)
+               : found == kTaps * (kInputs - 1),
+           "a bad input is mishandled at " + std::to_string(at));
+  }
+}
+
 } // namespace
 
 void testConvolution() {
   std::mt19937_64 random(1); // NOLINT(bugprone-random-generator-seed)
+  for (double bad : {NAN, INFINITY, 0x1p40F})
+    checkBadInput(bad);
   for (Direction direction : kDirections) {
     for (int trial = 0; trial < 80; ++trial) {
       ConvolutionShape shape = randomLayer(random);
@@ -81,6 +137,7 @@ void testConvolution() {
       check(shape, random, 2);
     }
     checkThreeTaps(direction, random);
+    checkPatches(direction, random);
     ConvolutionAxis cropped = axisOf(60, 3, 1, 2, 4);
     cropped.output -= 3;
     // These are cut into images, into bands, by channels and by groups.

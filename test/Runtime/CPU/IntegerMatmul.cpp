@@ -173,6 +173,10 @@ void testIntegerMatmul() {
   Size padded = [](int64_t line, int64_t inner) {
     return line % 32 < 13 && inner < 200;
   };
+  Size holes = [](int64_t line, int64_t inner) {
+    return (line < 32 ? line % 5 == 2 : line % 7 != 0) && inner % 90 > 35;
+  };
+  Size between = [](int64_t, int64_t inner) { return inner % 90 <= 35; };
   Size picks = [](int64_t line, int64_t inner) { return inner == line * 3; };
   const std::tuple<const char *, Size, Size> cases[] = {
       {"usual numbers", usual, usual},
@@ -182,6 +186,9 @@ void testIntegerMatmul() {
       {"outliers that meet zeros", channel(0x1p30), channel(0)},
       {"a choice among numbers of any size", byDepth, picks},
       {"padding", padded, usual},
+      {"rows and depths of zeros", holes, usual},
+      {"numbers that meet only zeros", holes, between},
+      {"a NaN that meets only zeros", element(NAN), holes},
       {"zeros", all(0), usual},
       {"squares beyond f32", all(0x1p-90), all(0x1p80)},
       {"tiny results", all(0x1p-48), all(0x1p-48)},

@@ -126,6 +126,18 @@ def test_sixteen_bits(name, opt_level, dtype, device):
     assert 1e-5 < relative_error(found, expected) < 2 * torch.finfo(dtype).eps
 
 
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+@pytest.mark.parametrize("rows", [9, 37])
+def test_both_directions_run_at_once_in_integer_products(kind, rows):
+    model, batch = kind(5, 72, bidirectional=True), [torch.randn(12, rows, 5), torch.randint(1, 13, (rows,))]
+    (_, results), expected = eager_gradients(packed, model, batch)
+    result, found = compiled_gradients(packed, model, batch, dtype=torch.bfloat16)
+    torch.testing.assert_close(result.extras, results, rtol=0, atol=0.02)
+    assert max(relative_error(found[name], expected[name]) for name in expected) < 2 * torch.finfo(torch.bfloat16).eps
+    commands = sgd_step(packed, model).profile(*batch, quiet=True).commands
+    assert [command.kind for command in commands].count("loop") == 2
+
+
 def test_dropout_between_layers():
     report = sgd_step(whole, nn.GRU(5, 8, 3, dropout=0.4), opt_level="O0").check(torch.randn(6, 3, 5))
     assert report, report

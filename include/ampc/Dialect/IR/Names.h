@@ -21,8 +21,8 @@ inline constexpr llvm::StringLiteral kArenaBytes = "amp.arena_bytes";
 /// arena or the state that it overwrites.
 inline constexpr llvm::StringLiteral kBufferAssignment =
     "amp.buffer_assignment";
-/// Attribute of a launch, from --amp-batch-launches: how many launches,
-/// starting with this one, run at once.
+/// Attribute of a launch, from --amp-batch-launches, or of a loop, from
+/// --amp-pair-loops: how many such ops, starting with this one, run at once.
 inline constexpr llvm::StringLiteral kBatchSize = "amp.batch";
 /// Op attribute, from --amp-fuse: for each result, the number of the recomputed
 /// section that it comes from, or one of the two that follow.

@@ -51,6 +51,27 @@ def BatchLaunches : Amp_Pass<"amp-batch-launches"> {
   }];
 }
 
+def PairLoops : Amp_Pass<"amp-pair-loops"> {
+  let summary = "Lets a CPU run both directions of a recurrent layer at once";
+  let description = [{
+    Two consecutive loops that differ in direction, have invariants of the same types
+    and do not depend on each other end up side by side. The first has
+    `amp.batch = 2`. Whatever needed it before the second now follows both.
+
+    ```mlir
+    %a = amp.loop 50 carry (%zeros) over (%x) with ()
+    %b = amp.launch @relu [50, 8] (%a)
+    %c = amp.loop 50 reverse carry (%zeros) over (%x) with ()
+    ```
+    becomes
+    ```mlir
+    %a = amp.loop 50 carry (%zeros) over (%x) with () {amp.batch = 2}
+    %c = amp.loop 50 reverse carry (%zeros) over (%x) with ()
+    %b = amp.launch @relu [50, 8] (%a)
+    ```
+  }];
+}
+
 def GeneralizeKernels : Amp_Pass<"amp-generalize-kernels"> {
   let summary = "Passes the numbers that depend on symbolic sizes to kernels";
   let description = [{

@@ -70,6 +70,26 @@ def CheckOverflow : Amp_Pass<"amp-check-overflow"> {
   }];
 }
 
+def ZeroIgnoredRows : Amp_Pass<"amp-zero-ignored-rows"> {
+  let summary = "Gives zeros to a vocabulary's product where the label is ignored";
+  let description = [{
+    Afterwards a 16-bit product with many columns, which only a cross-entropy
+    reads, has zeros in the rows of its left operand whose label is ignored. The
+    CPU's integer products skip those rows. Views, casts, a bias, a scale and a
+    soft cap may lie between the two ops.
+
+    ```mlir
+    %y = amp.matmul %h, %w
+    %l = amp.cross_entropy %y, %labels ignore -100
+    ```
+    becomes, in short,
+    ```mlir
+    %y = amp.matmul select(%labels == -100, 0, %h), %w
+    %l = amp.cross_entropy %y, %labels ignore -100
+    ```
+  }];
+}
+
 def CenterLogits : Amp_Pass<"amp-center-logits"> {
   let summary = "Takes the logits' common offset out before they are rounded";
   let description = [{

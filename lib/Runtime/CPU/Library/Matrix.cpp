@@ -1,5 +1,4 @@
 #include "Matrix.h"
-#include "Library/Matmul/RegisterProduct.h"
 
 #include <algorithm>
 #include <utility>
@@ -282,11 +281,12 @@ void addRows(Matrix from, Matrix to, int64_t rows, int64_t columns) {
     copyMatrix(from, to, 1, columns);
 }
 
-PackedMatrix::PackedMatrix(int64_t rows, int64_t columns, ampc_type type)
+PackedMatrix::PackedMatrix(int64_t rows, int64_t columns, ampc_type type,
+                           bool forRegisters)
     : rows(rows), columns(columns),
       paddedRows(type == AMPC_F32 ? rows : roundUp(rows, 4)), width(kLanes),
       type(type) {
-  if (!usesRegisterProducts()) {
+  if (!forRegisters) {
     paddedRows = roundUp(rows, type == AMPC_F32 ? 16 : 32);
     width = kPanelColumns;
   }

@@ -4,9 +4,15 @@
 #ifndef AMPC_LIB_RUNTIME_CPU_LIBRARY_MATRIX_H
 #define AMPC_LIB_RUNTIME_CPU_LIBRARY_MATRIX_H
 
+#include "Library/Simd.h"
 #include "Operation.h"
 
 namespace ampc::runtime::cpu {
+
+/// Whether products in f32 are the back end's own, and not oneDNN's.
+inline bool usesRegisterProducts() {
+  return !supports(dnnl_cpu_isa_avx512_core);
+}
 
 /// Strides count elements, and at least one of them is one.
 struct Matrix {
@@ -26,6 +32,10 @@ struct Matrix {
   /// The part that starts at this element.
   Matrix from(int64_t row, int64_t column = 0) const {
     return {at(row, column), type, rowStride, columnStride, roundsTo};
+  }
+
+  Matrix transposed() const {
+    return {data, type, columnStride, rowStride, roundsTo};
   }
 };
 
@@ -47,7 +57,8 @@ class PackedMatrix {
 public:
   static constexpr int64_t kPanelColumns = 64;
 
-  PackedMatrix(int64_t rows, int64_t columns, ampc_type type);
+  PackedMatrix(int64_t rows, int64_t columns, ampc_type type,
+               bool forRegisters = usesRegisterProducts());
 
   int64_t bytes() const { return ceilDiv(columns, width) * panelBytes(); }
 

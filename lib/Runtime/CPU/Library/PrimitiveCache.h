@@ -13,6 +13,8 @@ namespace ampc::runtime::cpu {
 
 class PrimitiveCache {
 public:
+  explicit PrimitiveCache(int workers) : workerCount(workers) {}
+
   /// The most threads that may run these primitives at once.
   int workers() const { return workerCount; }
 
@@ -26,14 +28,19 @@ public:
   int64_t scratchBytes() const { return scratchSize; }
 
   const ConvolutionCall &get(const ConvolutionShape &shape) {
-    return convolutions.try_emplace(shape, shape, workerCount).first->second;
+    std::unique_ptr<ConvolutionCall> &call = convolutions[shape];
+    if (!call)
+      call = prepareIntegerCall(shape);
+    if (!call)
+      call = prepareLibraryCall(shape, workerCount);
+    return *call;
   }
 
 private:
-  int workerCount = availableWorkers();
+  int workerCount;
   int64_t scratchSize = 0;
   std::map<ProductShape, Product> products;
-  std::map<ConvolutionShape, ConvolutionCall> convolutions;
+  std::map<ConvolutionShape, std::unique_ptr<ConvolutionCall>> convolutions;
 };
 
 } // namespace ampc::runtime::cpu

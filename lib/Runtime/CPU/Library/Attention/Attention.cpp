@@ -20,18 +20,41 @@ int64_t stripQueriesFor(const Attention &attention) {
   return isShort ? kShortStrip : kTileQueries;
 }
 
-/// A tile's place, and the products that it needs.
-struct TilePlan {
-  int64_t firstKey, keys;
+/// A tile starts at a multiple of this. oneDNN needs whole panels of keys, and
+/// a primitive for each width.
+int64_t keyUnitFor(const Attention &attention) {
+  if (!attention.mask)
+    return kTileKeys;
+  return usesRegisterProducts() ? kLanes : PackedMatrix::kPanelColumns;
+}
+
+/// The products of a tile of one size.
+struct TileProducts {
   const Product *scores = nullptr, *out = nullptr;
   const Product *weightGradient = nullptr, *queryGradient = nullptr,
                 *keyGradient = nullptr, *valueGradient = nullptr;
 };
 
-/// Some queries, and the tiles that cover the keys that they see.
+struct TilePlan {
+  int64_t firstKey, keys;
+  bool isFirst;
+  const TileProducts &products;
+};
+
+/// Some queries, and the keys that a causal mask lets them see, in whole
+/// vectors.
 struct Strip {
-  int64_t firstQuery, queries;
-  std::vector<TilePlan> tiles;
+  int64_t firstQuery, queries, keys;
+  /// For tiles that are one vector wide, two, and so on.
+  std::array<TileProducts, kTileKeys / kLanes> byWidth{};
+
+  void forEachTile(KeyRange range, auto visit) const {
+    for (int64_t key = range.begin; key < range.end; key += kTileKeys) {
+      int64_t width = std::min(kTileKeys, range.end - key);
+      visit(TilePlan{key, width, key == range.begin,
+                     byWidth[width / kLanes - 1]});
+    }
+  }
 };
 
 /// A dense matrix in each worker's scratch memory.
@@ -62,9 +85,10 @@ struct Head {
     return reinterpret_cast<float *>(scratch + buffer.offset);
   }
 
-  void clear(const Buffer &buffer, int64_t firstRow = 0) const {
+  void clear(const Buffer &buffer) const { clear(buffer, 0, buffer.rows); }
+  void clear(const Buffer &buffer, int64_t firstRow, int64_t endRow) const {
     Matrix matrix = (*this)[buffer];
-    std::fill(matrix.at(firstRow), matrix.at(buffer.rows), std::byte(0));
+    std::fill(matrix.at(firstRow), matrix.at(endRow), std::byte(0));
   }
 };
 
@@ -92,53 +116,60 @@ protected:
 
   virtual void runHead(const Head &head) const = 0;
 
-  /// Lists the tiles that hold a visible score. `addProducts(queries, tile)`
-  /// completes each.
+  /// Prepares each size of tile that a strip may need. `addProducts(queries,
+  /// keys, products)` adds those of one direction.
   template <typename AddProducts>
   void planTiles(PrimitiveCache &cache, const AddProducts &addProducts) {
     Axis rows{attention.queries, stripQueriesFor(attention)};
     for (int64_t row = 0; row < rows.blocks(); ++row) {
-      Strip strip{rows.begin(row), rows.length(row), {}};
       int64_t seen = attention.keys;
       if (attention.causal)
-        seen = std::min(seen, strip.firstQuery + strip.queries);
-      Axis columns{roundUp(seen, kLanes), kTileKeys};
-      for (int64_t column = 0; column < columns.blocks(); ++column) {
-        TilePlan tile{columns.begin(column), columns.length(column)};
-        tile.scores =
-            &cache.get(againstKeys(strip.queries, tile, attention.keyWidth));
-        addProducts(strip.queries, tile);
-        strip.tiles.push_back(tile);
+        seen = std::min(seen, rows.begin(row) + rows.length(row));
+      Strip &strip = strips.emplace_back(
+          Strip{rows.begin(row), rows.length(row), roundUp(seen, kLanes)});
+      for (int64_t keys = kLanes; keys <= std::min(kTileKeys, strip.keys);
+           keys += kLanes) {
+        if (keys % keyUnit != 0 && keys % keyUnit != strip.keys % keyUnit)
+          continue;
+        TileProducts &products = strip.byWidth[keys / kLanes - 1];
+        products.scores =
+            &cache.get(againstKeys(strip.queries, keys, attention.keyWidth));
+        addProducts(strip.queries, keys, products);
       }
-      strips.push_back(std::move(strip));
     }
     libraryOffset = scratch.add(cache.scratchBytes());
   }
 
+  /// The keys that the strip's tiles must cover. There is at least one tile.
+  KeyRange keysOf(const Head &head, const Strip &strip) const {
+    if (!attention.mask)
+      return {0, strip.keys};
+    auto [begin, end] = findVisibleKeys(describeTile(
+        head, strip, {0, strip.keys, true, {}}, head.floats(weights)));
+    if (begin >= end)
+      return {0, std::min(keyUnit, strip.keys)};
+    return {begin - begin % keyUnit,
+            std::min(roundUp(end, keyUnit), strip.keys)};
+  }
+
   /// [queries, width] x [keys, width]^T
-  ProductShape againstKeys(int64_t queries, const TilePlan &tile,
-                           int64_t width) const {
+  ProductShape againstKeys(int64_t queries, int64_t keys, int64_t width) const {
     return {.m = queries,
-            .n = tile.keys,
+            .n = keys,
             .k = width,
             .type = type,
-            .rhs = Layout::ColumnMajor};
+            .rhs = Layout::Packed};
   }
 
   /// [queries, keys] x [keys, width], summed along the strip.
-  ProductShape overKeys(int64_t queries, const TilePlan &tile,
-                        int64_t width) const {
-    return {.m = queries,
-            .n = width,
-            .k = tile.keys,
-            .type = type,
-            .accumulates = tile.firstKey > 0};
+  ProductShape overKeys(int64_t queries, int64_t keys, int64_t width) const {
+    return {
+        .m = queries, .n = width, .k = keys, .type = type, .accumulates = true};
   }
 
   /// [queries, keys]^T x [queries, width], summed over the strips.
-  ProductShape overQueries(int64_t queries, const TilePlan &tile,
-                           int64_t width) const {
-    return {.m = tile.keys,
+  ProductShape overQueries(int64_t queries, int64_t keys, int64_t width) const {
+    return {.m = keys,
             .n = width,
             .k = queries,
             .type = type,
@@ -151,12 +182,29 @@ protected:
             elementType};
   }
 
-  void gatherKeysAndValues(const Head &head) const {
-    copyMatrix(head[attention.key], head[keys], attention.keys, keys.columns);
-    copyMatrix(head[attention.value], head[values], attention.keys,
-               values.columns);
-    head.clear(keys, attention.keys);
-    head.clear(values, attention.keys);
+  /// Copies the keys or the values, with zero rows up to a whole vector.
+  void gatherRows(const Head &head, const Strided<4> &from,
+                  const Buffer &to) const {
+    copyMatrix(head[from], head[to], attention.keys, to.columns);
+    head.clear(to, attention.keys, to.rows);
+  }
+
+  /// Room for the transposed keys or values, packed as a right operand.
+  Buffer addPanels(int64_t width) {
+    return {scratch.add(PackedMatrix(width, attention.keys, type).bytes()),
+            width, attention.keys, type};
+  }
+
+  static void gatherPanels(const Head &head, const Strided<4> &from,
+                           const Buffer &to) {
+    PackedMatrix(to.rows, to.columns, to.type)
+        .pack(head[from].transposed(), head[to].data);
+  }
+
+  static const std::byte *panelsOf(const Head &head, const Buffer &panels,
+                                   const TilePlan &tile) {
+    return head[panels].data +
+           PackedMatrix(panels.rows, tile.firstKey, panels.type).bytes();
   }
 
   static void gatherStrip(const Head &head, const Strip &strip,
@@ -178,9 +226,9 @@ protected:
 
   ScoreTile computeScores(const Head &head, const Strip &strip,
                           const TilePlan &tile, float *scores) const {
-    tile.scores->run(head.worker, head[queries].data,
-                     head[keys].at(tile.firstKey),
-                     reinterpret_cast<std::byte *>(scores));
+    tile.products.scores->run(head.worker, head[queries].data,
+                              panelsOf(head, keyPanels, tile),
+                              reinterpret_cast<std::byte *>(scores));
     return describeTile(head, strip, tile, scores);
   }
 
@@ -205,7 +253,8 @@ protected:
             .randomKey = randomKey,
             .randomIndex =
                 uint64_t(head.index * attention.queries * attention.keys),
-            .statistics = statistics(head, strip)};
+            .statistics = statistics(head, strip),
+            .isFirst = tile.isFirst};
   }
 
   /// A buffer of the largest tile's size, seen as this tile.
@@ -221,10 +270,10 @@ protected:
 
   ScratchLayout scratch;
   int64_t libraryOffset = 0;
-  /// Keys and values get zero rows, so that a row of scores is whole vectors.
+  int64_t keyUnit = keyUnitFor(attention);
+  /// A row of scores is whole vectors.
   int64_t paddedKeys = roundUp(attention.keys, kLanes);
-  Buffer keys = addBuffer(paddedKeys, attention.keyWidth, type);
-  Buffer values = addBuffer(paddedKeys, attention.valueWidth, type);
+  Buffer keyPanels = addPanels(attention.keyWidth);
   Buffer queries = addBuffer(kTileQueries, attention.keyWidth, type);
   Buffer weights = addBuffer(kTileQueries, kTileKeys, type);
 };
@@ -233,27 +282,30 @@ class Forward final : public AttentionOperation {
 public:
   Forward(const Attention &attention, PrimitiveCache &cache)
       : AttentionOperation(attention, cache) {
-    planTiles(cache, [&](int64_t queries, TilePlan &tile) {
-      tile.out = &cache.get(overKeys(queries, tile, attention.valueWidth));
+    planTiles(cache, [&](int64_t queries, int64_t keys, TileProducts &tile) {
+      tile.out = &cache.get(overKeys(queries, keys, attention.valueWidth));
     });
   }
 
 private:
   void runHead(const Head &head) const override {
-    gatherKeysAndValues(head);
+    gatherPanels(head, attention.key, keyPanels);
+    gatherRows(head, attention.value, values);
     for (const Strip &strip : strips) {
       gatherStrip(head, strip, attention.query, queries);
-      for (const TilePlan &tile : strip.tiles) {
+      head.clear(sums, 0, strip.queries);
+      strip.forEachTile(keysOf(head, strip), [&](const TilePlan &tile) {
         accumulateWeights(computeScores(head, strip, tile, head.floats(scores)),
                           asTile(head, weights, tile), head[sums]);
-        tile.out->run(head.worker, head[weights].data,
-                      head[values].at(tile.firstKey), head[sums].data);
-      }
+        tile.products.out->run(head.worker, head[weights].data,
+                               head[values].at(tile.firstKey), head[sums].data);
+      });
       normalize(head[sums], statistics(head, strip), strip.queries);
       scatterStrip(head, strip, sums, attention.out);
     }
   }
 
+  Buffer values = addBuffer(paddedKeys, attention.valueWidth, type);
   Buffer scores = addBuffer(kTileQueries, kTileKeys, AMPC_F32);
   Buffer sums = addBuffer(kTileQueries, attention.valueWidth, AMPC_F32);
 };
@@ -267,27 +319,33 @@ public:
   Backward(const AttentionGradient &gradient, PrimitiveCache &cache)
       : AttentionOperation(gradient.forward, cache), gradient(gradient) {
     int64_t keyWidth = attention.keyWidth, valueWidth = attention.valueWidth;
-    planTiles(cache, [&](int64_t queries, TilePlan &tile) {
-      tile.weightGradient = &cache.get(againstKeys(queries, tile, valueWidth));
-      tile.queryGradient = &cache.get(overKeys(queries, tile, keyWidth));
-      tile.keyGradient = &cache.get(overQueries(queries, tile, keyWidth));
-      tile.valueGradient = &cache.get(overQueries(queries, tile, valueWidth));
+    planTiles(cache, [&](int64_t queries, int64_t keys, TileProducts &tile) {
+      tile.weightGradient = &cache.get(againstKeys(queries, keys, valueWidth));
+      tile.queryGradient = &cache.get(overKeys(queries, keys, keyWidth));
+      tile.keyGradient = &cache.get(overQueries(queries, keys, keyWidth));
+      tile.valueGradient = &cache.get(overQueries(queries, keys, valueWidth));
     });
   }
 
 private:
   void runHead(const Head &head) const override {
-    gatherKeysAndValues(head);
+    gatherPanels(head, attention.key, keyPanels);
+    gatherPanels(head, attention.value, valuePanels);
+    gatherRows(head, attention.key, keyRows);
     head.clear(keySums);
     head.clear(valueSums);
     for (const Strip &strip : strips) {
       gatherStrip(head, strip, attention.query, queries);
       gatherStrip(head, strip, gradient.outGradient, outGradients);
       head.clear(projections);
-      for (const TilePlan &tile : strip.tiles)
+      head.clear(querySums, 0, strip.queries);
+      KeyRange range = keysOf(head, strip);
+      strip.forEachTile(range, [&](const TilePlan &tile) {
         sumProjections(head, strip, tile);
-      for (const TilePlan &tile : strip.tiles)
+      });
+      strip.forEachTile(range, [&](const TilePlan &tile) {
         differentiateTile(head, strip, tile);
+      });
       scatterStrip(head, strip, querySums, gradient.queryGradient);
     }
     copyMatrix(head[keySums], head[gradient.keyGradient], attention.keys,
@@ -305,15 +363,15 @@ private:
   void sumProjections(const Head &head, const Strip &strip,
                       const TilePlan &tile) const {
     float *gradients = partOf(head, weightGradients, strip, tile);
-    tile.weightGradient->run(head.worker, head[outGradients].data,
-                             head[values].at(tile.firstKey),
-                             reinterpret_cast<std::byte *>(gradients));
+    tile.products.weightGradient->run(head.worker, head[outGradients].data,
+                                      panelsOf(head, valuePanels, tile),
+                                      reinterpret_cast<std::byte *>(gradients));
     rebuildWeights(
         computeScores(head, strip, tile, partOf(head, scores, strip, tile)),
         gradients, head.floats(projections), asTile(head, weights, tile));
-    tile.valueGradient->run(head.worker, head[weights].data,
-                            head[outGradients].data,
-                            head[valueSums].at(tile.firstKey));
+    tile.products.valueGradient->run(head.worker, head[weights].data,
+                                     head[outGradients].data,
+                                     head[valueSums].at(tile.firstKey));
   }
 
   void differentiateTile(const Head &head, const Strip &strip,
@@ -322,13 +380,17 @@ private:
         describeTile(head, strip, tile, partOf(head, scores, strip, tile)),
         partOf(head, weightGradients, strip, tile), head.floats(projections),
         asTile(head, scoreGradients, tile));
-    tile.keyGradient->run(head.worker, head[scoreGradients].data,
-                          head[queries].data, head[keySums].at(tile.firstKey));
-    tile.queryGradient->run(head.worker, head[scoreGradients].data,
-                            head[keys].at(tile.firstKey), head[querySums].data);
+    tile.products.keyGradient->run(head.worker, head[scoreGradients].data,
+                                   head[queries].data,
+                                   head[keySums].at(tile.firstKey));
+    tile.products.queryGradient->run(head.worker, head[scoreGradients].data,
+                                     head[keyRows].at(tile.firstKey),
+                                     head[querySums].data);
   }
 
   const AttentionGradient &gradient;
+  Buffer valuePanels = addPanels(attention.valueWidth);
+  Buffer keyRows = addBuffer(paddedKeys, attention.keyWidth, type);
   Buffer outGradients = addBuffer(kTileQueries, attention.valueWidth, type);
   Buffer projections = addBuffer(kTileQueries, 1, AMPC_F32);
   Buffer scores = addBuffer(kTileQueries, paddedKeys, AMPC_F32);

@@ -85,6 +85,13 @@ public:
     return kLaneIndex < int32_t(visible - key) ? score : Floats(-kInfinity);
   }
 
+  /// Whether the mask is above `bound`, or NaN, for a key that this query sees
+  /// in the vector from `key` on.
+  AMPC_INLINE bool maskExceeds(int64_t key, float bound) const {
+    return __builtin_reduce_or(~(maskAt(key) <= bound) &
+                               (kLaneIndex < int32_t(visible - key)));
+  }
+
   /// What dropout multiplies the weights from `key` on by.
   AMPC_INLINE Floats keptAt(int64_t key) const {
     if (dropout == 0)
@@ -135,6 +142,24 @@ private:
   uint64_t randomKey, randomIndex;
 };
 
+/// Masks hide a key with -inf, with the least float or with -1e9. The finite
+/// ones hide it only from a query that sees another.
+AMPC_INLINE inline KeyRange findVisibleKeys(const ScoreRow &row) {
+  constexpr float kHidden = -0x1p29F, kClearlySeen = -0x1p20F;
+  KeyRange all{0, roundUp(row.visible, kLanes)}, range = all;
+  while (range.begin < range.end && !row.maskExceeds(range.begin, kHidden))
+    range.begin += kLanes;
+  while (range.begin < range.end &&
+         !row.maskExceeds(range.end - kLanes, kHidden))
+    range.end -= kLanes;
+  if (range.begin < range.end)
+    return row.maskExceeds(range.begin, kClearlySeen) ? range : all;
+  for (int64_t key = 0; key < all.end; key += kLanes)
+    if (row.maskExceeds(key, -kInfinity))
+      return all;
+  return range;
+}
+
 /// Writes a row of weights or of their gradients.
 template <ampc_type Type>
 struct RowWriter {
@@ -154,7 +179,7 @@ AMPC_INLINE inline void accumulateRow(const ScoreTile &tile, int64_t index,
                                       Matrix weights, Matrix sums) {
   ScoreRow row(tile, index);
   RowStatistics before{-kInfinity, 0};
-  if (tile.firstKey > 0)
+  if (!tile.isFirst)
     before = tile.statistics[index];
 
   Floats maxima = before.maximum;
@@ -176,7 +201,7 @@ AMPC_INLINE inline void accumulateRow(const ScoreTile &tile, int64_t index,
   writer.clear(key, tile.keys);
 
   float sum = sumLanes(total);
-  if (tile.firstKey > 0) {
+  if (!tile.isFirst) {
     float correction = exponential(before.maximum - shift)[0];
     sum += before.sum * correction;
     scaleRow(sums, index, correction);
@@ -223,6 +248,18 @@ AMPC_INLINE inline void differentiateRow(const ScoreTile &tile, int64_t index,
 }
 
 } // namespace
+
+KeyRange findVisibleKeys(const ScoreTile &tile) {
+  return vectorized([&]() AMPC_INLINE {
+    KeyRange joined{tile.keys, 0};
+    for (int64_t row = 0; row < tile.queries; ++row)
+      if (KeyRange own = findVisibleKeys(ScoreRow(tile, row));
+          own.begin < own.end)
+        joined = {std::min(joined.begin, own.begin),
+                  std::max(joined.end, own.end)};
+    return joined;
+  });
+}
 
 void accumulateWeights(const ScoreTile &tile, Matrix weights, Matrix sums) {
   vectorized([&]() AMPC_INLINE {

@@ -26,7 +26,18 @@ struct ScoreTile {
   uint64_t randomKey, randomIndex;
   /// Those of the tile's first query and the ones after it.
   RowStatistics *statistics;
+  /// Whether no earlier tile has these queries.
+  bool isFirst;
 };
+
+struct KeyRange {
+  int64_t begin, end;
+};
+
+/// Whole vectors of keys, outside which the mask leaves the tile's queries no
+/// weight. The range may be empty. `tile` starts at the first key, and its
+/// scores are not read.
+KeyRange findVisibleKeys(const ScoreTile &tile);
 
 /// Takes the tile into the running statistics, and writes its weights relative
 /// to the new maxima. Rescales the `sums` of earlier tiles to match.

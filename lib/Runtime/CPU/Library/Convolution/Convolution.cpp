@@ -1,11 +1,11 @@
-// A convolution as single-threaded oneDNN calls on cache-sized pieces.
+// A convolution as single-threaded calls on cache-sized pieces.
 //
 // An operand is read in place if its piece is dense and of a type that the CPU
 // multiplies. Otherwise one copy both gathers and widens it.
 
 #include "ampc/Runtime/Convolution.h"
 #include "ConvolutionPieces.h"
-#include "Library/Matmul/RegisterProduct.h"
+#include "Library/Matrix.h"
 #include "Library/PrimitiveCache.h"
 
 #include <algorithm>
@@ -29,7 +29,7 @@ struct Activation {
   ampc_type type;
   Box whole;
 
-  /// Whether oneDNN can use the box where it is, as `wanted`.
+  /// Whether a call can use the box where it is, as `wanted`.
   bool holds(const Box &box, ampc_type wanted) const {
     size_t i = 0;
     while (i < box.size() && box[i].size == 1)
@@ -123,7 +123,7 @@ protected:
   }
 
   void runPiece(const Frame &frame, int64_t index, int worker,
-                const std::byte *packed) const {
+                std::byte *packed) const {
     const ConvolutionPiece &piece = cut.pieces[index];
     const ConvolutionCall &call = *calls[index];
     auto stage = [&](const Activation &tensor, const Box &box, int64_t offset) {

@@ -1,4 +1,4 @@
-// A convolution of dense tensors, run by oneDNN on the calling thread.
+// A convolution of dense tensors, run on the calling thread.
 
 #ifndef AMPC_LIB_RUNTIME_CPU_LIBRARY_CONVOLUTION_CONVOLUTIONCALL_H
 #define AMPC_LIB_RUNTIME_CPU_LIBRARY_CONVOLUTION_CONVOLUTIONCALL_H
@@ -8,30 +8,29 @@
 namespace ampc::runtime::cpu {
 
 /// Operands have `type()`, and the result is f32. The weight and its gradient
-/// are packed as oneDNN prefers.
+/// are packed as the call prefers.
 class ConvolutionCall {
 public:
-  ConvolutionCall(const ConvolutionShape &shape, int workers);
+  virtual ~ConvolutionCall() = default;
 
-  ampc_type type() const { return operandType; }
-  int64_t scratchBytes() const;
-  int64_t packedBytes() const;
-  bool packsLike(const ConvolutionCall &other) const;
+  virtual ampc_type type() const = 0;
+  virtual int64_t scratchBytes() const = 0;
+  virtual int64_t packedBytes() const = 0;
+  virtual bool packsLike(const ConvolutionCall &other) const = 0;
 
-  void run(Worker worker, const std::byte *input, const std::byte *packed,
-           const std::byte *output) const {
-    convolution->run(worker, {input, packed, output});
-  }
+  /// The shape's direction says which of the three is written.
+  virtual void run(Worker worker, std::byte *input, std::byte *packed,
+                   std::byte *output) const = 0;
   /// Packs a weight, or unpacks its gradient.
-  void reorder(Worker worker, const std::byte *from, std::byte *to) const {
-    reordering->run(worker, {from, to});
-  }
-
-private:
-  ampc_type operandType;
-  Owned<dnnl_memory_desc> packedLayout{nullptr, dnnl_memory_desc_destroy};
-  std::optional<Primitive> convolution, reordering;
+  virtual void reorder(Worker worker, const std::byte *from,
+                       std::byte *to) const = 0;
 };
+
+std::unique_ptr<ConvolutionCall>
+prepareLibraryCall(const ConvolutionShape &shape, int workers);
+/// Null unless the convolution gains from integer products.
+std::unique_ptr<ConvolutionCall>
+prepareIntegerCall(const ConvolutionShape &shape);
 
 } // namespace ampc::runtime::cpu
 

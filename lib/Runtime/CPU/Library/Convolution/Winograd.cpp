@@ -184,7 +184,7 @@ private:
     for (int64_t tap = 0; tap < taps; ++tap) {
       Matrix from = weight.from(0, (isForward ? tap : taps - 1 - tap) * width);
       if (isForward)
-        std::swap(from.rowStride, from.columnStride);
+        from = from.transposed();
       copyMatrix(from.from(depth.begin(step), columns.begin(panel)),
                  matrixOf(to, tap), depth.length(step), columns.length(panel));
     }
@@ -264,9 +264,8 @@ private:
         outputBuffer.in(frame.workspace).from(0, rows.begin(block));
     Planes sums = sumBuffer.in(own);
     for (int64_t point = 0; point < points; ++point) {
-      Matrix transposed = matrixOf(outputs, point);
-      std::swap(transposed.rowStride, transposed.columnStride);
-      multiplyInRegisters(transposed, {inputs.at(point), inputs.rowStride, 0},
+      multiplyInRegisters(matrixOf(outputs, point).transposed(),
+                          {inputs.at(point), inputs.rowStride, 0},
                           matrixOf(sums, point),
                           {rows.length(block), kLanes, rounds.length(round)},
                           /*accumulates=*/false);

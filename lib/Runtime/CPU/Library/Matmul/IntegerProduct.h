@@ -1,5 +1,5 @@
-// Products of bf16 matrices in 16-bit integers, for CPUs with AVX2 and no bf16
-// unit. One instruction multiplies 16 of those, where an FMA takes 8 floats.
+// Products of bf16 matrices in 16-bit integers, for CPUs with no bf16 unit. One
+// instruction multiplies twice as many of those as an FMA does floats.
 //
 // Each line along the depth, which is a row of the left operand or a column of
 // the right, has a power of two as its scale. That brings the line's norm just
@@ -14,9 +14,11 @@
 
 namespace ampc::runtime::cpu {
 
-/// Whether the matmul is large enough to repay the quantizing. `keepsRhs` says
-/// that its right operand is quantized once for many products.
-bool gainsFromIntegers(const Matmul &matmul, bool keepsRhs);
+/// Whether this CPU is faster in integers, and the product is large enough to
+/// repay the quantizing. `keepsRhs` says that its right operand is quantized
+/// once for many products.
+bool gainsFromIntegers(ampc_type type, ProductSizes sizes,
+                       bool keepsRhs = false);
 
 /// Lines of one operand, in panels of `kLanes`. It owns no memory.
 class QuantizedLines {
@@ -52,7 +54,7 @@ public:
   /// computed in f32: one with a line that is not finite or is extreme in size,
   /// and one where a line's large elements meet only small ones.
   void multiply(const QuantizedLines &rhs, Matrix out, bool accumulates,
-                std::array<Lookahead, 2> ahead);
+                std::array<Lookahead, 2> ahead = {});
 
 private:
   void multiplyInF32(const QuantizedLines &rhs, int64_t row, int64_t column,

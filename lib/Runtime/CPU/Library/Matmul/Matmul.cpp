@@ -5,9 +5,9 @@
 // whatever transposing, widening and packing it needs.
 
 #include "Blocking.h"
+#include "IntegerProduct.h"
 #include "Library/PrimitiveCache.h"
 #include "MatmulOperand.h"
-#include "RegisterProduct.h"
 
 namespace ampc::runtime::cpu {
 namespace {
@@ -175,7 +175,8 @@ std::unique_ptr<Operation> prepareMatmul(const Matmul &matmul,
                                          PrimitiveCache &cache, bool keepsRhs) {
   if (matmul.bias || matmul.beforeGelu)
     throw Error("a matmul on the CPU cannot have an epilogue");
-  if (usesRegisterProducts())
+  if (usesRegisterProducts() ||
+      gainsFromIntegers(matmul.lhs.type, sizesOf(matmul), keepsRhs))
     return prepareRegisterMatmul(matmul, cache.workers(), keepsRhs);
   return std::make_unique<MatmulOperation>(matmul, cache, keepsRhs);
 }

@@ -31,8 +31,7 @@ Product::Product(const ProductShape &shape, int workers) : shape(shape) {
 }
 
 bool Product::packsRhs() const {
-  return shape.rhs == Layout::ColumnMajor ||
-         (shape.rhs == Layout::RowMajor && shape.n % kLanes != 0);
+  return shape.rhs == Layout::RowMajor && shape.n % kLanes != 0;
 }
 
 int64_t Product::scratchBytes() const {

@@ -17,6 +17,7 @@ enum class Layout { RowMajor, ColumnMajor, Packed };
 struct ProductShape {
   int64_t m, n, k;
   ampc_type type, outType = AMPC_F32;
+  /// `lhs` is not packed, and `rhs` is not column-major.
   Layout lhs = Layout::RowMajor, rhs = Layout::RowMajor;
   /// Adds to `out` instead of overwriting it.
   bool accumulates = false;

@@ -64,7 +64,8 @@ public:
       : lhs(matmul.lhs, matmul.m, matmul.k),
         rhs(matmul.rhs, matmul.k, matmul.n, matmul.lhs.type),
         out(matmul.out, matmul.m, matmul.n), batch(matmul.batch),
-        inIntegers(gainsFromIntegers(matmul, keepsRhs)),
+        inIntegers(
+            gainsFromIntegers(matmul.lhs.type, sizesOf(matmul), keepsRhs)),
         blocking(chooseBlocks(matmul, usefulWorkers(matmul, workers), keepsRhs,
                               inIntegers)),
         readsInPlace(lhs.isDense() && matmul.lhs.type == AMPC_F32 &&

@@ -11,10 +11,6 @@
 
 namespace ampc::runtime::cpu {
 
-inline bool usesRegisterProducts() {
-  return !supports(dnnl_cpu_isa_avx512_core);
-}
-
 /// The rows of the result that stay in registers, beside `kLanes` columns.
 constexpr int64_t kRegisterRows = 6;
 
@@ -28,6 +24,10 @@ struct Panels {
 struct ProductSizes {
   int64_t m, n, k;
 };
+
+inline ProductSizes sizesOf(const Matmul &matmul) {
+  return {matmul.m, matmul.n, matmul.k};
+}
 
 /// Memory that a later copy will touch. A product prefetches it bit by bit
 /// while it computes.

@@ -1,8 +1,11 @@
+// A convolution as one of oneDNN's primitives.
+
 #include "ConvolutionCall.h"
 #include "ampc/Runtime/Convolution.h"
 
 #include <algorithm>
 #include <functional>
+#include <optional>
 #include <utility>
 
 namespace ampc::runtime::cpu {
@@ -87,9 +90,41 @@ Owned<dnnl_primitive_desc> describe(const ConvolutionShape &shape,
   return {made, dnnl_primitive_desc_destroy};
 }
 
+class LibraryCall final : public ConvolutionCall {
+public:
+  LibraryCall(const ConvolutionShape &shape, int workers);
+
+  ampc_type type() const override { return operandType; }
+  int64_t scratchBytes() const override {
+    return std::max(convolution->scratchBytes(), reordering->scratchBytes());
+  }
+  int64_t packedBytes() const override {
+    return dnnl_memory_desc_get_size(packedLayout.get());
+  }
+  bool packsLike(const ConvolutionCall &call) const override {
+    const auto *other = dynamic_cast<const LibraryCall *>(&call);
+    return other && dnnl_memory_desc_equal(packedLayout.get(),
+                                           other->packedLayout.get());
+  }
+
+  void run(Worker worker, std::byte *input, std::byte *packed,
+           std::byte *output) const override {
+    convolution->run(worker, {input, packed, output});
+  }
+  void reorder(Worker worker, const std::byte *from,
+               std::byte *to) const override {
+    reordering->run(worker, {from, to});
+  }
+
+private:
+  ampc_type operandType;
+  Owned<dnnl_memory_desc> packedLayout{nullptr, dnnl_memory_desc_destroy};
+  std::optional<Primitive> convolution, reordering;
+};
+
 } // namespace
 
-ConvolutionCall::ConvolutionCall(const ConvolutionShape &shape, int workers)
+LibraryCall::LibraryCall(const ConvolutionShape &shape, int workers)
     : operandType(computeType(shape.type)) {
   SerialScope serial;
   auto description = describe(shape, operandType);
@@ -121,16 +156,9 @@ ConvolutionCall::ConvolutionCall(const ConvolutionShape &shape, int workers)
   reordering = Primitive(reorder.get(), {DNNL_ARG_FROM, DNNL_ARG_TO}, workers);
 }
 
-int64_t ConvolutionCall::scratchBytes() const {
-  return std::max(convolution->scratchBytes(), reordering->scratchBytes());
-}
-
-int64_t ConvolutionCall::packedBytes() const {
-  return dnnl_memory_desc_get_size(packedLayout.get());
-}
-
-bool ConvolutionCall::packsLike(const ConvolutionCall &other) const {
-  return dnnl_memory_desc_equal(packedLayout.get(), other.packedLayout.get());
+std::unique_ptr<ConvolutionCall>
+prepareLibraryCall(const ConvolutionShape &shape, int workers) {
+  return std::make_unique<LibraryCall>(shape, workers);
 }
 
 } // namespace ampc::runtime::cpu
