@@ -43,7 +43,8 @@ static std::optional<int64_t> classesAfter(OpOperand &use, int64_t dim) {
     passes = 2 * shapeOf(slice)[dim] > from[dim] ||
              llvm::any_of(slice->getUsers(), restores);
   else if (auto gather = dyn_cast<GatherOp>(op))
-    passes = int64_t(gather.getDim()) != dim;
+    passes = int64_t(gather.getDim()) != dim ||
+             shapeOf(gather)[dim] >= kFewestClasses;
   else if (auto mask = dyn_cast<arith::SelectOp>(op))
     passes = !mask.getCondition().getDefiningOp<arith::CmpFOp>();
   else if (isa<arith::MulFOp, arith::DivFOp>(op))

@@ -178,8 +178,8 @@ static Passes graphPasses(const Options &options) {
       passes.push_back(createFuseEpilogues());
     passes.push_back(createSimplify());
   }
-  passes.push_back(
-      createSplitBackward({llvm::to_vector(options.unusedOutputs)}));
+  passes.push_back(createSplitBackward(
+      {llvm::to_vector(options.unusedOutputs), options.target()}));
   passes.push_back(createFuse({!options.fusion, options.target()}));
   passes.push_back(createRecompute());
   passes.push_back(createShortenLives({options.target()}));

@@ -18,20 +18,21 @@ class CountedSwitch:
 
     def __init__(self, change: Callable[[], contextlib.AbstractContextManager[object]]) -> None:
         self._change = change
-        self._held = contextlib.ExitStack()
+        self._held: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
         self._users, self._lock = 0, threading.Lock()
 
     def __enter__(self) -> None:
         with self._lock:
             if not self._users:
-                self._held.enter_context(self._change())
+                self._held = self._change()
+                self._held.__enter__()
             self._users += 1
 
     def __exit__(self, *_: object) -> None:
         with self._lock:
             self._users -= 1
             if not self._users:
-                self._held.close()
+                self._held.__exit__(None, None, None)
 
 
 @contextlib.contextmanager

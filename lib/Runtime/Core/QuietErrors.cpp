@@ -34,6 +34,17 @@ constexpr double kMostDistantError = 0.25;
 /// Unless the ops nearest to the loss put it off by this much, it magnifies no
 /// error, and what a deep network of ReLUs makes of one is no cause to widen.
 constexpr double kMagnifiedError = 0.02;
+/// As `kMostError` and `kMagnifiedError`, for the loss's gradient. A healthy
+/// softmax's errs by as much as its logits do, which is a few hundredths.
+constexpr double kMostSlopeError = 0.25, kMagnifiedSlopeError = 0.12;
+
+bool isSlope(const Probe &probe) { return probe.op == "slope"; }
+
+double limitOf(const Probe &outcome, bool isDistant) {
+  return isDistant          ? kMostDistantError
+         : isSlope(outcome) ? kMostSlopeError
+                            : kMostError;
+}
 
 /// The most that an op's own scale may be. It brings a gradient of that size
 /// near 2^8, which can still grow 256 times.
@@ -52,12 +63,14 @@ std::string describeUser(const Probe &outcome) {
     return "the loss's terms";
   if (outcome.op == "output")
     return "an output";
+  if (isSlope(outcome))
+    return "the loss's gradient";
   return "an operand of " + findingAt(outcome, AMPC_ROUNDING, 0).place();
 }
 
 bool isEnd(const Probe &probe) {
   return probe.role == Role::Outcome &&
-         (probe.op == "loss" || probe.op == "output");
+         (probe.op == "loss" || probe.op == "output" || isSlope(probe));
 }
 
 /// The 16-bit ops whose errors reach an outcome: directly, or through any op
@@ -116,9 +129,9 @@ public:
         }))
       return {};
     findUnderflows();
-    if (guilty.empty() && anyExceeds(kMostError))
+    if (guilty.empty() && anyExceeds(/*isDistant=*/false))
       blame(narrow, /*isDistant=*/false);
-    if (guilty.empty() && anyExceeds(kMostDistantError) &&
+    if (guilty.empty() && anyExceeds(/*isDistant=*/true) &&
         std::ranges::count(probes, Role::Computed, &Probe::role) > 0)
       blame(narrow, /*isDistant=*/true);
 
@@ -132,16 +145,18 @@ public:
   bool magnifiesErrors() const {
     for (size_t index = 0; index < probes.size(); ++index)
       if (isEnd(probes[index]) &&
-          errorOf(probes[index], whole.all[index]) > kMagnifiedError)
+          errorOf(probes[index], whole.all[index]) >
+              (isSlope(probes[index]) ? kMagnifiedSlopeError : kMagnifiedError))
         return true;
     return false;
   }
 
 private:
-  bool anyExceeds(double limit) const {
+  bool anyExceeds(bool isDistant) const {
     for (size_t index = 0; index < probes.size(); ++index)
       if (probes[index].role == Role::Outcome &&
-          errorOf(probes[index], whole.all[index]) > limit)
+          errorOf(probes[index], whole.all[index]) >
+              limitOf(probes[index], isDistant))
         return true;
     return false;
   }
@@ -203,8 +218,7 @@ private:
     for (size_t index = 0; index < probes.size(); ++index) {
       const Probe &outcome = probes[index];
       double error = errorOf(outcome, measured.all[index]);
-      if (outcome.role != Role::Outcome ||
-          error <= (isDistant ? kMostDistantError : kMostError))
+      if (outcome.role != Role::Outcome || error <= limitOf(outcome, isDistant))
         continue;
       Ops sources = sourcesOf(outcome, probes, isDistant);
       std::erase_if(sources,

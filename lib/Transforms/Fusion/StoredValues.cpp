@@ -173,11 +173,15 @@ void StoredValues::pinCopy(OpOperand &operand) {
   roots.insert(operand.get());
 }
 
-/// The f32 state that `value` is a cast of, or null.
-static Value narrowedState(Value value) {
+/// The f32 state or input that `value` is a cast of, or null.
+static Value narrowedSource(Value value) {
   auto cast = value.getDefiningOp<arith::TruncFOp>();
-  auto load = cast ? cast.getIn().getDefiningOp<LoadOp>() : LoadOp();
-  return load && elementOf(load).isF32() ? load.getResult() : Value();
+  if (!cast || !elementOf(cast.getIn()).isF32())
+    return {};
+  auto input = dyn_cast<BlockArgument>(cast.getIn());
+  bool isGiven = input ? isa<func::FuncOp>(input.getOwner()->getParentOp())
+                       : isa<LoadOp>(cast.getIn().getDefiningOp());
+  return isGiven ? cast.getIn() : Value();
 }
 
 /// Makes the operand a stored tensor, or a strided view of one. It follows the
@@ -212,12 +216,12 @@ void StoredValues::pinView(OpOperand &operand, OperandLayout layout) {
     }
   }
 
-  if (Value state = narrowedState(source); state && narrowsInProducts &&
+  if (Value wide = narrowedSource(source); wide && narrowsInProducts &&
                                            isa<MatmulOp>(operand.getOwner()) &&
                                            operand.getOperandNumber() == 1) {
     if (source == viewed)
       strides = computeSuffixProduct(shape);
-    source = state;
+    source = wide;
   }
 
   if (source != viewed) {

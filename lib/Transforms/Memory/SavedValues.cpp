@@ -87,9 +87,27 @@ static DenseSet<Value> findLastingValues(func::FuncOp joint) {
   return lasting;
 }
 
-SmallVector<Value> ampc::chooseSavedValues(func::FuncOp joint,
-                                           unsigned outputs) {
+static bool isWeightCopy(Value value, func::FuncOp joint,
+                         const DenseSet<Value> &lasting) {
+  Operation *op = value.getDefiningOp();
+  if (!op)
+    return false;
+  for (; isView(op) || isa_and_present<arith::TruncFOp>(op);
+       op = value.getDefiningOp())
+    value = op->getOperand(0);
+  auto input = dyn_cast<BlockArgument>(value);
+  return input && lasting.contains(input) &&
+         joint.getArgAttr(input.getArgNumber(), names::kWeight);
+}
+
+SmallVector<Value> ampc::chooseSavedValues(func::FuncOp joint, unsigned outputs,
+                                           bool savesWeightCopies) {
   DenseSet<Value> kept = findKeptValues(joint, outputs);
+  DenseSet<Value> lasting = findLastingValues(joint);
+  if (!savesWeightCopies)
+    for (Value value : llvm::to_vector(kept))
+      if (isWeightCopy(value, joint, lasting))
+        kept.erase(value);
   auto isKept = [&](Value value) { return kept.contains(value); };
   ValueRange gradients =
       joint.front().getTerminator()->getOperands().drop_front(outputs);
@@ -108,7 +126,6 @@ SmallVector<Value> ampc::chooseSavedValues(func::FuncOp joint,
       needed.insert_range(sources);
     }
   }
-  DenseSet<Value> lasting = findLastingValues(joint);
   llvm::erase_if(values, [&](Value value) {
     return !needed.contains(value) || lasting.contains(value);
   });

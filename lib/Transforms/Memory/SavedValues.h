@@ -11,7 +11,8 @@ namespace ampc {
 /// of the forward one. From the values returned, the backward pass can compute
 /// all else that it needs, given the inputs and state that do not change.
 llvm::SmallVector<mlir::Value> chooseSavedValues(mlir::func::FuncOp joint,
-                                                 unsigned outputs);
+                                                 unsigned outputs,
+                                                 bool savesWeightCopies);
 
 } // namespace ampc
 

@@ -111,7 +111,8 @@ void BackwardBuilder::build(unsigned outputs) {
   (void)backward.eraseArguments(unread);
 }
 
-static void split(func::FuncOp joint, ArrayRef<int64_t> unusedOutputs) {
+static void split(func::FuncOp joint, ArrayRef<int64_t> unusedOutputs,
+                  Target target) {
   llvm::BitVector addedArguments(joint.getNumArguments()),
       addedResults(joint.getNumResults());
   for (unsigned i : llvm::seq(joint.getNumArguments()))
@@ -132,7 +133,9 @@ static void split(func::FuncOp joint, ArrayRef<int64_t> unusedOutputs) {
   }
   SmallVector<AddedResult> saved;
   int64_t offset = 0;
-  for (Value value : chooseSavedValues(joint, outputs)) {
+  // A CPU rounds most weights as it packs them, and needs no copy at all.
+  for (Value value : chooseSavedValues(joint, outputs,
+                                       /*savesWeightCopies=*/target.isGPU())) {
     backward.addInput(value, names::kSavedAt, offset);
     saved.push_back(
         {value, {names::kSavedAt, Builder(joint).getI64IntegerAttr(offset)}});
@@ -157,7 +160,7 @@ struct SplitBackwardPass : impl::SplitBackwardBase<SplitBackwardPass> {
       return;
     if (failed(verifyPhase(Phase::Legalized, forward.front())))
       return signalPassFailure();
-    split(forward, unusedOutputs);
+    split(forward, unusedOutputs, target);
     if (StateOp counter =
             StateTable(getOperation()).lookup(control::kCounter)) {
       TensorBuilder b(forward.front().getTerminator());

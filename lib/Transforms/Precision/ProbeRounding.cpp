@@ -8,8 +8,10 @@
 // reads the original's operands, so no error is inherited from an earlier
 // layer, unless the option `inherits` asks for the total.
 
+#include "Autodiff/Backpropagate.h"
 #include "Measurements.h"
 #include "ModuleUtils.h"
+#include "ampc/Analysis/Activity.h"
 #include "ampc/Analysis/IndexSpace.h"
 #include "ampc/Dialect/IR/Names.h"
 #include "ampc/Dialect/IR/Origin.h"
@@ -88,7 +90,7 @@ class TwinBuilder {
 public:
   TwinBuilder(func::FuncOp function, bool isF16, bool inherits)
       : function(function), isF16(isF16), inherits(inherits),
-        b(&function.front().front()) {}
+        b(&function.front().front()), activity(function->getParentOp()) {}
 
   void run() {
     for (Operation *op :
@@ -162,7 +164,9 @@ private:
         llvm::none_of(op->getOperands(),
                       [&](Value operand) { return hasTwin(operand); }))
       return;
-    noteTwins(op, cloneOnTwins(op)->getResults(), sourcesOf(op->getOperands()));
+    Operation *twin = cloneOnTwins(op);
+    noteTwins(op, twin->getResults(), sourcesOf(op->getOperands()));
+    arithmetic.emplace_back(op, twin);
   }
 
   void compareOperand(Operation *user, Value operand) {
@@ -225,6 +229,7 @@ private:
   }
 
   void visitMatrixOp(MatrixOp op) {
+    products.push_back(op->getResult(0));
     if (!inherits)
       for (OpOperand &operand : matrixOperandsOf(op))
         compareOperand(op, operand.get());
@@ -281,21 +286,55 @@ private:
     });
   }
 
+  /// A loss may be large where its gradient nearly cancels, as a cross-entropy
+  /// with soft targets is. So its gradients are compared too, with respect to
+  /// the results of the last matrix ops.
+  void compareSlopes(Operation *end, Value loss) {
+    Adjoints ofOriginals(b), ofTwins(b);
+    ofOriginals.add(loss, b(loss).filled(1));
+    ofTwins.add(twins.lookup(loss), b(loss).filled(1));
+    auto isActive = [&](Value value) { return activity.isActive(value); };
+    for (auto [op, twin] : llvm::reverse(arithmetic))
+      if (isa<Differentiable>(op) && hasGradient(op, ofOriginals, isActive) &&
+          ofTwins.contains(twin->getResult(0))) {
+        (void)backpropagate(op, ofOriginals);
+        (void)backpropagate(twin, ofTwins);
+      }
+    b.setLoc(loss.getLoc());
+    for (Value product : products) {
+      Value twin = twins.lookupOrNull(product);
+      if (!twin || !isActive(product) || !ofOriginals.contains(product) ||
+          !ofTwins.contains(twin))
+        continue;
+      if (Tensor slope = ofOriginals.total(product);
+          compared.insert(slope).second)
+        record(ProbeRole::Outcome, end, "slope", sources[loss],
+               Deviation::between(slope, ofTwins.total(twin)));
+    }
+  }
+
   void compareOutcomes(Operation *end) {
     bool isStep = function.getName() == names::kTrain;
     for (Value output :
          end->getOperands().take_front(isStep ? 1 : end->getNumOperands())) {
       b.setLoc(output.getLoc());
-      if (hasTwin(output))
-        record(ProbeRole::Outcome, end, isStep ? "loss" : "output",
-               sources[output], deviationOfTerms(output));
+      if (!hasTwin(output))
+        continue;
+      record(ProbeRole::Outcome, end, isStep ? "loss" : "output",
+             sources[output], deviationOfTerms(output));
+      if (sizeOf(output) == 1)
+        compareSlopes(end, output);
     }
   }
 
   func::FuncOp function;
   bool isF16, inherits;
   TensorBuilder b;
+  Activity activity;
   IRMapping twins;
+  /// Each repeated op that is no matrix op, with its twin.
+  SmallVector<std::pair<Operation *, Operation *>> arithmetic;
+  SmallVector<Value> products;
   /// For a value with a twin, the nearest matrix ops that it is computed from.
   DenseMap<Value, SmallVector<int64_t>> sources;
   DenseSet<Value> compared;

@@ -87,6 +87,17 @@ static LogicalResult transposeOperands(TransposeOp op,
   return success();
 }
 
+/// Whether the value is zeros with some scatters onto them, which nothing else
+/// reads.
+static bool isOnlyScattered(Value value) {
+  while (auto scatter = value.getDefiningOp<ScatterAddOp>()) {
+    if (!scatter->hasOneUse())
+      return false;
+    value = scatter.getBase();
+  }
+  return matchSplat(value) == 0;
+}
+
 /// Rewrites `dense + scatter_add(zeros, ...)` as `scatter_add(dense, ...)`. So
 /// a tied embedding's rows are added straight to its other gradient.
 static LogicalResult scatterOntoAddend(arith::AddFOp op,
@@ -95,8 +106,12 @@ static LogicalResult scatterOntoAddend(arith::AddFOp op,
        {std::pair<Value, Value>(op.getRhs(), op.getLhs()),
         {op.getLhs(), op.getRhs()}}) {
     auto scatter = sparse.getDefiningOp<ScatterAddOp>();
-    if (!scatter || !scatter->hasOneUse() || matchSplat(scatter.getBase()) != 0)
+    if (!scatter || !isOnlyScattered(scatter))
       continue;
+    // An encoder and a decoder may both look rows up.
+    if (scatter.getBase().getDefiningOp<ScatterAddOp>())
+      dense = arith::AddFOp::create(rewriter, op.getLoc(), dense,
+                                    scatter.getBase());
     rewriter.replaceOp(op, ScatterAddOp::create(rewriter, scatter.getLoc(),
                                                 dense, scatter.getIndices(),
                                                 scatter.getUpdates(),

@@ -3,6 +3,7 @@ the offset that a vocabulary's logits share."""
 
 from collections.abc import Mapping, Sequence
 
+import torch
 from torch import Tensor
 from torch.fx import Node
 
@@ -12,8 +13,15 @@ from ampc._dynamo.normalize import mode
 from ampc._dynamo.options import SIXTEEN_BITS
 from ampc._dynamo.partition import Stage
 
-# What a bias, a temperature, a mask or a soft cap is made of.
-_KEEPS_LOGITS = {"add", "sub", "mul", "div", "truediv", "neg", "tanh", "masked_fill", "contiguous", "clone", "reshape"}
+# What a bias, a temperature, a mask or a soft cap is made of, and what picks or joins rows.
+_KEEPS_LOGITS = {
+    *("add", "sub", "mul", "div", "truediv", "neg", "tanh", "masked_fill", "where"),
+    *("contiguous", "clone", "reshape", "getitem", "index_select", "cat", "concat", "stack", "pad"),
+}
+# A cast that changes nothing under autocast still says which type the caller needs.
+_CASTS = {"type", "type_as", "half", "bfloat16"}
+# Code that mixes a narrower layer's result with other 16-bit tensors would fail on float32.
+_SMALL_VOCABULARY = 4096
 # A feed-forward layer is at most 8 times as wide as its input, and its result should keep autocast's type.
 _WIDEST_LAYER = 8
 # Only a very wide model's vocabulary is within that factor.
@@ -25,12 +33,20 @@ def _is_head(product: Node) -> bool:
     if mode(product).dtype not in SIXTEEN_BITS or not operands or operands[-1].dim() != 2:
         return False
     classes, width = (nodes.hint(x.shape[-1]) or 0 for x in (nodes.example(product), operands[0]))
-    return classes > _WIDEST_LAYER * width or classes >= _LARGE_VOCABULARY
+    return classes >= max(_WIDEST_LAYER * width + 1, _SMALL_VOCABULARY) or classes >= _LARGE_VOCABULARY
+
+
+def _names_a_type(node: Node) -> bool:
+    name = nodes.name(node)
+    if name != "to":
+        return name in _CASTS
+    return any(isinstance(x, torch.dtype) for x in (*node.args, *node.kwargs.values()))
 
 
 def returned_logits(roles: Mapping[Node, Role], stages: Sequence[Stage], output: Node) -> set[Node]:
     """The nodes that compute such logits, and their views."""
     origins: dict[Node, Node] = {}
+    cast = set[Node]()
     for node, role in roles.items():
         if not isinstance(x := nodes.example(node), Tensor) or x.dtype not in SIXTEEN_BITS or not x.dim():
             continue
@@ -40,11 +56,13 @@ def returned_logits(roles: Mapping[Node, Role], stages: Sequence[Stage], output:
                 origins[node] = node
         elif operand is None or nodes.example(operand).dtype != x.dtype:
             continue
+        elif _names_a_type(node):
+            cast.add(origins[operand])
         elif not role.writes and nodes.storages(node) == nodes.storages(operand):
             origins[node] = origins[operand]
         elif role.kind == Kind.COMPILED and nodes.name(node).partition(".")[0] in _KEEPS_LOGITS:
             origins[node] = node
-    returned = {origins[node] for node in output.all_input_nodes if node in origins}
+    returned = {origins[node] for node in output.all_input_nodes if node in origins} - cast
     # A later stage could not both write to the float32 tensor and see the type that it expects.
     for stage in stages:
         written = set().union(*(roles[node].writes for node in stage.nodes))

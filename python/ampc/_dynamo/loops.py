@@ -18,7 +18,6 @@ from torch.fx import Graph, Node
 from ampc import _torch_private
 from ampc._dynamo import nodes, report
 from ampc._errors import is_users
-from ampc._switches import CountedSwitch
 
 # A loop is unrolled for up to this many lengths. One over the batch has a second length at the end of an epoch.
 _MOST_LENGTHS = 2
@@ -50,7 +49,7 @@ def forget() -> None:
 
 
 @contextlib.contextmanager
-def _skipping() -> Iterator[None]:
+def skipping() -> Iterator[None]:
     """Makes Dynamo skip the functions in `_skipped`, but only during ampc's calls.
 
     Other back ends must still compile them. Some are PyTorch's own functions, which serve every model.
@@ -62,9 +61,6 @@ def _skipping() -> Iterator[None]:
     finally:
         for code in _skipped:
             _torch_private.dynamo.set_skipped(code, False)
-
-
-SKIPPED = CountedSwitch(_skipping)
 
 
 def _site(node: Node) -> _Site:

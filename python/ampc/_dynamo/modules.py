@@ -17,7 +17,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ampc import _torch_private
 from ampc._dynamo import scripted
 from ampc._dynamo.options import current_options
-from ampc._switches import CountedSwitch
 
 _Call = Callable[..., Any]
 _kinds = WeakIdKeyDictionary()
@@ -115,11 +114,8 @@ class _Interceptor:
 
 
 @contextlib.contextmanager
-def _intercepting() -> Iterator[None]:
+def intercepting() -> Iterator[None]:
     for function in (_Interceptor.__get__, _forward, _call_with_hooks):
         _torch_private.dynamo.set_skipped(function.__code__, True)
     with _torch_private.modules.default_module_call(_Interceptor()):
         yield
-
-
-INTERCEPTED = CountedSwitch(_intercepting)

@@ -26,12 +26,14 @@ class Options:
 
     @classmethod
     def parse(cls, given: Mapping[str, Any] | None) -> "Options":
+        if not given:
+            return cls()
         known = [field.name for field in dataclasses.fields(cls)]
-        for name in given or {}:
+        for name in given:
             require(
                 name in known, "an option of the ampc back end", "'opt_level', 'dtype', 'repair' or 'verbose'", name
             )
-        options = cls(**given or {})
+        options = cls(**given)
         if options.opt_level is not None:
             require_level(options.opt_level)
         require(options.dtype in (None, *SIXTEEN_BITS), "dtype", "torch.bfloat16 or torch.float16", options.dtype)

@@ -18,7 +18,6 @@ from ampc._capture.recurrent import CELLS, RECURRENT, run_layers
 from ampc._dynamo.normalize import DEVICE_TYPES, Switches
 from ampc._dynamo.options import SIXTEEN_BITS, Options, current_options
 from ampc._dynamo.shared import SharedRegion
-from ampc._switches import CountedSwitch
 from ampc._torch_private.autograd import without_dispatch_modes, without_function_modes
 from ampc._torch_private.modules import NATIVE_FUNCTIONS, native_functions_replaced, pack_padded, pad_packed
 from ampc._torch_private.tensors import FakeTensor
@@ -139,4 +138,4 @@ class _Functions:
         return getattr(NATIVE_FUNCTIONS, name)
 
 
-REDIRECTED = CountedSwitch(functools.partial(native_functions_replaced, _CALLERS, _Functions()))
+redirecting = functools.partial(native_functions_replaced, _CALLERS, _Functions())

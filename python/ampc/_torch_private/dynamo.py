@@ -6,7 +6,7 @@ Dynamo and SymPy take seconds to import, so the functions that need them import 
 import contextlib
 import contextvars
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any, NoReturn
@@ -115,9 +115,21 @@ def tracing_lock() -> contextlib.AbstractContextManager[object]:
     return compile_lock
 
 
-def _patch_dynamo() -> contextlib.AbstractContextManager[object]:
-    patch: contextlib.AbstractContextManager[object] = torch._dynamo.config.patch(allow_rnn=True, suppress_errors=True)
-    return patch
+@functools.cache
+def _patcher() -> Callable[[], Callable[[], None]]:
+    """This spares each compiled call the class that `config.patch` defines."""
+    config: Any = torch._dynamo.config
+    patcher: Callable[[], Callable[[], None]] = config._make_closure_patcher(allow_rnn=True, suppress_errors=True)
+    return patcher
+
+
+@contextlib.contextmanager
+def _patch_dynamo() -> Iterator[None]:
+    revert = _patcher()()
+    try:
+        yield
+    finally:
+        revert()
 
 
 _DYNAMO_PATCHED_IN_ALL_THREADS = CountedSwitch(_patch_dynamo)

@@ -230,6 +230,8 @@ private:
 };
 
 void checkRandomCase(Generator &random, ampc_type type, int64_t longest) {
+  if (isLeftOut())
+    return;
   auto length = [&] {
     return random.between(longest > 100 ? longest / 2 : 1, longest);
   };

@@ -12,6 +12,8 @@ namespace {
 /// largest element.
 void checkAsTyped(const ConvolutionShape &shape, std::mt19937_64 &random,
                   int threads, double noise = 0) {
+  if (isLeftOut())
+    return;
   std::array values = solve(shape, random);
   auto result = size_t(shape.direction);
   noise *= std::ranges::max(values[result]);

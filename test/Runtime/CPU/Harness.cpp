@@ -5,6 +5,7 @@
 #include <cstring>
 #include <iostream>
 #include <sys/mman.h>
+#include <termios.h>
 #include <unistd.h>
 
 namespace ampc::test {
@@ -12,6 +13,15 @@ namespace ampc::test {
 void expect(bool condition, const std::string &what) {
   if (!condition)
     throw std::logic_error(what);
+}
+
+static int spacing = 1;
+
+bool isEmulated() { return spacing > 1; }
+
+bool isLeftOut() {
+  static int cases = 0;
+  return ++cases % spacing != 0;
 }
 
 double roundoff(ampc_type type) {
@@ -82,8 +92,13 @@ void Harness::write(std::byte *to, ampc_type type, double value) {
 
 } // namespace ampc::test
 
-int main() {
+/// An emulator gives it a number n. It then runs one of every n costly cases.
+int main(int argc, char **argv) {
+  std::cout << "AVX-512 VNNI: " << bool(__builtin_cpu_supports("avx512vnni"))
+            << '\n';
   try {
+    if (argc > 1)
+      ampc::test::spacing = std::max(std::stoi(argv[1]), 1);
     ampc::test::testCommands();
     ampc::test::testMatmul();
     ampc::test::testIntegerMatmul();
@@ -91,6 +106,8 @@ int main() {
     ampc::test::testConvolution();
   } catch (const std::exception &error) {
     std::cerr << "failed: " << error.what() << '\n';
+    // An emulated kernel stops with this process, and would cut the line short.
+    tcdrain(STDERR_FILENO);
     return 1;
   }
   std::cout << "passed\n";

@@ -17,6 +17,9 @@ using namespace runtime;
 constexpr std::array kFloatTypes{AMPC_F32, AMPC_BF16, AMPC_F16};
 
 void expect(bool condition, const std::string &what);
+bool isEmulated();
+/// Whether to skip the next costly case, as an emulator skips most.
+bool isLeftOut();
 /// The largest relative error of rounding to `type`.
 double roundoff(ampc_type type);
 

@@ -24,6 +24,8 @@ double randomBf16(Generator &random) {
 
 void check(const std::string &name, const Size &ofLhs, const Size &ofRhs,
            bool isTransposed) {
+  if (isLeftOut())
+    return;
   Generator random(2);
   Harness harness;
   auto operand = [&](int64_t rows, int64_t columns) {

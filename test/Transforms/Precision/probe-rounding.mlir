@@ -10,6 +10,7 @@
 // CHECK-SAME: parents = array<i64: 2>, {{[^}]*}} subject = "#2"
 // CHECK-SAME: parents = array<i64: 2>, {{[^}]*}} subject = "#2"
 // CHECK-SAME: op = "loss", parents = array<i64: 4>
+// CHECK-SAME: op = "slope", parents = array<i64: 4>
 // CHECK: func.func @forward(%[[X:[^:]*]]: tensor<64x64xf32>
 // CHECK-COUNT-3: amp.name = "switch"
 

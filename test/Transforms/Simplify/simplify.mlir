@@ -65,6 +65,19 @@ func.func @transposed_product(%a: tensor<2x3xf32>, %b: tensor<3x4xf32>) -> tenso
   return %1 : tensor<4x2xf32>
 }
 
+// CHECK-LABEL: @scatters_onto_addend
+// CHECK-SAME: (%[[DENSE:[^:]*]]:
+// CHECK-NEXT: %[[FIRST:.*]] = amp.scatter_add %[[DENSE]],
+// CHECK-NEXT: amp.scatter_add %[[FIRST]],
+// CHECK-NEXT: return
+func.func @scatters_onto_addend(%dense: tensor<8xf32>, %i: tensor<3xi64>, %u: tensor<3xf32>) -> tensor<8xf32> {
+  %zeros = arith.constant dense<0.0> : tensor<8xf32>
+  %0 = amp.scatter_add %zeros, %i, %u dim 0 : tensor<8xf32>, tensor<3xi64>, tensor<3xf32>
+  %1 = amp.scatter_add %0, %i, %u dim 0 : tensor<8xf32>, tensor<3xi64>, tensor<3xf32>
+  %2 = arith.addf %1, %dense : tensor<8xf32>
+  return %2 : tensor<8xf32>
+}
+
 // CHECK-LABEL: @scatter_onto_addend
 // CHECK-SAME: (%[[DENSE:[^:]*]]:
 // CHECK-NEXT: amp.scatter_add %[[DENSE]],

@@ -402,6 +402,10 @@ RETURNS = {
     "plain": lambda logits, labels: (logits,),
     "float": lambda logits, labels: (logits.float(),),
     "last": lambda logits, labels: ((logits / 0.9)[:, -1],),
+    "where": lambda logits, labels: (torch.where(labels[..., None] > 100, logits, -80.0),),
+    "joined": lambda logits, labels: (torch.cat([logits[:, :5], logits[:, 9:]], 1),),
+    "padded": lambda logits, labels: (F.pad(logits, (0, 3), value=-80.0),),
+    "picked": lambda logits, labels: (logits[labels[:, 0] % 4, labels[:, 1] % 20],),
     "soft_cap": lambda logits, labels: (200 * (logits / 200).tanh(),),
     **{each.__name__: each for each in (beside_their_loss, banned_in_place, beside_an_op_that_mixes_no_types)},
 }
@@ -414,7 +418,7 @@ def test_logits_that_the_back_end_returns_under_autocast_are_float32(name, dtype
         return RETURNS[name](model(tokens), labels)
 
     torch.compiler.reset()
-    model, (tokens, labels) = OffsetHead().to(device), torch.randint(211, (2, 4, 20)).to(device)
+    model, (tokens, labels) = OffsetHead(4100).to(device), torch.randint(211, (2, 4, 20)).to(device)
     reference = copy.deepcopy(model)
     with torch.autocast(tokens.device.type, dtype):
         found = torch.compile(run, backend="ampc")(model)
@@ -427,10 +431,14 @@ def test_logits_that_the_back_end_returns_under_autocast_are_float32(name, dtype
     assert relative_error(model.head.weight.grad, reference.head.weight.grad) < 0.01
 
 
-@pytest.mark.parametrize("is_cast", [False, True], ids=["feed-forward", "cast"])
-def test_other_results_of_the_back_end_keep_the_type_that_pytorch_gives(is_cast):
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "cast"),
+    [(1024, 4096, None), (16, 1500, None), (24, 5000, torch.float16), (24, 5000, torch.bfloat16)],
+    ids=["feed-forward", "projector", "cast", "cast to the same type"],
+)
+def test_other_results_of_the_back_end_keep_the_type_that_pytorch_gives(inputs, outputs, cast):
     torch.compiler.reset()
-    layer = nn.Linear(24, 400 if is_cast else 96)
+    layer = nn.Linear(inputs, outputs)
     with torch.autocast("cpu", torch.bfloat16):
-        found = torch.compile(lambda x: layer(x).half() if is_cast else layer(x), backend="ampc")(torch.randn(8, 24))
-    assert found.dtype == (torch.float16 if is_cast else torch.bfloat16)
+        found = torch.compile(lambda x: layer(x).to(cast) if cast else layer(x), backend="ampc")(torch.randn(8, inputs))
+    assert found.dtype == (cast or torch.bfloat16)

@@ -236,10 +236,25 @@ def divergence(student, teacher):
     return F.kl_div(student.log_softmax(-1), teacher.softmax(-1), reduction="batchmean")
 
 
+def soft_cross_entropy(student, teacher):
+    """It has the divergence's gradient, under a loss that stays large."""
+    return F.cross_entropy(student, teacher.softmax(-1))
+
+
+def cosine_with_an_offset(student, teacher):
+    return 2 - F.cosine_similarity(student, teacher).mean()
+
+
 @WAYS
 @pytest.mark.parametrize(
     ("dtype", "distance", "gap"),
-    [(torch.bfloat16, divergence, 5e-3), (torch.bfloat16, F.mse_loss, 1e-2), (torch.float16, divergence, 6e-4)],
+    [
+        (torch.bfloat16, divergence, 5e-3),
+        (torch.bfloat16, F.mse_loss, 1e-2),
+        (torch.float16, divergence, 6e-4),
+        (torch.bfloat16, soft_cross_entropy, 5e-3),
+        (torch.bfloat16, cosine_with_an_offset, 1e-3),
+    ],
 )
 def test_errors_that_are_too_large_only_together_are_repaired(way, dtype, distance, gap, device):
     model, batch = NearTwins(distance, gap).to(device), (torch.randn(64, 32, device=device),)
@@ -252,9 +267,13 @@ def test_a_repair_of_shared_errors_says_so_and_a_distant_teacher_needs_none():
     step = sgd_step(call, NearTwins(divergence, 5e-3))
     step(torch.randn(64, 32))
     assert "and other ops together put the loss's terms off by" in str(step.overflows[-1])
-    step = sgd_step(call, NearTwins(divergence, 0.3))
+    step = sgd_step(call, NearTwins(soft_cross_entropy, 1e-3))
     step(torch.randn(64, 32))
-    assert step.overflows == []
+    assert "the loss's gradient off by" in str(step.overflows[0])
+    for distance in (divergence, soft_cross_entropy):
+        step = sgd_step(call, NearTwins(distance, 0.3))
+        step(torch.randn(64, 32))
+        assert step.overflows == []
 
 
 @pytest.mark.parametrize("sizes", [(1e-9, 1), (1e-4, 1e-5)], ids=["operand", "result"])

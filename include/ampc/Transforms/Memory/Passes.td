@@ -5,9 +5,9 @@ def SplitBackward : Amp_Pass<"amp-split-backward"> {
   let description = [{
     Afterwards `@forward` also returns what `@"amp:backward"` needs, each tensor
     with its offset in the saved memory. Those are the values that fusion would
-    store anyway, less any that is cheap to make again from the others. What is
-    saved does not depend on `unused-outputs`. A function that draws random
-    numbers now advances the counter.
+    store anyway, less any that is cheap to make again from the others, and on a
+    CPU less the copies of weights. What is saved does not depend on
+    `unused-outputs`. A function that draws random numbers now advances the counter.
 
     ```mlir
     func.func @forward(%x, %g {amp.gradient_of = 0}) {
@@ -25,7 +25,8 @@ def SplitBackward : Amp_Pass<"amp-split-backward"> {
   }];
   let options = [
     ListOption<"unusedOutputs", "unused-outputs", "int64_t",
-               "The outputs that get no gradient">
+               "The outputs that get no gradient">,
+    TargetOption
   ];
 }
 

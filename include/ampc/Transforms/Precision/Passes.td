@@ -180,7 +180,7 @@ def ProbeRounding : Amp_Pass<"amp-probe-rounding"> {
     |---|---|
     | `product` | a 16-bit op's result and its twin's |
     | `operand` | in f16, an operand before and after it is rounded |
-    | `outcome` | a later matrix op's operand, the loss's terms, or an output |
+    | `outcome` | a later matrix op's operand, the loss's terms, their gradient, or an output |
     | `computed` | nothing: an f32 matrix op, which may hand errors on |
 
     Each `product` and `computed` adds an argument. At one the op's errors count,
@@ -201,7 +201,7 @@ def ProbeRounding : Amp_Pass<"amp-probe-rounding"> {
     PrecisionOptions[1], TargetOption,
     Option<"inherits", "inherits", "bool", "false",
            "A twin reads its operands' twins, so that errors add up. Of the "
-           "outcomes, only the loss's terms and the outputs are compared">
+           "outcomes, no matrix op's operand is compared">
   ];
 }
 
