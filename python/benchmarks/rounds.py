@@ -53,7 +53,7 @@ class Worker:
     def __init__(
         self, label: str, command: list[str], tuning: dict[str, str], cleanup: ExitStack, cache: str = ""
     ) -> None:
-        self.label = label
+        self.label, self._step_ms = label, math.inf
         self.cache = cache or cleanup.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
         environment = {**os.environ, **dict.fromkeys(CACHE_VARIABLES, self.cache), **tuning}
         paths = [str(Path(__file__).resolve().parents[1]), os.environ.get("PYTHONPATH")]
@@ -66,7 +66,14 @@ class Worker:
     def run(self, steps: int) -> tuple[float, float]:
         """The seconds that one of the steps took on average, and the last loss."""
         reply = self._ask(str(steps))
+        self._step_ms = 1000 * reply["seconds"] / steps
         return reply["seconds"] / steps, reply["loss"]
+
+    def warm_up(self) -> None:
+        if self._step_ms > LONGEST_WARM_UP_MS:
+            time.sleep(WARM_UP_MS / 1000)
+        else:
+            self.run(math.ceil(WARM_UP_MS / self._step_ms))
 
     def measure_memory(self) -> float:
         """In MiB. No step can follow."""
@@ -115,24 +122,16 @@ def start(contender: str, worker: Worker) -> Timing:
     return timing
 
 
-def _warm_up(worker: Worker, step_ms: float) -> None:
-    if step_ms > LONGEST_WARM_UP_MS:
-        time.sleep(WARM_UP_MS / 1000)
-    else:
-        worker.run(math.ceil(WARM_UP_MS / step_ms))
-
-
 def run_rounds(
     entries: list[tuple[Worker, Timing]], rounds: int, steps: int, is_enough: Callable[[], bool] = lambda: False
 ) -> None:
     """Replaces each timing's rounds. It stops early once `is_enough`."""
-    turns = [(worker, timing, timing.median_ms) for worker, timing in entries]
     for _, timing in entries:
         timing.rounds_ms.clear()
     for index in tqdm(range(rounds), desc="rounds", leave=False, disable=None):
         first = index % len(entries)
-        for worker, timing, guess_ms in turns[first:] + turns[:first]:
-            _warm_up(worker, guess_ms)
+        for worker, timing in entries[first:] + entries[:first]:
+            worker.warm_up()
             seconds, timing.last_loss = worker.run(steps)
             timing.rounds_ms.append(1000 * seconds)
         if is_enough():

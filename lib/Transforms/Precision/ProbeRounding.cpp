@@ -301,6 +301,8 @@ private:
         (void)backpropagate(twin, ofTwins);
       }
     b.setLoc(loss.getLoc());
+    // A softmax's kernel can sum its own rows, and then stores no gradient.
+    auto sumRows = [](Tensor all) { return all.reduceRows(Combiner::Sum); };
     for (Value product : products) {
       Value twin = twins.lookupOrNull(product);
       if (!twin || !isActive(product) || !ofOriginals.contains(product) ||
@@ -309,7 +311,7 @@ private:
       if (Tensor slope = ofOriginals.total(product);
           compared.insert(slope).second)
         record(ProbeRole::Outcome, end, "slope", sources[loss],
-               Deviation::between(slope, ofTwins.total(twin)));
+               Deviation::between(slope, ofTwins.total(twin)).map(sumRows));
     }
   }
 

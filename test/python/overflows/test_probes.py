@@ -327,16 +327,19 @@ def test_a_deep_relu_network_is_left_alone_though_its_whole_gradient_is_off(dtyp
     assert step.overflows == []
 
 
-def test_a_small_term_of_the_loss_widens_nothing_however_it_cancels(device):
+@pytest.mark.parametrize("trains_alone", [False, True])
+def test_a_small_term_that_cancels_widens_only_if_it_alone_trains_a_layer(trains_alone, device):
     def loss_fn(model, x):
         y = model[0](x)
         return y.square().mean() + (y - model[1](x)).square().mean()
 
-    model = nn.ModuleList([nn.Linear(32, 32), nn.Linear(32, 32)]).to(device)
+    model = nn.ModuleList([nn.Linear(32, 32), nn.Linear(32, 32).requires_grad_(trains_alone)]).to(device)
     model[1].load_state_dict({name: x * 1.001 for name, x in model[0].state_dict().items()})
+    batch = (torch.randn(64, 32, device=device),)
+    assert_each_as_fp32(compiled_gradients(loss_fn, model, batch)[1], eager_gradients(loss_fn, model, batch)[1])
     step = sgd_step(loss_fn, model)
-    step(torch.randn(64, 32, device=device))
-    assert step.overflows == []
+    step(*batch)
+    assert bool(step.overflows) == trains_alone
 
 
 def test_repairs_are_named_explained_and_saved(tmp_path):
