@@ -17,6 +17,9 @@ constexpr int64_t kColumnUnit = 64;
 /// Narrower tiles defeat the prefetcher, so they are used only if threads would
 /// otherwise be idle.
 constexpr int64_t kStreamColumns = 4096;
+/// Each column of a scatter may touch cache lines of its own, which its next
+/// row needs again.
+constexpr int64_t kScatterColumns = 256;
 
 class LaunchOperation final : public Operation {
 public:
@@ -83,7 +86,9 @@ private:
       return grid;
     int64_t spare = wanted / grid.rows;
     int64_t even = std::min(spare, workers / std::gcd(grid.rows, workers));
-    int64_t wide = std::min(spare, launch.columns / kStreamColumns);
+    int64_t wide =
+        std::min(spare, launch.columns / (kernel.splitsRows ? kStreamColumns
+                                                            : kScatterColumns));
     grid.columns = std::min(std::max(even, wide - wide % even),
                             ceilDiv(launch.columns, kColumnUnit));
     return grid;
