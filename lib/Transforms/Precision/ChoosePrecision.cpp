@@ -373,11 +373,30 @@ void chooseWidths(ModuleOp module, const ChoosePrecisionOptions &options) {
   }
 }
 
+/// An einsum spells a linear layer as a batch of one. As plain matrices, it is
+/// recognised as logits too.
+static void dropUnitBatch(MatmulOp product) {
+  ArrayRef<int64_t> shape = shapeOf(product);
+  if (shape.size() != 3 || shape.front() != 1 ||
+      !Adjoints::isWeight(product.getRhs()))
+    return;
+  TensorBuilder b(product);
+  auto matrix = [&](Value value) {
+    return b(value).reshape(shapeOf(value).drop_front());
+  };
+  Value lhs = matrix(product.getLhs()), rhs = matrix(product.getRhs());
+  Tensor plain = b.matmul(lhs, rhs, elementOf(product));
+  plain.getDefiningOp()->setAttrs(product->getAttrs());
+  product.replaceAllUsesWith(Value(plain.reshape(shape)));
+  product.erase();
+}
+
 namespace {
 struct ChoosePrecisionPass : impl::ChoosePrecisionBase<ChoosePrecisionPass> {
   using Base::Base;
 
   void runOnOperation() override {
+    getOperation().walk(dropUnitBatch);
     chooseWidths(getOperation(), {level, dtype, target, llvm::to_vector(widen),
                                   llvm::to_vector(widenResult)});
     if (dtype == NarrowType::F16 && level != OptLevel::O0)

@@ -384,6 +384,22 @@ def test_logits_that_leave_for_a_loss_in_pytorch(way, device):
     assert relative_error(*gradients) < 0.01
 
 
+def test_logits_of_an_einsum_keep_their_digits(device):
+    def run(model):
+        return torch.einsum("btd,vd->btv", F.embedding(tokens, model.head.weight) * 8 + model.shift, model.head.weight)
+
+    torch.compiler.reset()
+    model, tokens = OffsetHead(4100, bias=False).to(device), torch.randint(211, (4, 20)).to(device)
+    reference = copy.deepcopy(model)
+    with torch.autocast(tokens.device.type, torch.bfloat16):
+        found = torch.compile(run, backend="ampc")(model)
+    expected = run(reference)
+    assert (found - expected).abs().mean() < 0.005
+    for logits in (found, expected):
+        logits.log_softmax(-1)[..., 7].mean().backward()
+    assert relative_error(model.head.weight.grad, reference.head.weight.grad) < 0.01
+
+
 def beside_their_loss(logits, labels):
     return logits, F.cross_entropy(logits[:, :-1].float().mT, labels[:, 1:])
 
