@@ -1,6 +1,7 @@
 """Temporary changes to settings that all threads share."""
 
 import contextlib
+import gc
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -45,6 +46,17 @@ def _fast_attention_off() -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(before)
 
 
+@contextlib.contextmanager
+def _collector_off() -> Iterator[None]:
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
 def without(backend: Any) -> CountedSwitch:
     """Turns one of `torch.backends` off."""
 
@@ -63,3 +75,5 @@ def without(backend: Any) -> CountedSwitch:
 WITHOUT_CUDNN = without(torch.backends.cudnn)
 # In evaluation, PyTorch's transformer layers would call fused f32 kernels that have no decomposition.
 WITHOUT_FAST_ATTENTION = CountedSwitch(_fast_attention_off)
+# For watching the user's Python. The finalizer of any garbage would look like a part of it, and could be cut short.
+WITHOUT_COLLECTOR = CountedSwitch(_collector_off)

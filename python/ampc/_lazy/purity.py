@@ -25,6 +25,7 @@ from torch import Tensor, nn
 from ampc import _torch_private
 from ampc._lazy.functions import METADATA, name_of
 from ampc._lazy.recorder import Recorder
+from ampc._switches import WITHOUT_COLLECTOR
 
 _TORCH = Path(torch.__file__).parent
 _LAYERS = f"{_TORCH}/nn/modules/"
@@ -185,11 +186,13 @@ class Witness:
         self._layers: set[CodeType] = set()
 
     def __enter__(self) -> None:
+        WITHOUT_COLLECTOR.__enter__()
         sys.setprofile(self._note)
 
     def __exit__(self, *_: object) -> None:
         if sys.getprofile() == self._note:
             sys.setprofile(None)
+        WITHOUT_COLLECTOR.__exit__()
 
     def _admits(self, frame: FrameType) -> bool:
         code, file = frame.f_code, frame.f_code.co_filename

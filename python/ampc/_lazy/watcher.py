@@ -15,6 +15,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from ampc._switches import WITHOUT_COLLECTOR
+
 if TYPE_CHECKING:
     from ampc._lazy.recorder import Recorder
 
@@ -87,8 +89,9 @@ def watching(recorder: "Recorder", judge: Judge) -> Iterator[None]:
         yield
         return
     other = sys.getprofile()
-    sys.setprofile(note)
-    try:
-        yield
-    finally:
-        sys.setprofile(other)
+    with WITHOUT_COLLECTOR:
+        sys.setprofile(note)
+        try:
+            yield
+        finally:
+            sys.setprofile(other)

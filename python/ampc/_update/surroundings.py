@@ -10,7 +10,6 @@ import contextlib
 import dis
 import enum
 import functools
-import gc
 import sys
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
@@ -33,6 +32,7 @@ from torch.optim import Optimizer
 
 from ampc._errors import is_users
 from ampc._lazy.purity import codes_within
+from ampc._switches import WITHOUT_COLLECTOR
 from ampc._update.groups import kind_of
 from ampc._update.refusal import Untraceable, refusal_for
 from ampc._update.shims import shim_for
@@ -280,27 +280,25 @@ class Surroundings:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        """Surrounds one run of the step. The collector rests, since a finalizer would look like a part of the step."""
+        """Surrounds one run of the step."""
         if not self._namespaces:
             self._add_namespace(self._optimizer)
             self.admit(type(self._optimizer), "its class")
-        outer, was_collecting = sys.gettrace(), gc.isenabled()
+        outer = sys.gettrace()
         for table, name, shim, _ in self._shims.values():
             table[name] = shim
-        gc.disable()
-        sys.settrace(self._enter)
-        try:
-            yield
-        except Exception:
-            if self._refusal is None:
-                raise
-        finally:
-            sys.settrace(outer)
-            if was_collecting:
-                gc.enable()
-            for table, name, _, own in self._shims.values():
-                _assign(table, name, own)
-            changed = self._undo_changes()
+        with WITHOUT_COLLECTOR:
+            sys.settrace(self._enter)
+            try:
+                yield
+            except Exception:
+                if self._refusal is None:
+                    raise
+            finally:
+                sys.settrace(outer)
+                for table, name, _, own in self._shims.values():
+                    _assign(table, name, own)
+                changed = self._undo_changes()
         if changed or self._refusal:
             raise self._refusal or Untraceable(f"changes {changed[0]}")
 

@@ -4,8 +4,10 @@ import array
 import collections
 import cProfile
 import functools
+import gc
 import itertools
 import logging
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
@@ -177,6 +179,29 @@ def test_an_annealed_factor_compiles_once_more(source, device):
         return h
 
     assert len(agree(between, device, [9] * 6, fullgraph=True)._loop.whole.plans.traces) == 2
+
+
+def test_the_finalizers_of_garbage_are_no_part_of_a_backward():
+    made, finalized, thresholds = [], [], gc.get_threshold()
+
+    def litter(*_):
+        """After each collection, so that the next one has a finalizer to run wherever it falls."""
+        cycle = type("Cycle", (), {})()
+        cycle.itself = cycle
+        made.append(weakref.finalize(cycle, finalized.append, None))
+
+    def backward(ctx, gradient):
+        return gradient * len([[index] for index in range(500)])
+
+    gc.callbacks.append(litter)
+    gc.set_threshold(200, 1000, 1000)
+    try:
+        agree(lambda m, h: function(lambda ctx, x: x / 500, backward)(h), "cpu", fullgraph=True)
+    finally:
+        gc.callbacks.remove(litter)
+        gc.set_threshold(*thresholds)
+    gc.collect()
+    assert len(finalized) == len(made) > 0
 
 
 def test_a_backward_sees_the_gradient_of_the_windows_mean(device):

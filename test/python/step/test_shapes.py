@@ -182,9 +182,10 @@ def test_a_second_process_starts_from_the_disk_cache(tmp_path):
 
     kernels, found, loss = run()
     assert kernels > found == 0
-    damaged, *_ = (tmp_path / "new folder").glob("llvmcache-*")
-    damaged.write_bytes(damaged.read_bytes()[:-9])
-    assert run() == [1, kernels - 1, loss]
+    assert run() == [0, kernels, loss]
+    for damaged in (tmp_path / "new folder").glob("llvmcache-*"):
+        damaged.write_bytes(damaged.read_bytes()[:-9])
+    assert run() == [kernels, 0, loss]
 
 
 def test_a_size_as_the_ignored_label(device):
