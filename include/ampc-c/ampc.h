@@ -17,7 +17,7 @@ extern "C" {
 #define AMPC_API __attribute__((visibility("default")))
 
 /* Rises when functions are added. Existing ones never change. */
-#define AMPC_API_VERSION 7
+#define AMPC_API_VERSION 8
 AMPC_API uint32_t ampc_api_version(void);
 
 /* Errors */
@@ -160,6 +160,11 @@ AMPC_API void ampc_trainer_unload(ampc_trainer *trainer,
 /* Says why a load or a step took a slower path, or gives NULL beyond the last
  * such reason. Each is listed once, and lasts as long as the trainer. */
 AMPC_API const char *ampc_trainer_fallback(ampc_trainer *trainer, size_t index);
+
+/* The option `memory-budget` that a loaded program runs with, or 0 if none. A
+ * load sets one by itself if the program would not fit in the free memory. */
+AMPC_API size_t ampc_trainer_memory_budget(ampc_trainer *trainer,
+                                           const ampc_program *program);
 
 /* Copy a whole named state from or to host memory, after all queued work.
  * Writing a hyperparameter takes it off its schedule. */
@@ -343,6 +348,35 @@ ampc_trainer_backward(ampc_trainer *trainer, const ampc_program *program,
                       const ampc_tensor *input_gradients, size_t input_count,
                       const ampc_tensor *output_gradients, size_t output_count,
                       const void *saved, size_t saved_bytes);
+
+/* To need less memory, a host may give the saved memory in `count` parts, and
+ * run the backward pass in as many stages. No stage after stage k reads part k,
+ * and an input's gradient needs no memory before its stage. The arrays last as
+ * the plan's do. */
+typedef struct ampc_backward_stages {
+  size_t count;
+  const size_t *part_bytes; /* the same for every choice of outputs */
+  const size_t *stage_of_gradient;
+} ampc_backward_stages;
+
+AMPC_API ampc_error *ampc_trainer_plan_stages(ampc_trainer *trainer,
+                                              const ampc_program *program,
+                                              const int32_t *output_is_used,
+                                              size_t output_count,
+                                              ampc_backward_stages *stages);
+
+AMPC_API ampc_error *ampc_trainer_forward_in_parts(
+    ampc_trainer *trainer, const ampc_program *program,
+    const ampc_tensor *inputs, size_t input_count, const ampc_tensor *outputs,
+    size_t output_count, void *const *parts, size_t part_count);
+
+/* The stages run in order, with no other pass or step on the trainer between
+ * them. Earlier parts and later gradients are ignored. */
+AMPC_API ampc_error *ampc_trainer_backward_stage(
+    ampc_trainer *trainer, const ampc_program *program,
+    const ampc_tensor *inputs, const ampc_tensor *input_gradients,
+    size_t input_count, const ampc_tensor *output_gradients,
+    size_t output_count, void *const *parts, size_t part_count, size_t stage);
 
 /* Overflows
  *

@@ -385,8 +385,26 @@ ampc_error *ampc_trainer_plan_backward(ampc_trainer *trainer,
   });
 }
 
-static std::span<const std::byte> savedMemory(const void *saved, size_t bytes) {
-  return requiredSpan(static_cast<const std::byte *>(saved), bytes, "saved");
+static std::vector<void *> partsOf(ampc_trainer *trainer,
+                                   const ampc_program *program,
+                                   const void *saved, size_t bytes) {
+  return required(trainer, "trainer")
+      ->partsOf(
+          required(program, "program")->program,
+          requiredSpan(static_cast<const std::byte *>(saved), bytes, "saved"));
+}
+
+ampc_error *ampc_trainer_plan_stages(ampc_trainer *trainer,
+                                     const ampc_program *program,
+                                     const int32_t *outputIsUsed,
+                                     size_t outputCount,
+                                     ampc_backward_stages *stages) {
+  return guarded([&] {
+    *required(stages, "stages") = {};
+    *stages = required(trainer, "trainer")
+                  ->planStages(required(program, "program")->program,
+                               {outputIsUsed, outputIsUsed ? outputCount : 0});
+  });
 }
 
 ampc_error *ampc_trainer_forward(ampc_trainer *trainer,
@@ -395,11 +413,23 @@ ampc_error *ampc_trainer_forward(ampc_trainer *trainer,
                                  const ampc_tensor *outputs, size_t outputCount,
                                  void *saved, size_t savedBytes) {
   return guarded([&] {
+    std::vector<void *> parts = partsOf(trainer, program, saved, savedBytes);
+    trainer->forward(program->program,
+                     requiredSpan(inputs, inputCount, "inputs"),
+                     requiredSpan(outputs, outputCount, "outputs"), parts);
+  });
+}
+
+ampc_error *ampc_trainer_forward_in_parts(
+    ampc_trainer *trainer, const ampc_program *program,
+    const ampc_tensor *inputs, size_t inputCount, const ampc_tensor *outputs,
+    size_t outputCount, void *const *parts, size_t partCount) {
+  return guarded([&] {
     required(trainer, "trainer")
         ->forward(required(program, "program")->program,
                   requiredSpan(inputs, inputCount, "inputs"),
                   requiredSpan(outputs, outputCount, "outputs"),
-                  savedMemory(saved, savedBytes));
+                  requiredSpan(parts, partCount, "parts"));
   });
 }
 
@@ -410,14 +440,34 @@ ampc_trainer_backward(ampc_trainer *trainer, const ampc_program *program,
                       const ampc_tensor *outputGradients, size_t outputCount,
                       const void *saved, size_t savedBytes) {
   return guarded([&] {
+    std::vector<void *> parts = partsOf(trainer, program, saved, savedBytes);
+    trainer->backward(
+        program->program, requiredSpan(inputs, inputCount, "inputs"),
+        requiredSpan(inputGradients, inputCount, "input_gradients"),
+        requiredSpan(outputGradients, outputCount, "output_gradients"), parts,
+        std::nullopt);
+  });
+}
+
+ampc_error *ampc_trainer_backward_stage(
+    ampc_trainer *trainer, const ampc_program *program,
+    const ampc_tensor *inputs, const ampc_tensor *inputGradients,
+    size_t inputCount, const ampc_tensor *outputGradients, size_t outputCount,
+    void *const *parts, size_t partCount, size_t stage) {
+  return guarded([&] {
     required(trainer, "trainer")
         ->backward(
             required(program, "program")->program,
             requiredSpan(inputs, inputCount, "inputs"),
             requiredSpan(inputGradients, inputCount, "input_gradients"),
             requiredSpan(outputGradients, outputCount, "output_gradients"),
-            savedMemory(saved, savedBytes));
+            requiredSpan(parts, partCount, "parts"), stage);
   });
+}
+
+size_t ampc_trainer_memory_budget(ampc_trainer *trainer,
+                                  const ampc_program *program) {
+  return trainer && program ? trainer->memoryBudgetOf(program->program) : 0;
 }
 
 const char *ampc_trainer_fallback(ampc_trainer *trainer, size_t index) {

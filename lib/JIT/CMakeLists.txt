@@ -1,4 +1,5 @@
 ampc_compiler_library(ampc-jit
+  Budget.cpp
   Compiler.cpp
   Diagnostics.cpp
   Pipeline.cpp
@@ -7,5 +8,6 @@ ampc_compiler_library(ampc-jit
   Program/EntryBuilder.cpp
   Program/Loops.cpp
   Program/Notes.cpp
-  Program/ProgramBuilder.cpp)
+  Program/ProgramBuilder.cpp
+  Program/RegionBuilder.cpp)
 target_include_directories(ampc-jit PRIVATE .)

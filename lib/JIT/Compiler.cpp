@@ -83,6 +83,7 @@ Compiled<runtime::Program> compile(const CompileRequest &request) {
         runtime::Program program;
         program.target = choices.target;
         program.precision = choices.precision;
+        program.memoryBudget = choices.memoryBudget;
         if (failed(buildProgram(module, program)) ||
             failed(emitKernels(module, program)))
           return failure();

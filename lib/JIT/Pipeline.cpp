@@ -1,5 +1,6 @@
 #include "ampc/JIT/Pipeline.h"
 
+#include "Budget.h"
 #include "Explain/Explanation.h"
 #include "ampc/Codegen/Codegen.h"
 #include "ampc/Transforms/Passes.h"
@@ -53,6 +54,17 @@ struct Options : PassPipelineOptions<Options> {
       *this, "stage-buffers",
       llvm::cl::desc("Hold back a window's stores to buffers until its update"),
       llvm::cl::init(true)};
+  Option<int64_t> memoryBudget{
+      *this, "memory-budget",
+      llvm::cl::desc("The bytes for activations and gradients, or 0 for any")};
+  Option<double> savedShare{
+      *this, "saved-share",
+      llvm::cl::desc("The part of the usual bytes that @forward may save"),
+      llvm::cl::init(1)};
+  Option<int64_t> chunkRows{
+      *this, "chunk-rows",
+      llvm::cl::desc(
+          "The fewest rows in a chunk of logits, or 0 for a default")};
   Option<int32_t> ranks{*this, "ranks",
                         llvm::cl::desc("The processes that train together"),
                         llvm::cl::init(1)};
@@ -147,6 +159,36 @@ static void addProbing(Passes &passes, const Options &options, OptLevel level,
       {options.probes == "samples", options.probes == "gradients"}));
 }
 
+namespace {
+/// The passes from a legalized module to its memory plan. A budget tries them
+/// on copies.
+struct Planning {
+  void addTo(Passes &passes, ArrayRef<int64_t> unusedOutputs) const {
+    passes.push_back(createSplitBackward(
+        {llvm::to_vector(unusedOutputs), savedShare, target}));
+    passes.push_back(createFuse({!fusion, target}));
+    passes.push_back(createRecompute({target}));
+    passes.push_back(createShortenLives());
+    if (fusion)
+      passes.push_back(target.isGPU() ? createBatchLaunches()
+                                      : createPairLoops());
+    passes.push_back(createPlanMemory());
+  }
+
+  /// What a region saves must not depend on its unused outputs.
+  void operator()(OpPassManager &trial) const {
+    Passes passes;
+    addTo(passes, {});
+    for (std::unique_ptr<Pass> &pass : passes)
+      trial.addPass(std::move(pass));
+  }
+
+  Target target;
+  bool fusion;
+  double savedShare;
+};
+} // namespace
+
 static Passes graphPasses(const Options &options) {
   auto level = OptLevel(options.level.back() - '0');
   NarrowType dtype =
@@ -166,6 +208,7 @@ static Passes graphPasses(const Options &options) {
        llvm::to_vector(options.widenResult)}));
   (options.probes == "none" ? addTraining : addProbing)(passes, options, level,
                                                         dtype);
+  passes.push_back(createChunkRows({options.chunkRows, options.target()}));
   passes.push_back(createLowerAttention(
       {options.attention == "generated", options.target()}));
   if (!options.target().isGPU())
@@ -178,15 +221,10 @@ static Passes graphPasses(const Options &options) {
       passes.push_back(createFuseEpilogues());
     passes.push_back(createSimplify());
   }
-  passes.push_back(createSplitBackward(
-      {llvm::to_vector(options.unusedOutputs), options.target()}));
-  passes.push_back(createFuse({!options.fusion, options.target()}));
-  passes.push_back(createRecompute());
-  passes.push_back(createShortenLives({options.target()}));
-  if (options.fusion)
-    passes.push_back(options.target().isGPU() ? createBatchLaunches()
-                                              : createPairLoops());
-  passes.push_back(createPlanMemory());
+  Planning planning{options.target(), options.fusion, options.savedShare};
+  if (options.memoryBudget > 0)
+    passes.push_back(createFitBudget(options.memoryBudget, planning));
+  planning.addTo(passes, llvm::to_vector(options.unusedOutputs));
   passes.push_back(createGeneralizeKernels({options.target()}));
   return passes;
 }
@@ -200,6 +238,8 @@ static void applyVariant(const Variant &variant, Options &options) {
     options.subjectsOf(kind).push_back(subject);
   for (int64_t output : variant.unusedOutputs)
     options.unusedOutputs.push_back(output);
+  if (variant.memoryBudget > 0)
+    options.memoryBudget = variant.memoryBudget;
   if (variant.avoidedCalls.contains(FusedCall::Epilogue))
     options.epilogues = false;
   if (variant.avoidedCalls.contains(FusedCall::Attention))
@@ -207,7 +247,9 @@ static void applyVariant(const Variant &variant, Options &options) {
 }
 
 static PipelineChoices choicesOf(Options &options) {
-  PipelineChoices choices{options.target(), {options.level, options.dtype, {}}};
+  PipelineChoices choices{options.target(),
+                          {options.level, options.dtype, {}},
+                          options.memoryBudget};
   for (Repair kind : {Repair::Widen, Repair::WidenResult, Repair::Scale})
     for (const std::string &subject : options.subjectsOf(kind))
       choices.precision.repairs.add({subject, kind});
@@ -222,13 +264,13 @@ ampc::buildPipeline(OpPassManager &passes, StringRef text,
   std::string problem;
   llvm::raw_string_ostream problems(problem);
   if (failed(options.parseFromString(text, problems)))
-    return onError(
-        "cannot read the options \"" + text +
-        "\": expected NAME=VALUE, with the names target, opt-level, "
-        "dtype, sizes, attention, epilogues, checks, fusion, widen, "
-        "widen-result, scale, weight-copies, stage-buffers, ranks, rank, "
-        "bucket-bytes, stop-after, unused-outputs, keep-gradients "
-        "and expose-gradients");
+    return onError("cannot read the options \"" + text +
+                   "\": expected NAME=VALUE, with the names target, opt-level, "
+                   "dtype, sizes, attention, epilogues, checks, fusion, widen, "
+                   "widen-result, scale, weight-copies, stage-buffers, "
+                   "memory-budget, saved-share, chunk-rows, ranks, rank, "
+                   "bucket-bytes, stop-after, unused-outputs, keep-gradients "
+                   "and expose-gradients");
   auto check = [&](const Options::Option<std::string> &option,
                    ArrayRef<StringRef> choices) {
     if (llvm::is_contained(choices, option.getValue()))
@@ -249,6 +291,13 @@ ampc::buildPipeline(OpPassManager &passes, StringRef text,
   if (options.bucketBytes < 1)
     return onError("expected bucket-bytes to be positive, found " +
                    Twine(options.bucketBytes));
+  for (const Options::Option<int64_t> *count :
+       {&options.memoryBudget, &options.chunkRows})
+    if (*count < 0)
+      return onError("expected " + count->ArgStr +
+                     " not to be negative, found " + Twine(*count));
+  if (!(options.savedShare >= 0 && options.savedShare <= 1))
+    return onError("expected saved-share to be from 0 to 1");
   applyVariant(variant, options);
 
   SetVector<StringRef> names;

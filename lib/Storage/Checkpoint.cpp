@@ -212,6 +212,7 @@ void restoreCheckpoint(runtime::Trainer &trainer,
 
   // All that can be refused comes first, so that a refusal leaves no trace.
   std::vector<std::pair<std::string, std::string_view>> found;
+  std::deque<std::string> zeros;
   for (const runtime::Slot &slot : program.slots) {
     if (!isSaved(slot))
       continue;
@@ -220,6 +221,12 @@ void restoreCheckpoint(runtime::Trainer &trainer,
     // A run in another type may have had no scaler.
     if (!tensor && slot.role == AMPC_ROLE_CONTROL)
       continue;
+    // Nor has one at O3 any masters. Zeros make them start from the weights.
+    if (!tensor && slot.name.ends_with(control::kMasterSuffix)) {
+      found.emplace_back(slot.name,
+                         zeros.emplace_back(bytesOf(describedAs(slot)), '\0'));
+      continue;
+    }
     if (!tensor)
       throw refusal("it lacks \"" + slot.name + "\"");
     if (std::string expected = describedAs(slot).describe();

@@ -28,8 +28,14 @@ ampc_compiler_library(ampc-transforms
   Legalize/Decompose.cpp
   Legalize/FuseEpilogues.cpp
   Legalize/LowerSort.cpp
+  Memory/ChunkLoop.cpp
+  Memory/ChunkRows.cpp
+  Memory/Liveness.cpp
+  Memory/Packing.cpp
   Memory/PlanMemory.cpp
   Memory/Recompute.cpp
+  Memory/RecomputePlanner.cpp
+  Memory/RowWise.cpp
   Memory/SavedValues.cpp
   Memory/ShortenLives.cpp
   Memory/SplitBackward.cpp
@@ -48,6 +54,7 @@ ampc_compiler_library(ampc-transforms
   Simplify/RecognizeAttention.cpp
   Simplify/ShareHeads.cpp
   Simplify/Simplify.cpp
+  Simplify/SliceBeforeProduct.cpp
   Update/Buckets.cpp
   Update/ExpandOptimizer.cpp
   Update/InsertLossScaling.cpp

@@ -147,3 +147,14 @@ StateOp StateTable::declareCounter(StringRef name) {
   Type i64 = IntegerType::get(module.getContext(), 64);
   return declare(Role::Control, name, RankedTensorType::get({}, i64));
 }
+
+bool ampc::takesGradients(func::FuncOp function) {
+  return llvm::any_of(llvm::seq(function.getNumArguments()), [&](unsigned i) {
+    return bool(function.getArgAttr(i, names::kGradientOf));
+  });
+}
+
+std::optional<int64_t> ampc::liveLimitOf(ModuleOp module) {
+  auto limit = module->getAttrOfType<IntegerAttr>(names::kLiveLimit);
+  return limit ? std::optional(limit.getInt()) : std::nullopt;
+}

@@ -27,6 +27,9 @@ mlir::func::FuncOp findForward(mlir::ModuleOp module);
 /// `@forward`, or else as `findTrain`.
 mlir::func::FuncOp findEntryPoint(mlir::ModuleOp module);
 
+/// Whether it holds both passes of a region, or its backward pass.
+bool takesGradients(mlir::func::FuncOp function);
+
 /// Whether a function is only ever inlined: a callee, a custom gradient or an
 /// update rule.
 bool isHelper(mlir::func::FuncOp function);
@@ -57,6 +60,9 @@ llvm::SmallVector<mlir::OpOperand *> argumentGradientsOf(UpdateOp update);
 
 /// Flips these bits of the stream, if the op draws random numbers.
 void changeStream(mlir::Operation *op, uint64_t bits);
+
+/// The module's `names::kLiveLimit`, if it has one.
+std::optional<int64_t> liveLimitOf(mlir::ModuleOp module);
 
 /// Erases each op whose results nothing needs.
 void eraseDeadOps(mlir::Block &block);

@@ -30,6 +30,10 @@ class FailedValidationError(FailedAssertionError, ValueError):
     """PyTorch's check of an argument, as of a distribution's, that the compiled code has made."""
 
 
+class BudgetError(Error):
+    """A memory budget that cannot be met. To leave the code to PyTorch would take more memory still."""
+
+
 class FallbackWarning(UserWarning):
     """Part of a model or of a step runs in PyTorch, and not in ampc."""
 

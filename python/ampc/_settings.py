@@ -34,6 +34,11 @@ def require_level(level: Any) -> None:
     require(level in _LEVELS, "opt_level", "'O0', 'O1', 'O2' or 'O3' (the letter O)", level)
 
 
+def require_budget(budget: Any) -> None:
+    is_bytes = budget is None or (_is_positive(budget) and 1 < budget < 2**63)
+    require(is_bytes, "memory_budget", "a number of bytes, such as 8 * 2**30", budget)
+
+
 def _require_count(name: str, number: Any) -> None:
     require(_is_positive(number) and isinstance(number, numbers.Integral), name, "a positive integer", number)
 
@@ -84,6 +89,7 @@ class Settings:
     repair: bool = True
     fullgraph: bool = False
     keep_gradients: bool = False
+    memory_budget: float | None = None
 
     def __post_init__(self) -> None:
         require_level(self.opt_level)
@@ -94,6 +100,7 @@ class Settings:
             require_scale("loss_scale", self.loss_scale)
         if self.max_grad_norm is not None:
             require(_is_positive(self.max_grad_norm), "max_grad_norm", "a positive number", self.max_grad_norm)
+        require_budget(self.memory_budget)
         _require_count("accumulate", self.accumulate)
         require(isinstance(self.precision, Mapping), "precision", "a dict from globs to types", self.precision)
         for glob, dtype in self.precision.items():
@@ -131,7 +138,8 @@ class Settings:
         return not self.has_dynamic_scale or self.scaler.is_at_floor(scale)
 
     def pipeline_options(self, target: str) -> str:
-        return f"target={target} opt-level={self.opt_level} dtype={text.ELEMENTS[self.dtype]}"
+        budget = "" if self.memory_budget is None else f" memory-budget={int(self.memory_budget)}"
+        return f"target={target} opt-level={self.opt_level} dtype={text.ELEMENTS[self.dtype]}{budget}"
 
     def declarations(self) -> list[str]:
         clips = self.max_grad_norm is not None and math.isfinite(self.max_grad_norm)

@@ -73,7 +73,7 @@ FORMS = {
 }
 
 
-class _UnwrittenWeights(TorchFunctionMode):
+class UnwrittenWeights(TorchFunctionMode):
     """Skips the initialisation of parameters, whose pages then take no memory. A plan does not depend on them."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -89,15 +89,15 @@ def _batch(subject: Subject, vocab: int, is_padded: bool) -> tuple[Tensor, ...]:
     return (tokens, labels, mask) if is_padded else (tokens, labels)
 
 
-def _planned(loop: _loop.Loop, batch: tuple[Tensor, ...]) -> Planned:
+def planned(loop: _loop.Loop, batch: tuple[Tensor, ...]) -> Planned:
     """What a call of the step does, up to the launch."""
     call = loop.new_call()
     with call.changing_nothing():
         loop.record(call, batch)
-        planned = obstacle(call) or call.recorder.cause or loop.plan(call, kept_bases(call))[0]
-    if isinstance(planned, Error):
-        raise planned
-    return planned
+        found = obstacle(call) or call.recorder.cause or loop.plan(call, kept_bases(call))[0]
+    if isinstance(found, Error):
+        raise found
+    return found
 
 
 def module_of(subject: Subject, form: Form, layers: int | None = None) -> tuple[str, str]:
@@ -105,16 +105,16 @@ def module_of(subject: Subject, form: Form, layers: int | None = None) -> tuple[
     subject = replace(subject, rows=subject.rows // form.stretch, steps=subject.steps * form.stretch)
     changes = {subject.dropout_option: form.dropout} | ({"num_hidden_layers": layers} if layers else {})
     config = subject.make_config(use_cache=False, **changes)
-    with _UnwrittenWeights():
+    with UnwrittenWeights():
         model = subject.make_model(config).train()
     optimizer = adamw(model.parameters())
     with mock.patch.object(_loop, "target_of", return_value=TARGET):
         loop = ampc.compile_step(model_loss, model, optimizer, max_grad_norm=1.0, fullgraph=True)._loop
-    first = latest = _planned(loop, _batch(subject, config.vocab_size, form.is_padded))
+    first = latest = planned(loop, _batch(subject, config.vocab_size, form.is_padded))
     if form.second_lacks:
         rows, steps = form.second_lacks
         smaller = replace(subject, rows=subject.rows - rows, steps=subject.steps - steps)
-        latest = _planned(loop, _batch(smaller, config.vocab_size, form.is_padded))
+        latest = planned(loop, _batch(smaller, config.vocab_size, form.is_padded))
     trace, shapes = latest.plan.trace, shapes_of(first.loose)
     if not trace.conditions.admit(shapes):
         raise Error("the second shape's program does not serve the first shape, so their plans cannot be compared")

@@ -1,9 +1,11 @@
 """The ways to run one training step of a workload: ampc, and PyTorch at its best."""
 
+import copy
+import re
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import SupportsFloat
+from typing import Any, SupportsFloat
 
 import torch
 import transformers
@@ -14,21 +16,49 @@ from benchmarks.workloads import Workload
 Step = Callable[[], SupportsFloat]  # Runs one step, and returns its loss without waiting for the device.
 
 
-def ampc_step(workload: Workload) -> Step:
+def ampc_step(workload: Workload, budget: float | None = None) -> Step:
     import ampc  # Only here, so that the peers' processes hold none of it.
 
     optimizer = workload.make_optimizer(workload.model.parameters())
-    step = ampc.compile_step(
-        workload.loss_fn, workload.model, optimizer, dtype=torch.bfloat16, max_grad_norm=workload.max_grad_norm
-    )
+    options: dict[str, Any] = {"max_grad_norm": workload.max_grad_norm, "memory_budget": budget}
+    step = ampc.compile_step(workload.loss_fn, workload.model, optimizer, dtype=torch.bfloat16, **options)
     return lambda: step(*workload.batch).loss
+
+
+def ampc_step_in_half(workload: Workload) -> Step:
+    """With half the default arena as its budget. The trial that finds that leaves the weights as they are."""
+    import ampc
+
+    trial = ampc.compile_step(
+        workload.loss_fn,
+        workload.model,
+        workload.make_optimizer(workload.model.parameters()),
+        max_grad_norm=workload.max_grad_norm,
+    )
+    weights = copy.deepcopy(workload.model.state_dict())
+    trial(*workload.batch)
+    workload.model.load_state_dict(weights)
+    return ampc_step(workload, trial.explain(quiet=True).memory[0].bytes / 2)
+
+
+def ampc_step_in_least(workload: Workload) -> Step:
+    """With the least budget that would do, as an impossible one's error names it."""
+    import ampc
+
+    try:
+        ampc_step(workload, 2)()
+    except ampc.Error as error:
+        if least := re.search(r"the least that would do is (\d+)", str(error)):
+            return ampc_step(workload, int(least[1]))
+        raise
+    raise AssertionError("a step fitted in 2 bytes")
 
 
 def amp_step(workload: Workload) -> Step:
     """Apex's loop. The loss is compiled only if the model computes it."""
     from ampc import amp
 
-    model = workload.model.float()
+    model = workload.model
     optimizer = workload.make_optimizer([parameter for parameter in model.parameters() if parameter.requires_grad])
     model, optimizer = amp.initialize(model, optimizer, opt_level="O2", cast_model_type=torch.bfloat16, verbosity=0)
 
@@ -51,12 +81,16 @@ def pytorch_step(
     inductor: dict[str, bool] | None = None,
     compile_update: bool = False,
     backend: str | None = None,
+    checkpoints: bool = False,
 ) -> Step:
     """With `inductor` options or another `backend`, the model and its loss go through torch.compile."""
     model, batch, loss_fn = workload.model, workload.batch, workload.loss_fn
     if backend is None and any(isinstance(module, nn.Conv2d) for module in model.modules()):
         model.to(memory_format=torch.channels_last)
         batch = tuple(x.contiguous(memory_format=torch.channels_last) if x.dim() == 4 else x for x in batch)
+    if checkpoints:
+        assert isinstance(model, transformers.PreTrainedModel)
+        model.gradient_checkpointing_enable({"use_reentrant": False})
     if not autocast:
         model.float()  # Frozen bf16 weights would be many times slower on a CPU that has no bf16 instructions.
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -93,6 +127,10 @@ CONTENDERS: dict[str, Callable[[Workload], Step]] = {
     "compile-cpp": partial(pytorch_step, inductor={"cpp_wrapper": True}),
     "compile-update": partial(pytorch_step, inductor={}, compile_update=True),
     "compile-graphs": partial(pytorch_step, inductor={"triton.cudagraphs": True}),
+    "eager-checkpoints": partial(pytorch_step, autocast=False, checkpoints=True),
+    "compile-checkpoints": partial(pytorch_step, autocast=False, inductor={}, checkpoints=True),
+    "ampc-half": ampc_step_in_half,
+    "ampc-least": ampc_step_in_least,
     "ampc-backend": partial(pytorch_step, backend="ampc"),
     "ampc-amp": amp_step,
     "ampc": ampc_step,
@@ -101,10 +139,11 @@ CONTENDERS: dict[str, Callable[[Workload], Step]] = {
 
 def usual_contenders(device: str) -> list[str]:
     """Where PyTorch has no bf16 kernels, its autocast is many times slower than fp32, and fails on an LSTM."""
+    usual = [name for name in CONTENDERS if not name.endswith(("-checkpoints", "-half", "-least"))]
     if device == "cuda":
-        return list(CONTENDERS)
+        return usual
     if torch.ops.mkldnn._is_mkldnn_bf16_supported():
-        return [name for name in CONTENDERS if name != "compile-graphs"]
+        return [name for name in usual if name != "compile-graphs"]
     return ["eager", "compile-fp32", "ampc-backend", "ampc-amp", "ampc"]
 
 

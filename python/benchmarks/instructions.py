@@ -22,7 +22,8 @@ from ampc._step.standalone import exported_module
 from benchmarks.results import markdown
 from benchmarks.sass import TENSOR_ADDRESS, Simulator, resources_of, run_tool
 
-OPTIONS = "target=sm_90 dtype=bf16 weight-copies=false"
+# Logits stay whole, since a plan gives no bytes for a kernel within a loop. A chunk takes the same kernel.
+OPTIONS = f"target=sm_90 dtype=bf16 weight-copies=false chunk-rows={2**62}"
 LARGE_BYTES = 100e6
 # At its highest clock an H100 issues about 11 instructions for each byte that its memory moves.
 MOST_PER_BYTE = 8

@@ -1,4 +1,4 @@
-"""Workloads beside the nine: one that is all overhead, and four that nothing was tuned on."""
+"""Workloads beside the nine: one that is all overhead, four that nothing was tuned on, and two for their memory."""
 
 import dataclasses
 from functools import partial
@@ -10,7 +10,7 @@ import torchvision
 import transformers
 from torch import Tensor, nn
 
-from benchmarks.stock import STOCK_WORKLOADS, model_loss, next_token_labels, padded_tokens
+from benchmarks.stock import STOCK_WORKLOADS, model_loss, next_token_labels, padded_tokens, smollm
 from benchmarks.workloads import WORKLOADS, Workload
 
 _adamw = partial(torch.optim.AdamW, lr=3e-4)
@@ -50,6 +50,17 @@ def t5(size: str, dropout: float) -> Workload:
     return Workload(transformers.T5ForConditionalGeneration(config), _adamw, model_loss, (tokens, labels, mask), 1.0)
 
 
+def flan(size: str, dropout: float) -> Workload:
+    """FLAN-T5-small, on so few tokens that its gradients take nearly all the memory."""
+    sizes = {"d_ff": 1024, "num_layers": 8, "num_heads": 6, "feed_forward_proj": "gated-gelu"}
+    sizes |= {"num_layers": 1, "d_model": 32, "d_ff": 64, "vocab_size": 97} if size == "tiny" else {}
+    config = transformers.T5Config(
+        dropout_rate=dropout, decoder_start_token_id=0, use_cache=False, tie_word_embeddings=False, **sizes
+    )
+    batch = torch.randint(config.vocab_size, (4, 24)), torch.randint(config.vocab_size, (4, 8))
+    return Workload(transformers.T5ForConditionalGeneration(config), _adamw, model_loss, batch, 1.0)
+
+
 def vit(size: str, dropout: float) -> Workload:
     """ViT-Small, with patches of 16 by 16."""
     layers, rows, side = {"tiny": (1, 2, 32), "cpu": (12, 4, 224), "gpu": (12, 256, 224)}[size]
@@ -73,7 +84,7 @@ def mobilenet(size: str, dropout: float) -> Workload:
 
 
 USUAL_WORKLOADS = WORKLOADS | STOCK_WORKLOADS
-EVERY_WORKLOAD = USUAL_WORKLOADS | {build.__name__: build for build in (mlp, llama, t5, vit, mobilenet)}
+EVERY_WORKLOAD = USUAL_WORKLOADS | {build.__name__: build for build in (mlp, llama, t5, vit, mobilenet, smollm, flan)}
 
 
 def build(name: str, size: str, dropout: float, device: str, batches: int = 1) -> Workload:

@@ -98,4 +98,16 @@ def lora(size: str, dropout: float) -> Workload:
     return _language_modelling(model, config.vocab_size, rows, steps)
 
 
+def smollm(size: str, dropout: float) -> Workload:
+    """All of SmolLM2 135M, on one text with no padding. It has no dropout."""
+    changes, rows, steps = {
+        "tiny": (_TINY | {"intermediate_size": 64, "num_key_value_heads": 2}, 1, 16),
+        "cpu": (_SMOLLM2_135M, 1, 2048),
+        "gpu": (_SMOLLM2_135M, 16, 2048),
+    }[size]
+    config = llama_config(use_cache=False, **changes)
+    tokens = torch.randint(config.vocab_size, (rows, steps))
+    return Workload(transformers.LlamaForCausalLM(config), adamw, model_loss, (tokens, tokens), 1.0)
+
+
 STOCK_WORKLOADS = {build.__name__: build for build in (gpt2, bert, lora)}

@@ -149,6 +149,8 @@ class Library:
         return Loan(self._card, tensor.data, size)
 
     def allocate(self, size):
+        if size > self._card["largestAllocation"]:
+            raise torch.OutOfMemoryError
         memory = torch.empty(size + 256, dtype=torch.uint8, device="cpu")
         tensor = memory[-memory.data_ptr() % 256 :][:size]
         tensor.loan = Loan(self._card, tensor.data_ptr(), size)
@@ -203,26 +205,39 @@ class Library:
     def ampc_trainer_profile(self, *arguments):
         self._step(self._library.ampc_trainer_profile, *arguments)
 
-    def _pass(self, function, trainer, read, written, *arguments):
+    def _stages(self, trainer, program, output_gradients=()):
+        stages, used = _library.BackwardStages(), [bool(tensor.data) for tensor in output_gradients]
+        flags = (ctypes.c_int32 * len(used))(*used) if used else None
+        self._library.ampc_trainer_plan_stages(trainer, program, flags, len(used), stages)
+        return stages
+
+    def _pass(self, call, stages, parts, read, written, clobbered):
+        """`parts` has the address of each part of the saved memory that is still there, by its number."""
         loans = [self._lend(tensor) for tensor in written if tensor.data]
-        for loan in (*loans, *self._scratch[trainer.value]):
+        for loan in (*loans, *clobbered):
             loan.clobber()
-        *_, saved, saved_bytes = arguments
         loans += [self._lend(tensor) for tensor in read if tensor.data]
-        loans += [Loan(self._card, saved, saved_bytes)] if saved_bytes else []
+        loans += [Loan(self._card, part, stages.part_bytes[index]) for index, part in parts if part]
         try:
-            function(trainer, *arguments)
+            call()
         finally:
             self._card.finish()
 
-    def ampc_trainer_forward(self, trainer, *arguments):
-        _, inputs, _, outputs, *_ = arguments
-        self._pass(self._library.ampc_trainer_forward, trainer, inputs, outputs, *arguments)
+    def ampc_trainer_forward_in_parts(self, *arguments):
+        trainer, program, inputs, _, outputs, _, parts, _ = arguments
+        call = functools.partial(self._library.ampc_trainer_forward_in_parts, *arguments)
+        self._pass(
+            call, self._stages(trainer, program), enumerate(parts), inputs, outputs, self._scratch[trainer.value]
+        )
 
-    def ampc_trainer_backward(self, trainer, *arguments):
-        _, inputs, input_gradients, _, output_gradients, *_ = arguments
-        read = (*inputs, *output_gradients)
-        self._pass(self._library.ampc_trainer_backward, trainer, read, input_gradients, *arguments)
+    def ampc_trainer_backward_stage(self, *arguments):
+        trainer, program, inputs, found, _, given, _, parts, _, stage = arguments
+        call = functools.partial(self._library.ampc_trainer_backward_stage, *arguments)
+        stages = self._stages(trainer, program, given)
+        earlier = [x for index, x in enumerate(found) if stages.stage_of_gradient[index] < stage]
+        begun = [x for index, x in enumerate(found) if stages.stage_of_gradient[index] == stage]
+        scratch = () if stage else self._scratch[trainer.value]
+        self._pass(call, stages, [*enumerate(parts)][stage:], [*inputs, *given, *earlier], begun, scratch)
 
     def _replay(self, name, batch, outputs, *arguments):
         given = batch.inputs[: batch.input_count] + batch.output_gradients[: batch.output_count] if batch else []

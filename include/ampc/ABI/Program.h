@@ -13,6 +13,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <numeric>
 #include <optional>
 #include <string>
 #include <variant>
@@ -95,6 +96,8 @@ struct Matmul {
   /// If set, the sum with the bias is stored here, laid out as `out`, and `out`
   /// gets its GELU in the tanh form. Then `n` is a multiple of 8.
   std::optional<Address> beforeGelu;
+  /// Whether the product is added to `out`, which is then f32.
+  bool accumulates = false;
 };
 
 /// The operands that both directions of attention take. `query`, `key` and
@@ -192,13 +195,14 @@ struct Loop {
     std::variant<Launch, Matmul, Copy> command;
     /// The bytes by which each address moves at each iteration: a launch's
     /// arguments; `lhs`, `rhs` and `out`; or `from` and `to`. A step is a
-    /// multiple of 16, and may be zero or negative. Nothing in the loop writes
-    /// an `rhs` whose step is zero.
+    /// multiple of 16, and may be zero or negative.
     std::vector<int64_t> steps;
   };
 
   int64_t count = 1;
   std::vector<Member> body;
+  /// Whether a copy of each `rhs` whose step is zero may serve all iterations.
+  bool keepsRhs = true;
 };
 
 /// Independent loops that run side by side, on the CPU only.
@@ -246,6 +250,8 @@ struct Note {
   std::string kind, name, source;
   int64_t bytes = 0, flops = 0;
   std::string module{};
+  /// Whether it repeats a command of the forward pass.
+  bool isRecomputed = false;
 };
 
 struct Entry {
@@ -259,11 +265,18 @@ struct Entry {
 };
 
 /// The entries of a program that is not a whole step. After the bases of the
-/// constants come that of the saved memory, and one for each input's gradient.
-/// In `backward`, the base of an output is that of its gradient.
+/// constants come one for each part of the saved memory, and one for each
+/// input's gradient. In `backward`, the base of an output is that of its
+/// gradient.
 struct CompiledRegion {
-  Entry forward, backward;
-  size_t savedBytes = 0;
+  size_t savedBytes() const {
+    return std::reduce(partBytes.begin(), partBytes.end());
+  }
+
+  Entry forward;
+  /// The stages, one for each part. See `ampc_backward_stages`.
+  std::vector<Entry> backward;
+  std::vector<size_t> partBytes, stageOfGradient;
   /// A flag for each input, or for each output. See `ampc_backward_plan`.
   std::vector<int32_t> inputIsRead, inputHasGradient, outputHasGradient;
 };
@@ -368,6 +381,8 @@ struct Program {
   std::vector<std::vector<std::byte>> constants;
   /// Offsets in the arena are multiples of 256, and so must its address be.
   int64_t arenaBytes = 0;
+  /// The option `memory-budget`.
+  int64_t memoryBudget = 0;
 
   /// Calls per update. All but the last of them run `accumulate`.
   int64_t window = 1;

@@ -14,6 +14,9 @@ inline constexpr const char *kWindow = "amp:window";
 /// Holds a `runtime::WindowCondition`.
 inline constexpr const char *kWindowCondition = "amp:spoiled";
 
+/// What follows a 16-bit parameter's name in that of its f32 master weight.
+inline constexpr char kMasterSuffix[] = ":master";
+
 } // namespace ampc::control
 
 #endif // AMPC_ABI_STATENAMES_H

@@ -42,6 +42,7 @@ struct Variant {
   Repairs repairs{};
   std::vector<int64_t> unusedOutputs{};
   std::set<FusedCall> avoidedCalls{};
+  int64_t memoryBudget = 0;
 
   auto operator<=>(const Variant &) const = default;
 };

@@ -23,6 +23,7 @@ enum class Through { Graph, Kernels };
 struct PipelineChoices {
   Target target;
   runtime::PrecisionOptions precision;
+  int64_t memoryBudget;
 };
 
 /// Fills a module pass manager from the text of --amp-pipeline's options, as

@@ -76,6 +76,8 @@ public:
   virtual void release(std::byte *memory) noexcept = 0;
   /// More than this cannot be had, even where an allocation would seem to work.
   virtual size_t totalMemory() const { return SIZE_MAX; }
+  /// What more can be had now, apart from what a host's allocator has cached.
+  virtual size_t freeMemory() { return SIZE_MAX; }
   /// Waits for queued work, before memory goes back to the host's allocator.
   virtual void drain() noexcept {}
   /// Whether the device can use memory that the host provides.

@@ -35,6 +35,7 @@ public:
 
   void setAllocator(const ampc_allocator &given) { allocator = given; }
   Memory allocate(size_t bytes);
+  bool hasRoomFor(size_t bytes);
   /// Memory that repeats `pattern`, or holds zeros if that is empty.
   Memory allocateFilled(size_t bytes, std::span<const std::byte> pattern);
 

@@ -47,6 +47,10 @@ public:
   const Program &loadedVariant(const Program &program) {
     return *findLoaded(program).program;
   }
+  size_t memoryBudgetOf(const Program &program) const noexcept {
+    auto found = programs.find(&program);
+    return found == programs.end() ? 0 : found->second.program->memoryBudget;
+  }
   void stage(std::span<const ampc_tensor> tensors,
              std::span<ampc_tensor> staged);
   void write(std::string_view name, const void *data, size_t bytes);
@@ -71,13 +75,19 @@ public:
   /// `outputIsUsed` is empty if all are.
   ampc_backward_plan planBackward(const Program &program,
                                   std::span<const int32_t> outputIsUsed);
+  ampc_backward_stages planStages(const Program &program,
+                                  std::span<const int32_t> outputIsUsed);
+  /// The parts of one block of saved memory.
+  std::vector<void *> partsOf(const Program &program,
+                              std::span<const std::byte> saved);
   void forward(const Program &program, std::span<const ampc_tensor> inputs,
                std::span<const ampc_tensor> outputs,
-               std::span<const std::byte> saved);
+               std::span<void *const> parts);
+  /// Runs one stage, or else all.
   void backward(const Program &program, std::span<const ampc_tensor> inputs,
                 std::span<const ampc_tensor> inputGradients,
                 std::span<const ampc_tensor> outputGradients,
-                std::span<const std::byte> saved);
+                std::span<void *const> parts, std::optional<size_t> stage);
 
   ampc_symptom awaitSymptom();
   void undoBackoff();
@@ -110,7 +120,8 @@ private:
     /// The host's program, as repaired and as the libraries accept it.
     std::shared_ptr<const Program> program;
     Variant variant;
-    std::unique_ptr<Executable> train, accumulate, refresh, forward, backward;
+    std::unique_ptr<Executable> train, accumulate, refresh, forward;
+    std::vector<std::unique_ptr<Executable>> backward;
     std::vector<Memory> constants;
     /// The state of each slot that follows the inputs and outputs.
     std::vector<State *> states;
@@ -151,10 +162,11 @@ private:
   LoadedProgram prepare(std::shared_ptr<const Program> program);
   LoadedProgram prepareAccepted(const std::shared_ptr<const Program> &program,
                                 const Recompile &recompile, Variant variant);
+  void fitFreeMemory(const Recompile &recompile, Variant &variant);
   void grow(Memory &memory, size_t bytes);
-  /// Allocates the arena again, if a probe has had to take its place. Steps
-  /// call this too, in case that probe ended in an error.
-  void restoreArena();
+  /// Allocates the arena again, if a probe has had to take its place, or it has
+  /// under `bytes`. Steps call this too, in case that probe ended in an error.
+  void restoreArena(size_t bytes = 0);
   void makeRoomFor(const LoadedProgram &loaded);
   LoadedProgram &findLoaded(const Program &program);
   LoadedProgram &findRegion(const Program &program);
@@ -162,7 +174,8 @@ private:
                               std::span<const int32_t> outputIsUsed);
   void checkBoundNames(const LoadedProgram &loaded) const;
   void setOwnBases(LoadedProgram &loaded);
-  void setSavedBase(LoadedProgram &loaded, std::span<const std::byte> saved);
+  void setPartBases(LoadedProgram &loaded, std::span<void *const> parts,
+                    size_t first);
   State &findState(std::string_view name, size_t bytes);
   void noteHostChange(std::string_view name, const State &state);
   void setBases(LoadedProgram &loaded, std::span<const ampc_tensor> inputs,
@@ -191,6 +204,8 @@ private:
   std::shared_ptr<const Program> latest;
   /// Where that step's inputs are, or empty if they have been overwritten.
   std::vector<std::byte *> latestInputs;
+  /// The backward pass that the arena holds, and its next stage.
+  std::pair<const LoadedProgram *, size_t> nextStage{};
   /// Whether the latest forward pass of a region published a status.
   std::optional<bool> latestRegionPublished;
   /// Rises whenever a parameter may have changed.

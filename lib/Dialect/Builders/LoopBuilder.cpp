@@ -11,11 +11,11 @@ static Type stackOf(Value position, int64_t count) {
 
 LoopBuilder::LoopBuilder(TensorBuilder &outer, int64_t count, bool reverse)
     : outer(outer), inner(outer), count(count), reverse(reverse) {
-  inner.setInsertionPointToEnd(body.get());
+  inner.setInsertionPointToEnd(block.get());
 }
 
 Tensor LoopBuilder::addArgument(size_t position, Type type) {
-  return inner(body->insertArgument(position, type, inner.getLoc()));
+  return inner(block->insertArgument(position, type, inner.getLoc()));
 }
 
 Tensor LoopBuilder::carry(Value initial, Keep keep) {
@@ -36,16 +36,16 @@ Tensor LoopBuilder::over(Value sequence) {
 
 Tensor LoopBuilder::with(Value invariant) {
   invariants.push_back(invariant);
-  return addArgument(body->getNumArguments(), invariant.getType());
+  return addArgument(block->getNumArguments(), invariant.getType());
 }
 
 void LoopBuilder::update(Value carried, Value next) {
   nextValues[cast<BlockArgument>(carried).getArgNumber()] = next;
 }
 
-void LoopBuilder::finish() {
+LoopOp LoopBuilder::finish() {
   SmallVector<Value> yielded(nextValues);
-  SmallVector<Value> keys(body->getArguments().take_front(initials.size()));
+  SmallVector<Value> keys(block->getArguments().take_front(initials.size()));
   for (Value value : collected) {
     yielded.push_back(value);
     keys.push_back(value);
@@ -54,9 +54,10 @@ void LoopBuilder::finish() {
   YieldOp::create(inner, yielded);
   auto loop = LoopOp::create(outer, resultTypes, count, reverse, initials,
                              sequences, invariants);
-  loop.getRegion().push_back(body.release());
+  loop.getRegion().push_back(block.release());
   for (auto [key, result] : llvm::zip_equal(keys, loop.getResults()))
     results[key] = result;
+  return loop;
 }
 
 Tensor LoopBuilder::resultFor(Value value) const {

@@ -48,6 +48,16 @@ LogicalResult LinearOp::verify() {
   return expectShape(*this, "a result", getOut(), {1, lhs[1], rhs[2]});
 }
 
+LogicalResult AddProductOp::verify() {
+  ArrayRef<int64_t> lhs = shapeOf(getLhs()), rhs = shapeOf(getRhs());
+  if (lhs.size() != 3 || rhs.size() != 3 || lhs.front() != 1)
+    return emitOpError("expected operands that are a batch of one matrix");
+  if (failed(
+          expectShape(*this, "a right operand", getRhs(), {1, lhs[2], rhs[2]})))
+    return failure();
+  return expectShape(*this, "a base", getBase(), {1, lhs[1], rhs[2]});
+}
+
 static Shape scoresOf(Value query, Value key) {
   ArrayRef<int64_t> q = shapeOf(query);
   return {q[0], q[2], q[1], shapeOf(key)[1]};

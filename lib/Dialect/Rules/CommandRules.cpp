@@ -14,6 +14,11 @@ OperandLayout LinearOp::getOperandLayout(OpOperand &operand) {
 }
 bool LinearOp::mayBePostponed() { return false; }
 
+OperandLayout AddProductOp::getOperandLayout(OpOperand &operand) {
+  return {&operand == &getBaseMutable() ? Dense : Matrices};
+}
+bool AddProductOp::mayBePostponed() { return false; }
+
 template <typename FlashOp>
 static OperandLayout layoutInAttention(FlashOp op, OpOperand &operand,
                                        Value outGradient) {

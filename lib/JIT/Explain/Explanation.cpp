@@ -4,6 +4,7 @@
 #include "ampc/Dialect/IR/Names.h"
 #include "ampc/Dialect/IR/Origin.h"
 #include "ampc/JIT/Pipeline.h"
+#include "ampc/Transforms/Memory/Liveness.h"
 #include "ampc/Transforms/Precision/Widths.h"
 #include "mlir/Pass/PassRegistry.h"
 
@@ -71,11 +72,33 @@ static Explanation::MatrixOp describeMatrixOp(MatrixOp op,
           .flops = 2 * multiplyAddsOf(op)};
 }
 
-static FailureOr<runtime::Program> plan(ModuleOp module, const Twine &options) {
+static std::vector<Explanation::Live> describePeak(func::FuncOp step) {
+  auto statuses = step.getOps<PublishOp>();
+  std::vector<Explanation::Live> tensors;
+  for (Value value :
+       findLiveAtPeak(step.front(), SymbolTable(step->getParentOp()))) {
+    Operation *last = readsOf(value).back()->getOwner();
+    tensors.push_back(
+        {.module = moduleOf(value.getLoc()).str(),
+         .source = sourceOf(value.getLoc()),
+         .bytes = bytesOf(value),
+         .isGradient = isBase(*readsOf(value).back()) ||
+                       (!statuses.empty() && last->getParentOp() == step &&
+                        (*statuses.begin())->isBeforeInBlock(last))});
+  }
+  return tensors;
+}
+
+static FailureOr<runtime::Program>
+plan(ModuleOp module, const Twine &options,
+     std::vector<Explanation::Live> *peak = nullptr) {
   OwningOpRef<ModuleOp> planned = runOnCopy(module, options);
   runtime::Program program;
   if (!planned || failed(buildProgram(*planned, program)))
     return failure();
+  if (auto step = planned->lookupSymbol<func::FuncOp>(names::kTrain);
+      step && peak)
+    *peak = describePeak(step);
   return program;
 }
 
@@ -91,8 +114,8 @@ static int64_t bytesOfRole(const runtime::Program &program, ampc_role role) {
 static std::vector<Explanation::Bytes>
 compareMemory(const runtime::Program &mixed, const runtime::Program &wide) {
   if (mixed.region && wide.region)
-    return {{"saved for the backward pass", int64_t(mixed.region->savedBytes),
-             int64_t(wide.region->savedBytes)},
+    return {{"saved for the backward pass", int64_t(mixed.region->savedBytes()),
+             int64_t(wide.region->savedBytes())},
             {"scratch", mixed.arenaBytes, wide.arenaBytes}};
   std::vector<Explanation::Bytes> parts{
       {"activations and gradients", mixed.arenaBytes, wide.arenaBytes}};
@@ -106,25 +129,31 @@ compareMemory(const runtime::Program &mixed, const runtime::Program &wide) {
 }
 
 FailureOr<Explanation> explainModule(ModuleOp module, StringRef options) {
-  FailureOr<runtime::Program> mixed = plan(module, options);
+  Explanation explanation;
+  FailureOr<runtime::Program> mixed = plan(module, options, &explanation.peak);
   if (failed(mixed))
     return failure();
-  FailureOr<runtime::Program> wide = plan(module, options + " opt-level=O0");
+  // The step in fp32 is one that does nothing to save memory.
+  FailureOr<runtime::Program> wide =
+      plan(module,
+           options + " opt-level=O0 memory-budget=0 saved-share=1 chunk-rows=" +
+               Twine(INT64_MAX));
   runtime::PrecisionOptions precision;
   OwningOpRef<ModuleOp> typed = runOnCopy(
       module, options + " stop-after=amp-assign-precision", &precision);
   if (failed(wide) || !typed)
     return failure();
 
-  Explanation explanation;
   explanation.optLevel = precision.optLevel;
   typed->walk([&](MatrixOp op) {
     explanation.matrixOps.push_back(describeMatrixOp(op, precision.repairs));
   });
   explanation.commands = mixed->train.notes;
-  if (const std::optional<runtime::CompiledRegion> &region = mixed->region)
-    for (const runtime::Entry *entry : {&region->forward, &region->backward})
-      llvm::append_range(explanation.commands, entry->notes);
+  if (const std::optional<runtime::CompiledRegion> &region = mixed->region) {
+    explanation.commands = region->forward.notes;
+    for (const runtime::Entry &stage : region->backward)
+      llvm::append_range(explanation.commands, stage.notes);
+  }
   explanation.memory = compareMemory(*mixed, *wide);
   return explanation;
 }

@@ -18,12 +18,21 @@ struct Explanation {
     const char *part;
     int64_t mixed, fp32;
   };
+  /// A tensor in the arena.
+  struct Live {
+    std::string module, source;
+    int64_t bytes;
+    /// Whether the update reads it.
+    bool isGradient;
+  };
 
   std::string optLevel;
   std::vector<MatrixOp> matrixOps;
   /// Those of a step that updates, or of both passes of a region.
   std::vector<runtime::Note> commands;
   std::vector<Bytes> memory;
+  /// Those of a step, when their bytes are most.
+  std::vector<Live> peak;
 };
 
 /// Runs the pipeline with these options on copies of the module.

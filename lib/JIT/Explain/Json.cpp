@@ -18,7 +18,7 @@ static std::string print(json::Object fields) {
 }
 
 std::string toJson(const Explanation &explanation) {
-  json::Array matrixOps, commands, memory;
+  json::Array matrixOps, commands, memory, peak;
   for (const Explanation::MatrixOp &op : explanation.matrixOps)
     matrixOps.push_back(json::Object{{"name", op.name},
                                      {"op", op.op},
@@ -34,14 +34,21 @@ std::string toJson(const Explanation &explanation) {
                                     {"module", command.module},
                                     {"source", command.source},
                                     {"bytes", command.bytes},
-                                    {"flops", command.flops}});
+                                    {"flops", command.flops},
+                                    {"is_recomputed", command.isRecomputed}});
   for (auto [part, mixed, fp32] : explanation.memory)
     memory.push_back(
         json::Object{{"part", part}, {"bytes", mixed}, {"fp32_bytes", fp32}});
+  for (const Explanation::Live &tensor : explanation.peak)
+    peak.push_back(json::Object{{"module", tensor.module},
+                                {"source", tensor.source},
+                                {"bytes", tensor.bytes},
+                                {"is_gradient", tensor.isGradient}});
   return print(json::Object{{"opt_level", explanation.optLevel},
                             {"matrix_ops", std::move(matrixOps)},
                             {"commands", std::move(commands)},
-                            {"memory", std::move(memory)}});
+                            {"memory", std::move(memory)},
+                            {"peak", std::move(peak)}});
 }
 
 /// JSON has no number that is not finite.

@@ -23,7 +23,7 @@ public:
       : function(function), numbering(numbering), commands(entry.commands),
         notes(entry.notes) {}
 
-  LogicalResult build();
+  FailureOr<BaseLives> build();
 
 private:
   void add(LoadOp op);
@@ -31,6 +31,7 @@ private:
   void add(LaunchOp op);
   void add(MatmulOp op);
   void add(LinearOp op);
+  void add(AddProductOp op);
   void add(FlashAttentionOp op);
   void add(FlashAttentionGradOp op);
   void add(ConvolutionOp op);
@@ -68,6 +69,7 @@ private:
   SmallVector<Address> yielded;
   /// The launches that a batch has taken, and the second loops of pairs.
   DenseSet<Operation *> batched;
+  BaseLives lives;
   Operation *current = nullptr;
   bool rejected = false;
 };
@@ -140,6 +142,8 @@ void EntryBuilder::placeResults(Operation *op) {
       addresses[result] = *returned;
     else
       reject("has a place that is not an offset, a state or a result");
+    if (op->getParentOp() == function)
+      lives.begin.try_emplace(addresses[result].base, commands.size());
   }
 }
 
@@ -221,6 +225,14 @@ void EntryBuilder::add(LinearOp op) {
   product.bias = getDense(op.getBias());
   if (op.getBeforeGelu())
     product.beforeGelu = getDense(op.getBeforeGelu());
+  commands.emplace_back(product);
+}
+
+void EntryBuilder::add(AddProductOp op) {
+  placeResults(op);
+  copy(op.getBase(), addresses.lookup(op));
+  runtime::Matmul product = getProduct(op.getLhs(), op.getRhs(), op);
+  product.accumulates = true;
   commands.emplace_back(product);
 }
 
@@ -365,8 +377,10 @@ runtime::Loop EntryBuilder::enterLoop(LoopOp op) {
   for (auto [initial, argument] :
        llvm::zip(op.getInitial(), op.getBody()->getArguments()))
     copy(initial, addresses.lookup(argument));
-  if (auto loop = repeatIterations(int64_t(op.getCount()), first, second))
+  if (auto loop = repeatIterations(int64_t(op.getCount()), first, second)) {
+    loop->keepsRhs = !op->hasAttr(names::kChunks);
     return std::move(*loop);
+  }
   reject("holds a command that the runtime cannot repeat");
   return {};
 }
@@ -417,21 +431,23 @@ void EntryBuilder::add(StoreOp op) {
 }
 
 void EntryBuilder::add(func::ReturnOp op) {
-  for (auto [result, to] : llvm::zip(op.getOperands(), numbering.results))
+  for (auto [result, to] : llvm::zip(op.getOperands(), numbering.results)) {
+    lives.begin.try_emplace(to.base, commands.size());
     copy(result, to);
+  }
 }
 
 void EntryBuilder::translate(Operation *op) {
   current = op;
   llvm::TypeSwitch<Operation *>(op)
-      .Case<LoadOp, StridedOp, LaunchOp, MatmulOp, LinearOp, FlashAttentionOp,
-            FlashAttentionGradOp, ConvolutionOp, SortRowsOp, LoopOp, YieldOp,
-            PublishOp, StartSumOp, FinishSumOp, StoreOp, func::ReturnOp>(
-          [&](auto known) { add(known); })
+      .Case<LoadOp, StridedOp, LaunchOp, MatmulOp, LinearOp, AddProductOp,
+            FlashAttentionOp, FlashAttentionGradOp, ConvolutionOp, SortRowsOp,
+            LoopOp, YieldOp, PublishOp, StartSumOp, FinishSumOp, StoreOp,
+            func::ReturnOp>([&](auto known) { add(known); })
       .Default([&](Operation *) { reject("has no runtime command"); });
 }
 
-LogicalResult EntryBuilder::build() {
+FailureOr<BaseLives> EntryBuilder::build() {
   for (BlockArgument input : function.getArguments())
     addresses[input] = numbering.arguments[input.getArgNumber()];
   SymbolTable symbols(function->getParentOp());
@@ -439,12 +455,17 @@ LogicalResult EntryBuilder::build() {
     translate(&op);
     while (notes.size() < commands.size())
       notes.push_back(describeCommand(commands[notes.size()], &op, symbols));
+    for (Value operand : op.getOperands())
+      lives.end[addresses.lookup(operand).base] = commands.size();
   }
-  return failure(rejected);
+  if (rejected)
+    return failure();
+  return lives;
 }
 
-LogicalResult buildEntry(func::FuncOp function, const Numbering &numbering,
-                         runtime::Entry &entry) {
+FailureOr<BaseLives> buildEntry(func::FuncOp function,
+                                const Numbering &numbering,
+                                runtime::Entry &entry) {
   return EntryBuilder(function, numbering, entry).build();
 }
 

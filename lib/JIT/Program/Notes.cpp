@@ -2,6 +2,7 @@
 
 #include "ProgramBuilder.h"
 #include "ampc/Analysis/LaunchBatches.h"
+#include "ampc/Dialect/IR/Names.h"
 #include "ampc/Dialect/IR/Origin.h"
 #include "ampc/Runtime/Convolution.h"
 
@@ -81,7 +82,7 @@ static int64_t bytesTouchedInIteration(LoopOp loop, SymbolTable &symbols) {
     if (auto launch = dyn_cast<LaunchOp>(op))
       bytes +=
           bytesTouchedBy(launch, symbols.lookup<KernelOp>(launch.getKernel()));
-    else if (isa<MatmulOp>(op))
+    else if (isa<MatmulOp, AddProductOp>(op))
       bytes += bytesTouchedBy(&op);
   }
   return bytes;
@@ -110,6 +111,7 @@ static Note describeLaunches(ArrayRef<LaunchOp> launches,
       note.name = launch.getKernel();
       note.source = sourceOf(launch.getLoc());
       note.module = moduleOf(launch.getLoc());
+      note.isRecomputed = launch->hasAttr(names::kRecomputed);
     }
   }
   if (launches.size() > 1)
@@ -127,7 +129,8 @@ Note describeCommand(const runtime::Command &command, Operation *op,
             .name = op->getName().getStringRef().str(),
             .source = sourceOf(op->getLoc()),
             .bytes = isa<LoopOp>(op) ? 0 : bytesTouchedBy(op),
-            .module = moduleOf(op->getLoc()).str()};
+            .module = moduleOf(op->getLoc()).str(),
+            .isRecomputed = op->hasAttr(names::kRecomputed)};
   if (const auto *copy = std::get_if<runtime::Copy>(&command)) {
     note.kind = "copy";
     note.bytes = 2 * copy->bytes;

@@ -162,61 +162,9 @@ static LogicalResult markWritten(func::FuncOp step, const Numbering &numbering,
   return success();
 }
 
-static std::optional<int64_t> numberIn(DictionaryAttr attributes,
-                                       StringRef name) {
+std::optional<int64_t> numberIn(DictionaryAttr attributes, StringRef name) {
   auto number = attributes ? attributes.getAs<IntegerAttr>(name) : nullptr;
   return number ? std::optional(number.getInt()) : std::nullopt;
-}
-
-/// `numbering` has the addresses of the inputs and the outputs.
-static LogicalResult buildRegion(func::FuncOp forward, func::FuncOp backward,
-                                 const Numbering &numbering, Program &program) {
-  runtime::CompiledRegion &region = program.region.emplace();
-  region.forward.isDirect = region.backward.isDirect = true;
-  region.inputIsRead.resize(numbering.arguments.size());
-  region.inputHasGradient.resize(numbering.arguments.size());
-  region.outputHasGradient.resize(numbering.results.size());
-  auto savedBase =
-      uint32_t(1 + program.slots.size() + program.constants.size());
-
-  Numbering own = numbering;
-  for (OpOperand &result : forward.front().getTerminator()->getOpOperands()) {
-    if (std::optional<int64_t> offset =
-            numberIn(forward.getResultAttrDict(result.getOperandNumber()),
-                     names::kSavedAt)) {
-      own.results.push_back({savedBase, *offset});
-      region.savedBytes = size_t(*offset + bytesOf(result.get()));
-    }
-  }
-  if (failed(markWritten(forward, own, program)) ||
-      failed(buildEntry(forward, own, region.forward)))
-    return failure();
-  if (!backward)
-    return success();
-
-  own.arguments.clear();
-  own.results.clear();
-  for (unsigned i : llvm::seq(backward.getNumArguments())) {
-    DictionaryAttr attributes = backward.getArgAttrDict(i);
-    if (std::optional<int64_t> input = numberIn(attributes, names::kInput)) {
-      region.inputIsRead[*input] = true;
-      own.arguments.push_back(numbering.arguments[*input]);
-    } else if (std::optional<int64_t> output =
-                   numberIn(attributes, names::kGradientOf)) {
-      region.outputHasGradient[*output] = true;
-      own.arguments.push_back(numbering.results[*output]);
-    } else {
-      own.arguments.push_back(
-          {savedBase, numberIn(attributes, names::kSavedAt).value_or(0)});
-    }
-  }
-  for (unsigned i : llvm::seq(backward.getNumResults())) {
-    int64_t input =
-        numberIn(backward.getResultAttrDict(i), names::kGradientOf).value_or(0);
-    region.inputHasGradient[input] = true;
-    own.results.push_back({uint32_t(savedBase + 1 + input), 0});
-  }
-  return buildEntry(backward, own, region.backward);
 }
 
 /// The runtime cannot include the dialect, so it repeats this enum.
@@ -298,10 +246,13 @@ LogicalResult buildProgram(ModuleOp module, Program &program) {
   for (PublishOp publish : main.getOps<PublishOp>())
     for (StringRef fault : publish.getFaults().getAsValueRange<StringAttr>())
       program.faults.emplace_back(fault);
-  if (forward)
+  if (forward) {
+    if (failed(markWritten(forward, numbering, program)))
+      return failure();
     return buildRegion(forward,
                        module.lookupSymbol<func::FuncOp>(names::kBackward),
                        numbering, program);
+  }
 
   for (LossScaleOp rule : module.getOps<LossScaleOp>())
     if (!rule.getFixed())

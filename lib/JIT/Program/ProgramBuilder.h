@@ -24,10 +24,27 @@ struct Numbering {
   std::vector<runtime::Address> arguments, results;
 };
 
+/// For each base, the position of the first command that writes it, and the
+/// position after the last that reads it.
+struct BaseLives {
+  llvm::DenseMap<uint32_t, size_t> begin, end;
+};
+
 /// Translates the body of one entry point.
-mlir::LogicalResult buildEntry(mlir::func::FuncOp function,
-                               const Numbering &numbering,
-                               runtime::Entry &entry);
+mlir::FailureOr<BaseLives> buildEntry(mlir::func::FuncOp function,
+                                      const Numbering &numbering,
+                                      runtime::Entry &entry);
+
+/// `numbering` has the addresses of the inputs and the outputs. `backward` may
+/// be null.
+mlir::LogicalResult buildRegion(mlir::func::FuncOp forward,
+                                mlir::func::FuncOp backward,
+                                const Numbering &numbering,
+                                runtime::Program &program);
+
+/// The integer of this name among the attributes, which may be null.
+std::optional<int64_t> numberIn(mlir::DictionaryAttr attributes,
+                                llvm::StringRef name);
 
 /// What a profile says of a command that `op` gave rise to.
 runtime::Note describeCommand(const runtime::Command &command,

@@ -163,6 +163,7 @@ public:
   }
 
   size_t totalMemory() const override { return usableMemory(); }
+  size_t freeMemory() override { return availableMemory(); }
 
   void release(std::byte *memory) noexcept override { std::free(memory); }
 

@@ -18,10 +18,13 @@ public:
       const LoopCursor &cursor = cursors.emplace_back(member);
       const auto *product = std::get_if<Matmul>(&cursor.command);
       operations.push_back(
-          product ? prepareMatmul(*product, cache, member.steps[1] == 0)
+          product ? prepareMatmul(*product, cache,
+                                  loop.keepsRhs && member.steps[1] == 0)
                   : prepareMember(cursor));
-      offsets.push_back(
-          workspace.add(int64_t(operations.back()->workspaceBytes())));
+      // Operations that keep nothing take turns in one workspace.
+      auto bytes = int64_t(operations.back()->workspaceBytes());
+      offsets.push_back(loop.keepsRhs ? workspace.add(bytes) : 0);
+      workspace.bytes = std::max(workspace.bytes, bytes);
     }
   }
 

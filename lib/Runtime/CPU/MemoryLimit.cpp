@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <fstream>
+#include <optional>
 #include <sys/sysinfo.h>
 
 namespace ampc::runtime::cpu {
@@ -47,6 +48,25 @@ size_t usableMemory() {
     return SIZE_MAX;
   return limitByControlGroups(machine.totalram * machine.mem_unit,
                               machine.totalswap * machine.mem_unit, "/");
+}
+
+/// From a line such as `MemAvailable: 123 kB`.
+static std::optional<size_t> readBytes(const char *file, std::string_view key) {
+  std::ifstream lines(file);
+  for (std::string word; lines >> word;)
+    if (size_t kibibytes = 0; word == key && lines >> kibibytes)
+      return kibibytes << 10;
+  return std::nullopt;
+}
+
+size_t availableMemory() {
+  // A group's own usage counts the page cache, which gives way.
+  size_t limit = usableMemory();
+  limit -=
+      std::min(limit, readBytes("/proc/self/status", "RssAnon:").value_or(0));
+  std::optional<size_t> memory = readBytes("/proc/meminfo", "MemAvailable:");
+  size_t swap = readBytes("/proc/meminfo", "SwapFree:").value_or(0);
+  return memory ? std::min(limit, *memory + swap) : limit;
 }
 
 } // namespace ampc::runtime::cpu

@@ -15,6 +15,9 @@ size_t limitByControlGroups(size_t memory, size_t swap,
 /// The bytes of memory and swap that this process may use now, on this machine.
 size_t usableMemory();
 
+/// How many more of them it could take now.
+size_t availableMemory();
+
 } // namespace ampc::runtime::cpu
 
 #endif // AMPC_RUNTIME_CPU_MEMORYLIMIT_H

@@ -17,6 +17,13 @@ public:
     return card.allocate(bytes).release();
   }
 
+  size_t freeMemory() override {
+    Context::Scope scope(card);
+    size_t free = 0, total = 0;
+    driver().cuMemGetInfo(&free, &total);
+    return free;
+  }
+
   void release(std::byte *memory) noexcept override {
     card.destroy(driver().cuMemFree, onDevice(memory));
   }

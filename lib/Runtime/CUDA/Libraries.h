@@ -60,6 +60,7 @@ struct Driver {
   AMPC_IMPORT(cuMemAlloc);
   AMPC_IMPORT(cuMemFree);
   AMPC_IMPORT(cuMemAllocHost);
+  AMPC_IMPORT(cuMemGetInfo);
   AMPC_IMPORT(cuMemFreeHost);
   AMPC_IMPORT(cuPointerGetAttribute);
   AMPC_IMPORT(cuMemcpyAsync);

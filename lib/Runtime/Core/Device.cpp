@@ -72,6 +72,18 @@ Memory Device::allocate(size_t bytes) {
   return memory;
 }
 
+bool Device::hasRoomFor(size_t bytes) {
+  if (bytes <= implementation->freeMemory())
+    return true;
+  // The host's allocator may have cached enough.
+  void *memory = allocator.allocate
+                     ? allocator.allocate(allocator.context, bytes)
+                     : nullptr;
+  if (memory)
+    allocator.release(allocator.context, memory);
+  return memory;
+}
+
 Memory Device::allocateFilled(size_t bytes,
                               std::span<const std::byte> pattern) {
   Memory memory = allocate(bytes);

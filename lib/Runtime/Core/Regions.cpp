@@ -46,29 +46,55 @@ Trainer::planBackward(const Program &program,
                       std::span<const int32_t> outputIsUsed) {
   const CompiledRegion &region =
       *findBackward(program, outputIsUsed).program->region;
-  return {.saved_bytes = region.savedBytes,
+  return {.saved_bytes = region.savedBytes(),
           .input_is_read = region.inputIsRead.data(),
           .input_has_gradient = region.inputHasGradient.data(),
           .output_has_gradient = region.outputHasGradient.data()};
 }
 
-void Trainer::setSavedBase(LoadedProgram &loaded,
-                           std::span<const std::byte> saved) {
-  size_t needed = loaded.program->region->savedBytes;
-  if (saved.size() < needed)
-    throw Error("the program saves " + std::to_string(needed) +
+ampc_backward_stages
+Trainer::planStages(const Program &program,
+                    std::span<const int32_t> outputIsUsed) {
+  const CompiledRegion &region =
+      *findBackward(program, outputIsUsed).program->region;
+  return {.count = region.partBytes.size(),
+          .part_bytes = region.partBytes.data(),
+          .stage_of_gradient = region.stageOfGradient.data()};
+}
+
+std::vector<void *> Trainer::partsOf(const Program &program,
+                                     std::span<const std::byte> saved) {
+  const CompiledRegion &region = *findRegion(program).program->region;
+  size_t offset = region.savedBytes();
+  if (saved.size() < offset)
+    throw Error("the program saves " + std::to_string(offset) +
                 " bytes, but was given " + std::to_string(saved.size()));
-  if (needed > 0)
-    device.checkOperand(saved.data(), sizeof(int64_t),
-                        [] { return std::string("the saved memory"); });
-  loaded.bases[loaded.bases.size() - 1 - loaded.inputCount] =
-      const_cast<std::byte *>(saved.data());
+  std::vector<void *> parts;
+  parts.reserve(region.partBytes.size());
+  for (size_t bytes : region.partBytes)
+    parts.push_back(const_cast<std::byte *>(saved.data()) + (offset -= bytes));
+  return parts;
+}
+
+/// Sets those from `first` on.
+void Trainer::setPartBases(LoadedProgram &loaded, std::span<void *const> parts,
+                           size_t first) {
+  const std::vector<size_t> &sizes = loaded.program->region->partBytes;
+  checkCount(sizes.size(), parts.size(), "part(s) of saved memory");
+  std::span bases =
+      std::span(loaded.bases).last(sizes.size() + loaded.inputCount);
+  for (size_t i = first; i < sizes.size(); ++i) {
+    if (sizes[i] > 0)
+      device.checkOperand(parts[i], sizeof(int64_t),
+                          [] { return std::string("the saved memory"); });
+    bases[i] = static_cast<std::byte *>(parts[i]);
+  }
 }
 
 void Trainer::forward(const Program &program,
                       std::span<const ampc_tensor> inputs,
                       std::span<const ampc_tensor> outputs,
-                      std::span<const std::byte> saved) {
+                      std::span<void *const> parts) {
   LoadedProgram &loaded = findRegion(program);
   checkBoundNames(loaded);
   checkCount(loaded.inputCount, inputs.size(), "input(s)");
@@ -82,7 +108,7 @@ void Trainer::forward(const Program &program,
     }
   }
   setOwnBases(loaded);
-  setSavedBase(loaded, saved);
+  setPartBases(loaded, parts, 0);
 
   settleSchedules();
   const std::vector<std::string> &faults = loaded.program->faults;
@@ -106,7 +132,8 @@ void Trainer::backward(const Program &program,
                        std::span<const ampc_tensor> inputs,
                        std::span<const ampc_tensor> inputGradients,
                        std::span<const ampc_tensor> outputGradients,
-                       std::span<const std::byte> saved) {
+                       std::span<void *const> parts,
+                       std::optional<size_t> stage) {
   const LoadedProgram &whole = findRegion(program);
   checkCount(whole.inputCount, inputs.size(), "input(s)");
   checkCount(whole.outputCount, outputGradients.size(), "output(s)");
@@ -116,23 +143,32 @@ void Trainer::backward(const Program &program,
       [](const ampc_tensor &gradient) { return gradient.data != nullptr; });
   LoadedProgram &loaded = findBackward(program, isUsed);
   const CompiledRegion &region = *loaded.program->region;
+  size_t first = stage.value_or(0),
+         last = stage.value_or(region.backward.size() - 1);
+  if (first > 0 &&
+      nextStage != std::pair<const LoadedProgram *, size_t>(&loaded, first))
+    throw Error("stage " + std::to_string(first) +
+                " of a backward pass must directly follow the stage before it");
 
   std::span gradientBases = std::span(loaded.bases).last(inputs.size());
   for (size_t i = 0; i < inputs.size(); ++i) {
     const Slot &slot = program.slots[i];
     if (region.inputIsRead[i])
       loaded.bases[1 + i] = checkedOperand(device, slot, inputs[i]);
-    if (region.inputHasGradient[i])
+    if (region.inputHasGradient[i] && region.stageOfGradient[i] <= last)
       gradientBases[i] = checkedGradient(device, slot, inputGradients[i]);
   }
   for (size_t i = 0; i < outputGradients.size(); ++i)
     if (size_t slot = inputs.size() + i; region.outputHasGradient[i])
       loaded.bases[1 + slot] =
           checkedGradient(device, program.slots[slot], outputGradients[i]);
+  setPartBases(loaded, parts, first);
   setOwnBases(loaded);
-  setSavedBase(loaded, saved);
   latestInputs.clear();
-  loaded.backward->run(loaded.bases, workspace.get());
+  for (size_t next = first; next <= last; ++next)
+    loaded.backward[next]->run(loaded.bases, workspace.get());
+  if (last + 1 < region.backward.size())
+    nextStage = {&loaded, last + 1};
 }
 
 } // namespace ampc::runtime

@@ -3,8 +3,8 @@
 //
 // A replay reads the trainer's weights, and has its own counters, so it changes
 // no state. It borrows the arena, which holds nothing between steps. If that is
-// too small it has its own. A diagnosis keeps both, so that healthy steps keep
-// their graphs, and a probe frees the trainer's meanwhile.
+// too small it has its own, and frees the trainer's meanwhile. Only a diagnosis
+// with room and no budget keeps both, so that healthy steps keep their graphs.
 
 #include "Tensors.h"
 #include "ampc/ABI/StateNames.h"
@@ -100,7 +100,10 @@ Measurements Trainer::runProbes(const Rerun &rerun, const Variant &probing,
 
   // A healthy run may have no room for two arenas. `restoreArena` follows.
   bool isProbe = hasSwitches || variant.probes == Probes::Gradients;
-  if (isProbe && size_t(program.arenaBytes) > capacityOf(arena))
+  nextStage = {};
+  if (size_t(program.arenaBytes) > capacityOf(arena) &&
+      (isProbe || program.memoryBudget > 0 ||
+       !device.hasRoomFor(program.arenaBytes)))
     arena.reset();
   probed.bases.front() = borrow(arena, program.arenaBytes);
   for (size_t i = 0; i < program.slots.size(); ++i) {

@@ -101,7 +101,8 @@ Trainer::prepare(std::shared_ptr<const Program> program) {
                 std::to_string(backend.totalMemory()));
   if (program->region) {
     loaded.forward = backend.prepare(*program, program->region->forward);
-    loaded.backward = backend.prepare(*program, program->region->backward);
+    for (const Entry &stage : program->region->backward)
+      loaded.backward.push_back(backend.prepare(*program, stage));
   } else {
     loaded.train = backend.prepare(*program, program->train);
     loaded.accumulate = backend.prepare(*program, program->accumulate);
@@ -120,14 +121,48 @@ Trainer::prepare(std::shared_ptr<const Program> program) {
     loaded.bases.push_back(loaded.constants.back().get());
   }
   if (program->region)
-    loaded.bases.resize(loaded.bases.size() + 1 + loaded.inputCount);
+    loaded.bases.resize(loaded.bases.size() +
+                        program->region->partBytes.size() + loaded.inputCount);
   loaded.program = std::move(program);
   return loaded;
+}
+
+/// Gives the variant a budget, if it would not fit without one.
+void Trainer::fitFreeMemory(const Recompile &recompile, Variant &variant) {
+  const Program &program = recompile(variant);
+  size_t needed =
+      program.arenaBytes + (program.region ? program.region->savedBytes() : 0);
+  size_t held = capacityOf(arena), newStates = 0;
+  for (const Slot &slot : program.slots)
+    if (isState(slot) && !states.contains(slot.name))
+      newStates += typeOf(slot).bytes();
+  if (needed <= held || device.hasRoomFor(needed - held + newStates))
+    return;
+
+  size_t room = device.backend().freeMemory() + held;
+  room -= std::min(room, newStates);
+  std::string lack =
+      "the program needs " + std::to_string(needed) +
+      " bytes for activations and gradients, and the device has " +
+      std::to_string(room) + " free";
+  // The rest is for the libraries' workspace, and for the host's own tensors.
+  variant.memoryBudget = std::max<int64_t>(int64_t(room - room / 10), 1);
+  try {
+    recompile(variant);
+  } catch (const Error &error) {
+    throw Error("out of memory: " + lack + ". Recomputing does not do:\n" +
+                error.what());
+  }
+  if (variant.probes == Probes::None)
+    device.backend().fallbacks.add(lack + ". So it takes a memory budget of " +
+                                   std::to_string(variant.memoryBudget) +
+                                   " bytes, and recomputes");
 }
 
 Trainer::LoadedProgram
 Trainer::prepareAccepted(const std::shared_ptr<const Program> &program,
                          const Recompile &recompile, Variant variant) {
+  fitFreeMemory(recompile, variant);
   while (true) {
     try {
       LoadedProgram loaded = prepare({program, &recompile(variant)});
@@ -151,10 +186,11 @@ void Trainer::grow(Memory &memory, size_t bytes) {
     memory = device.allocate(bytes);
 }
 
-void Trainer::restoreArena() {
-  if (arena)
+void Trainer::restoreArena(size_t bytes) {
+  if (arena && bytes <= capacityOf(arena))
     return;
-  size_t bytes = 0;
+  // There may be no room for two.
+  arena.reset();
   for (const auto &[given, loaded] : programs) {
     bytes = std::max<size_t>(bytes, loaded.program->arenaBytes);
     for (const auto &[variant, partial] : loaded.partialVariants)
@@ -166,14 +202,16 @@ void Trainer::restoreArena() {
 
 void Trainer::makeRoomFor(const LoadedProgram &loaded) {
   size_t workspaceBytes = 0;
-  for (const auto *entry : {&loaded.train, &loaded.accumulate, &loaded.refresh,
-                            &loaded.forward, &loaded.backward})
+  for (const auto *entry :
+       {&loaded.train, &loaded.accumulate, &loaded.refresh, &loaded.forward})
     if (*entry)
       workspaceBytes = std::max(workspaceBytes, (*entry)->workspaceBytes());
+  for (const std::unique_ptr<Executable> &stage : loaded.backward)
+    workspaceBytes = std::max(workspaceBytes, stage->workspaceBytes());
   if (workspaceBytes > capacityOf(workspace))
     latestInputs.clear();
-  restoreArena();
-  grow(arena, loaded.program->arenaBytes);
+  nextStage = {};
+  restoreArena(loaded.program->arenaBytes);
   latestInputs.reserve(loaded.inputCount);
   grow(workspace, workspaceBytes);
 }
@@ -277,6 +315,7 @@ void Trainer::stage(std::span<const ampc_tensor> tensors,
 }
 
 void Trainer::setOwnBases(LoadedProgram &loaded) {
+  nextStage = {};
   restoreArena();
   loaded.bases.front() = arena.get();
   size_t next = loaded.inputCount + loaded.outputCount;

@@ -48,7 +48,7 @@ static bool suitsBatch(LaunchOp launch, KernelOp kernel) {
 static void hoistWeightCasts(Block &body, const SymbolTable &symbols) {
   for (LaunchOp launch :
        llvm::to_vector(llvm::reverse(body.getOps<LaunchOp>()))) {
-    if (!isWeightCast(launch, symbols))
+    if (!isWeightCast(launch, symbols) || launch->hasAttr(names::kRecomputed))
       continue;
     launch->moveBefore(&body.front());
     launch.getOperand(0).getDefiningOp()->moveBefore(launch);

@@ -74,6 +74,7 @@ private:
   SetVector<NodeId> candidatesFor(Value root, const Arrival &arrival,
                                   int64_t points) const;
   bool keepsSumsApart(const Group &group, Value root) const;
+  bool wouldHoldUpReaders(NodeId id, const Arrival &arrival) const;
   bool tryJoin(NodeId id, Value root, const Arrival &arrival);
   void connect(NodeId id, const Arrival &arrival, ValueRange results);
 
@@ -260,6 +261,21 @@ bool Grouper::keepsSumsApart(const Group &group, Value root) const {
                             : reduces(root) && group.blockRows);
 }
 
+/// Whether the kernel would have to wait for a further library call, though
+/// others already read its large results. All their operands would stay alive
+/// meanwhile.
+bool Grouper::wouldHoldUpReaders(NodeId id, const Arrival &arrival) const {
+  constexpr int64_t kFewestPoints = 1 << 16;
+  const Node &node = nodes[id];
+  auto isLaterCall = [&](NodeId other) {
+    return other > id && nodes[other].group.call && !node.follows(other);
+  };
+  return node.group.grid.points() >= kFewestPoints &&
+         llvm::any_of(arrival.predecessors, isLaterCall) &&
+         llvm::any_of(node.group.roots,
+                      [&](Value root) { return escaping.contains(root); });
+}
+
 bool Grouper::tryJoin(NodeId id, Value root, const Arrival &arrival) {
   Node &node = nodes[id];
   std::optional<Grid> grid = sharedGrid(node.group, root);
@@ -269,6 +285,8 @@ bool Grouper::tryJoin(NodeId id, Value root, const Arrival &arrival) {
   // A path that leaves the kernel and comes back would be a cycle.
   if (llvm::any_of(arrival.predecessors,
                    [&](NodeId other) { return nodes[other].follows(id); }))
+    return false;
+  if (wouldHoldUpReaders(id, arrival))
     return false;
   // A value of this kernel is in a register only at the grid point that
   // computes it, so the root must read it at that very point. A column sum is

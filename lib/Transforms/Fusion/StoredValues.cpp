@@ -1,5 +1,6 @@
 #include "StoredValues.h"
 
+#include "ModuleUtils.h"
 #include "ampc/Analysis/IndexSpace.h"
 #include "ampc/Dialect/IR/Names.h"
 #include "mlir/Dialect/Utils/IndexingUtils.h"
@@ -46,6 +47,8 @@ bool StoredValues::contains(Value value) const {
 
 StoredValues::StoredValues(Block &body, bool isUnfused, bool packsOperands)
     : isUnfused(isUnfused), narrowsInProducts(packsOperands && !isUnfused) {
+  if (auto module = body.getParentOp()->getParentOfType<ModuleOp>())
+    liveLimit = liveLimitOf(module).value_or(liveLimit);
   for (Operation &op : body)
     pinOperands(&op);
   for (unsigned calls = 0; Operation &op : body) {
@@ -144,7 +147,7 @@ void StoredValues::pinOperands(Operation *op) {
     for (OpOperand &operand : op->getOpOperands()) {
       if (operand.get().getDefiningOp<JoinOp>())
         roots.insert(operand.get());
-      else
+      else if (!operand.get().getDefiningOp<AddProductOp>())
         pinCopy(operand);
     }
   } else if (isa<Scatter>(op)) {
@@ -179,8 +182,10 @@ static Value narrowedSource(Value value) {
   if (!cast || !elementOf(cast.getIn()).isF32())
     return {};
   auto input = dyn_cast<BlockArgument>(cast.getIn());
-  bool isGiven = input ? isa<func::FuncOp>(input.getOwner()->getParentOp())
-                       : isa<LoadOp>(cast.getIn().getDefiningOp());
+  Operation *parent = cast->getParentOp();
+  bool isGiven =
+      input ? isa<func::FuncOp>(parent) || parent->hasAttr(names::kChunks)
+            : isa<LoadOp>(cast.getIn().getDefiningOp());
   return isGiven ? cast.getIn() : Value();
 }
 
@@ -338,13 +343,18 @@ bool StoredValues::isWorthStoring(Value value) const {
     return true;
   Recipe recipe(*this, value);
   Demand demand(*this, value);
-  if (recipe.work > kMostWork || recipe.reads.size() > kMostReads ||
-      (demand.repeated && recipe.work > kMostBroadcastWork))
+  if (recipe.work > kMostWork || recipe.reads.size() > kMostReads)
+    return true;
+  // Under a budget, time counts for less than a tensor that would fill a good
+  // part of it.
+  constexpr int64_t kLargestShare = 4;
+  bool isAffordable = bytesOf(value) < liveLimit / kLargestShare;
+  if (isAffordable && demand.repeated && recipe.work > kMostBroadcastWork)
     return true;
   if (demand.users < 2)
     return false;
-  if (recipe.work >
-      (sizeOf(value) == 1 ? kMostSharedScalarWork : kMostSharedWork))
+  if (isAffordable && recipe.work > (sizeOf(value) == 1 ? kMostSharedScalarWork
+                                                        : kMostSharedWork))
     return true;
   // Recompute if that reads no more bytes than the stored value has. The slack
   // of an eighth allows for a bias or a row's statistics.

@@ -56,6 +56,7 @@ private:
   mlir::Operation *distantLastUser(mlir::Value value) const;
 
   bool narrowsInProducts;
+  int64_t liveLimit = INT64_MAX;
   llvm::DenseSet<mlir::Value> roots;
   llvm::DenseMap<mlir::Operation *, unsigned> callsBefore;
 };

@@ -1,6 +1,8 @@
 #include "Fusion/StoredValues.h"
+#include "Packing.h"
 #include "ampc/Analysis/LaunchBatches.h"
 #include "ampc/Dialect/IR/Names.h"
+#include "ampc/Transforms/Memory/Liveness.h"
 #include "ampc/Transforms/Passes.h"
 
 using namespace mlir;
@@ -13,13 +15,6 @@ namespace ampc {
 static constexpr int64_t kAlignment = 256;
 
 namespace {
-/// A range of the arena, in use from the op at time `first` to that at `last`.
-struct Allocation {
-  int64_t bytes;
-  unsigned first, last;
-  int64_t offset = 0;
-};
-
 class Planner {
 public:
   Planner(Block &body, const SymbolTable &symbols);
@@ -30,13 +25,14 @@ public:
   void writePlaces(int64_t start);
 
 private:
+  bool isLastReader(Operation *op, Value value) const;
+  Value findDonor(OpResult result) const;
   bool canOverwrite(Value next, ArrayRef<Value> olds) const;
   void placeYielded(LoopOp loop);
   void placeInResult(Value returned, int64_t number);
   void allocateBucket(FinishSumOp finish);
   void placeInBucket(Value piece, int64_t offset);
   void allocate(OpResult result);
-  int64_t pack();
 
   Block &body;
   const SymbolTable &symbols;
@@ -73,38 +69,27 @@ Planner::Planner(Block &body, const SymbolTable &symbols)
   }
 }
 
-/// Whether each point of the kernel reads `input` only where it alone writes
-/// `output`, and before it does.
-static bool readsInPlace(KernelOp kernel, Value input, Value output) {
-  if (!kernel.getOps<RowReduceOp>().empty() || !output.hasOneUse())
-    return false;
-  auto put = dyn_cast<PutOp>(*output.user_begin());
-  if (!put || !(put.getIndex().isFunctionOfDim(1) || kernel.getColumns() == 1))
-    return false;
-  return llvm::all_of(input.getUsers(), [&](Operation *user) {
-    auto get = dyn_cast<GetOp>(user);
-    return get && get.getIndex() == put.getIndex();
-  });
+/// Whether no other op reads the value later, or in the same batch.
+bool Planner::isLastReader(Operation *op, Value value) const {
+  return lastReads.lookup(value) <= times.lookup(op) &&
+         llvm::none_of(value.getUsers(), [&](Operation *user) {
+           return user != op && times.lookup(user) == times.lookup(op);
+         });
 }
 
 /// Whether `next` can be computed in the memory that holds `olds`.
 bool Planner::canOverwrite(Value next, ArrayRef<Value> olds) const {
+  if (auto sum = next.getDefiningOp<AddProductOp>())
+    return olds == ArrayRef<Value>(sum.getBase()) && sum.getBase().hasOneUse();
   auto launch = next.getDefiningOp<LaunchOp>();
   if (!launch || fixedPlaces.contains(next))
     return false;
-  auto kernel = symbols.lookup<KernelOp>(launch.getKernel());
-  ValueRange buffers = kernel.getBuffers();
-  Value output = buffers[launch.getInputs().size() +
-                         cast<OpResult>(next).getResultNumber()];
   for (Value old : olds) {
-    auto readsMeanwhile = [&](Operation *user) {
-      return user != launch && times.lookup(user) == times.lookup(launch);
-    };
-    if (lastReads.lookup(old) > times.lookup(launch) ||
-        llvm::any_of(old.getUsers(), readsMeanwhile))
+    if (!isLastReader(launch, old))
       return false;
-    for (auto [input, buffer] : llvm::zip(launch.getInputs(), buffers))
-      if (input == old && !readsInPlace(kernel, buffer, output))
+    for (OpOperand &input : launch.getInputsMutable())
+      if (input.get() == old &&
+          !readsInPlace(input, cast<OpResult>(next), symbols))
         return false;
   }
   return true;
@@ -138,11 +123,16 @@ static bool hasOneReader(Value value) {
   return value.hasOneUse() && storageOf(value).hasOneUse();
 }
 
-/// The base tensor that a scatter adds to, if `result` is a scatter's.
-/// Otherwise null.
+/// The tensor that `result` starts as a copy of: the base of a scatter, or the
+/// first value of a loop's running sum. Otherwise null.
 static Value baseOf(OpResult result) {
+  unsigned number = result.getResultNumber();
+  if (auto loop = dyn_cast<LoopOp>(result.getOwner()))
+    return loop->hasAttr(names::kChunks) && loop.isOverwritten(number)
+               ? loop.getInitial()[number]
+               : Value();
   auto launch = dyn_cast<LaunchOp>(result.getOwner());
-  return launch && result.getResultNumber() == 0 ? launch.getBase() : Value();
+  return launch && number == 0 ? launch.getBase() : Value();
 }
 
 /// Lets a returned tensor be computed directly in the host's output buffer, if
@@ -188,54 +178,35 @@ void Planner::allocateBucket(FinishSumOp finish) {
   }
 }
 
+/// The operand whose memory the result takes over, or null.
+Value Planner::findDonor(OpResult result) const {
+  Operation *op = result.getOwner();
+  Value donor = baseOf(result);
+  if (auto view = donor ? donor.getDefiningOp<StridedOp>() : nullptr;
+      view && view.getOffset() == 0)
+    donor = view.getSource();
+  if (donor &&
+      llvm::count(llvm::map_range(op->getOperands(), storageOf), donor) > 1)
+    return {};
+  if (auto launch = dyn_cast<LaunchOp>(op); launch && !donor)
+    donor = findOverwritten(launch, symbols)[result.getResultNumber()];
+  bool isFree = donor && allocationOf.contains(donor) &&
+                !offsetsInBucket.contains(donor) && isLastReader(op, donor);
+  return isFree ? donor : Value();
+}
+
 void Planner::allocate(OpResult result) {
   unsigned time = times[result.getOwner()];
   unsigned last = lastReads.lookup_or(result, time);
-  // A scatter takes over a base that nothing else still reads.
-  if (Value base = baseOf(result)) {
-    auto launch = cast<LaunchOp>(result.getOwner());
-    if (auto view = base.getDefiningOp<StridedOp>();
-        view && view.getOffset() == 0)
-      base = view.getSource();
-    auto found = allocationOf.find(base);
-    if (found != allocationOf.end() && lastReads[base] == time &&
-        !offsetsInBucket.contains(base) &&
-        !llvm::is_contained(launch.getInputs(), base)) {
-      size_t index = found->second;
-      allocations[index].last = last;
-      allocationOf[result] = index;
-      return;
-    }
+  if (Value donor = findDonor(result)) {
+    size_t index = allocationOf[donor];
+    allocations[index].last = last;
+    allocationOf[result] = index;
+    return;
   }
   allocationOf[result] = allocations.size();
   allocations.push_back(
       {int64_t(llvm::alignTo(bytesOf(result), kAlignment)), time, last});
-}
-
-/// Gives the allocations their offsets, and returns the bytes that they span.
-/// The largest goes first, each into the lowest gap that is free for all of its
-/// life.
-int64_t Planner::pack() {
-  SmallVector<Allocation *> bySize(llvm::make_pointer_range(allocations));
-  llvm::sort(bySize, [](Allocation *lhs, Allocation *rhs) {
-    return std::tie(rhs->bytes, lhs) < std::tie(lhs->bytes, rhs);
-  });
-  int64_t extent = 0;
-  std::vector<Allocation> byOffset;
-  for (Allocation *next : bySize) {
-    for (const Allocation &placed : byOffset) {
-      if (placed.last < next->first || next->last < placed.first)
-        continue;
-      if (next->offset + next->bytes <= placed.offset)
-        break;
-      next->offset = std::max(next->offset, placed.offset + placed.bytes);
-    }
-    byOffset.insert(std::ranges::upper_bound(byOffset, next->offset, {},
-                                             &Allocation::offset),
-                    *next);
-    extent = std::max(extent, next->offset + next->bytes);
-  }
-  return extent;
 }
 
 int64_t Planner::plan() {
@@ -260,7 +231,7 @@ int64_t Planner::plan() {
     allocations.push_back({inner->plan(), times[loop], times[loop]});
     loops.emplace_back(std::move(inner), allocations.size() - 1);
   }
-  return pack();
+  return pack(allocations);
 }
 
 void Planner::writePlaces(int64_t start) {

@@ -2,8 +2,10 @@
 
 #include "Fusion/StoredValues.h"
 #include "ModuleUtils.h"
+#include "RecomputePlanner.h"
 #include "ampc/Analysis/IndexSpace.h"
 #include "ampc/Dialect/IR/Names.h"
+#include "ampc/Transforms/Memory/Liveness.h"
 #include "mlir/IR/IRMapping.h"
 
 using namespace mlir;
@@ -26,7 +28,7 @@ static SetVector<Value> findFrontier(SmallVector<Value> pending,
   return frontier;
 }
 
-static DenseSet<Operation *> findForwardOps(Block &body, unsigned outputs) {
+DenseSet<Operation *> ampc::findForwardOps(Block &body, unsigned outputs) {
   DenseSet<Operation *> forward;
   auto need = [&](ValueRange values) {
     for (Value value : values)
@@ -39,20 +41,17 @@ static DenseSet<Operation *> findForwardOps(Block &body, unsigned outputs) {
   return forward;
 }
 
-/// The values of the forward pass that fusion would store if both passes were
-/// one step. These are the candidates for saving.
-static DenseSet<Value> findKeptValues(func::FuncOp joint, unsigned outputs) {
+/// The values that fusion would store if both passes were one step.
+static DenseSet<Value> findStoredValues(func::FuncOp joint) {
   IRMapping copies;
   OwningOpRef<func::FuncOp> copy = joint.clone(copies);
   StoredValues stored(copy->front());
-  DenseSet<Operation *> forward = findForwardOps(joint.front(), outputs);
-  DenseSet<Value> kept(llvm::from_range, joint.getArguments());
+  DenseSet<Value> found(llvm::from_range, joint.getArguments());
   for (Operation &op : joint.front())
     for (Value result : op.getResults())
-      if (isa<LoadOp>(op) ||
-          (forward.contains(&op) && stored.contains(copies.lookup(result))))
-        kept.insert(result);
-  return kept;
+      if (stored.contains(copies.lookup(result)))
+        found.insert(result);
+  return found;
 }
 
 /// Whether the backward pass should recompute `value` from `sources`, rather
@@ -100,15 +99,81 @@ static bool isWeightCopy(Value value, func::FuncOp joint,
          joint.getArgAttr(input.getArgNumber(), names::kWeight);
 }
 
+/// Has the planner drop more of the `saved` values, until the limits hold. Its
+/// commands are the ops that make `stored` values. The inputs are no part of
+/// the plan, and those that must be saved stay so.
+static void dropToFit(func::FuncOp joint, unsigned outputs,
+                      const DenseSet<Value> &stored,
+                      const SavingOptions &options, DenseSet<Value> &saved) {
+  DenseSet<Operation *> forward = findForwardOps(joint.front(), outputs);
+  auto isStored = [&](Value value) { return stored.contains(value); };
+  RecomputePlanner planner;
+  planner.holdsKept = true;
+  SmallVector<Value> values;
+  DenseMap<Value, unsigned> numbers;
+  auto addCommand = [&](Operation &op) {
+    RecomputePlanner::Command command;
+    command.cost = arithmeticCostOf(&op, options.target);
+    for (Value source : findFrontier(op.getOperands(), isStored)) {
+      command.cost += double(bytesOf(source));
+      if (numbers.contains(source))
+        command.operands.push_back(numbers.at(source));
+    }
+    for (Value result : op.getResults()) {
+      command.cost += double(bytesOf(result));
+      command.results.push_back(numbers[result] = values.size());
+      values.push_back(result);
+      bool isTheHosts = !forward.contains(&op) && isHandedOver(readsOf(result));
+      planner.tensors.push_back({.bytes = isTheHosts ? 0 : bytesOf(result),
+                                 .command = unsigned(planner.commands.size()),
+                                 .mayBeDropped = isMemoryEffectFree(&op)});
+    }
+    planner.commands.push_back(std::move(command));
+  };
+  for (bool isForward : {true, false}) {
+    planner.cut = planner.commands.size();
+    for (Operation &op : joint.front())
+      if (forward.contains(&op) == isForward && !isa<LoadOp>(op) &&
+          llvm::any_of(op.getResults(), isStored))
+        addCommand(op);
+  }
+  if (values.empty())
+    return;
+  for (auto [value, tensor] : llvm::zip(values, planner.tensors))
+    planner.dropped.push_back(tensor.command < planner.cut &&
+                              tensor.mayBeDropped && !saved.contains(value));
+  planner.fit(
+      {.live = options.liveLimit.value_or(INT64_MAX),
+       .kept = int64_t(options.share * double(planner.simulate().keptBytes))});
+
+  auto isSaved = [&](Value value) {
+    auto number = numbers.find(value);
+    return number == numbers.end()
+               ? isa<BlockArgument>(value) || value.getDefiningOp<LoadOp>()
+               : planner.tensors[number->second].command < planner.cut &&
+                     !planner.dropped[number->second];
+  };
+  saved = {llvm::from_range,
+           findFrontier(
+               joint.front().getTerminator()->getOperands().drop_front(outputs),
+               isSaved)};
+}
+
 SmallVector<Value> ampc::chooseSavedValues(func::FuncOp joint, unsigned outputs,
-                                           bool savesWeightCopies) {
-  DenseSet<Value> kept = findKeptValues(joint, outputs);
+                                           const SavingOptions &options) {
+  DenseSet<Value> stored = findStoredValues(joint);
   DenseSet<Value> lasting = findLastingValues(joint);
-  if (!savesWeightCopies)
-    for (Value value : llvm::to_vector(kept))
+  // A CPU rounds most weights as it packs them, and needs no copy at all.
+  if (!options.target.isGPU())
+    for (Value value : llvm::to_vector(stored))
       if (isWeightCopy(value, joint, lasting))
-        kept.erase(value);
-  auto isKept = [&](Value value) { return kept.contains(value); };
+        stored.erase(value);
+  DenseSet<Operation *> forward = findForwardOps(joint.front(), outputs);
+  auto isKept = [&](Value value) {
+    Operation *op = value.getDefiningOp();
+    return stored.contains(value) &&
+           (!op || isa<LoadOp>(op) || forward.contains(op));
+  };
   ValueRange gradients =
       joint.front().getTerminator()->getOperands().drop_front(outputs);
   DenseSet<Value> needed(llvm::from_range, findFrontier(gradients, isKept));
@@ -126,6 +191,8 @@ SmallVector<Value> ampc::chooseSavedValues(func::FuncOp joint, unsigned outputs,
       needed.insert_range(sources);
     }
   }
+  if (options.liveLimit || options.share < 1)
+    dropToFit(joint, outputs, stored, options, needed);
   llvm::erase_if(values, [&](Value value) {
     return !needed.contains(value) || lasting.contains(value);
   });

@@ -1,18 +1,30 @@
-// Chooses what a forward pass keeps for a backward pass that runs apart.
+// What a region's forward pass saves for its backward pass.
 
 #ifndef AMPC_LIB_TRANSFORMS_MEMORY_SAVEDVALUES_H
 #define AMPC_LIB_TRANSFORMS_MEMORY_SAVEDVALUES_H
 
+#include "ampc/ABI/Target.h"
 #include "ampc/Dialect/IR/Ops.h"
 
 namespace ampc {
 
-/// `joint` holds both passes, and the first `outputs` of its results are those
-/// of the forward one. From the values returned, the backward pass can compute
-/// all else that it needs, given the inputs and state that do not change.
+struct SavingOptions {
+  Target target;
+  /// The part of the usual bytes that may be saved.
+  double share;
+  /// See `names::kLiveLimit`.
+  std::optional<int64_t> liveLimit;
+};
+
+/// `joint` holds both passes. It returns the forward pass's `outputs`, and then
+/// the gradients. The backward pass recomputes all else that it needs.
 llvm::SmallVector<mlir::Value> chooseSavedValues(mlir::func::FuncOp joint,
                                                  unsigned outputs,
-                                                 bool savesWeightCopies);
+                                                 const SavingOptions &options);
+
+/// The ops of such a function that its forward pass runs.
+llvm::DenseSet<mlir::Operation *> findForwardOps(mlir::Block &body,
+                                                 unsigned outputs);
 
 } // namespace ampc
 

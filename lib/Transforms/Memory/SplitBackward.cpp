@@ -41,6 +41,7 @@ private:
   func::FuncOp joint, backward;
   TensorBuilder b;
   IRMapping copies;
+  DenseSet<Operation *> forward;
   /// Each value that depends on the gradients of outputs, and whether one of
   /// those outputs is used. Such values are linear in the gradients, so one
   /// that depends only on unused outputs is zero.
@@ -75,10 +76,13 @@ Value BackwardBuilder::copyOf(Value value) {
 void BackwardBuilder::copy(Operation *op) {
   for (Value operand : op->getOperands())
     copyOf(operand);
-  b.clone(*op, copies);
+  Operation *copy = b.clone(*op, copies);
+  if (isa<Command>(op) && forward.contains(op))
+    copy->setAttr(names::kRecomputed, b.getUnitAttr());
 }
 
 void BackwardBuilder::build(unsigned outputs) {
+  forward = findForwardOps(joint.front(), outputs);
   for (Operation &op : joint.front().without_terminator()) {
     std::optional<bool> isUsed;
     for (Value operand : op.getOperands())
@@ -112,15 +116,13 @@ void BackwardBuilder::build(unsigned outputs) {
 }
 
 static void split(func::FuncOp joint, ArrayRef<int64_t> unusedOutputs,
-                  Target target) {
+                  const SavingOptions &options) {
   llvm::BitVector addedArguments(joint.getNumArguments()),
       addedResults(joint.getNumResults());
   for (unsigned i : llvm::seq(joint.getNumArguments()))
     addedArguments[i] = bool(joint.getArgAttr(i, names::kGradientOf));
   for (unsigned i : llvm::seq(joint.getNumResults()))
     addedResults[i] = bool(joint.getResultAttr(i, names::kGradientOf));
-  if (addedArguments.none())
-    return;
   unsigned outputs = joint.getNumResults() - addedResults.count();
 
   eraseDeadOps(joint.front());
@@ -133,9 +135,7 @@ static void split(func::FuncOp joint, ArrayRef<int64_t> unusedOutputs,
   }
   SmallVector<AddedResult> saved;
   int64_t offset = 0;
-  // A CPU rounds most weights as it packs them, and needs no copy at all.
-  for (Value value : chooseSavedValues(joint, outputs,
-                                       /*savesWeightCopies=*/target.isGPU())) {
+  for (Value value : chooseSavedValues(joint, outputs, options)) {
     backward.addInput(value, names::kSavedAt, offset);
     saved.push_back(
         {value, {names::kSavedAt, Builder(joint).getI64IntegerAttr(offset)}});
@@ -160,7 +160,9 @@ struct SplitBackwardPass : impl::SplitBackwardBase<SplitBackwardPass> {
       return;
     if (failed(verifyPhase(Phase::Legalized, forward.front())))
       return signalPassFailure();
-    split(forward, unusedOutputs, target);
+    if (takesGradients(forward))
+      split(forward, unusedOutputs,
+            {target, savedShare, liveLimitOf(getOperation())});
     if (StateOp counter =
             StateTable(getOperation()).lookup(control::kCounter)) {
       TensorBuilder b(forward.front().getTerminator());

@@ -31,12 +31,13 @@ Tensor elementsOf(Tensor value) {
   while (onlyMovesElements(value.getDefiningOp()) ||
          value.getDefiningOp<TapOp>())
     value = value.getBuilder()(value.getDefiningOp()->getOperand(0));
-  return value.widened().reshape({sizeOf(value)});
+  return value.widened();
 }
 
 Tensor sampleOf(Tensor elements) {
   constexpr int64_t kSampleSize = 16384;
   int64_t size = sizeOf(elements), stride = size / kSampleSize;
+  elements = elements.reshape({size});
   if (size <= kSampleSize)
     return elements;
   // A stride that is coprime with the size favours no row or column.

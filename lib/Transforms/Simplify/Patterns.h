@@ -36,6 +36,8 @@ mlir::LogicalResult dropRowMaximum(SoftmaxOp op,
 mlir::LogicalResult shareHeads(AttentionOp op, mlir::PatternRewriter &rewriter);
 mlir::LogicalResult multiplyTable(MatmulOp product,
                                   mlir::PatternRewriter &rewriter);
+mlir::LogicalResult sliceBeforeProduct(SliceOp op,
+                                       mlir::PatternRewriter &rewriter);
 
 } // namespace ampc
 

@@ -173,6 +173,7 @@ struct SimplifyPass : impl::SimplifyBase<SimplifyPass> {
         .add(recognizeAttention)
         .add(shareHeads)
         .add(sliceRepeats)
+        .add(sliceBeforeProduct)
         .add(multiplyTable)
         .add<ComputeBeforeBroadcast>(&getContext());
     FrozenRewritePatternSet patterns(std::move(rewrites));

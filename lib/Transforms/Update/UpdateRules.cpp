@@ -164,10 +164,12 @@ CustomRule::CustomRule(TensorBuilder &b, StateTable &states, Weights &weights,
 
 void CustomRule::copy(Operation &op) {
   b.setLoc(op.getLoc());
-  auto load = dyn_cast<LoadOp>(op);
+  // A rule that widens a 16-bit weight gets its master.
+  auto load = isa<arith::ExtFOp>(op) ? op.getOperand(0).getDefiningOp<LoadOp>()
+                                     : dyn_cast<LoadOp>(op);
   if (load && states.lookup(load.getState()).getOptimizer()) {
     Tensor weight = weights.load(b, states.lookup(load.getState()));
-    copies.map(load.getResult(), Value(weight.to(elementOf(load))));
+    copies.map(op.getResult(0), Value(weight.to(elementOf(op.getResult(0)))));
   } else {
     b.clone(op, copies);
   }
@@ -190,7 +192,8 @@ void CustomRule::copyUpdate(Tensor applied) {
     b.setLoc(op.getLoc());
     StateOp state = states.lookup(store.getState());
     Value next = copies.lookup(store.getValue());
-    // A 16-bit weight is rounded stochastically, in place of the rule's cast.
+    // A 16-bit weight is rounded as its level asks, in place of the rule's
+    // cast.
     auto narrowing = next.getDefiningOp<arith::TruncFOp>();
     if (state.getOptimizer())
       weights.store(state, b(narrowing ? narrowing.getIn() : next).widened(),

@@ -99,8 +99,28 @@ Type Weights::precisionOf(Value master) const {
                                                             : elementOf(master);
 }
 
+/// The f32 master weight of a 16-bit parameter, or null if it gets none. A
+/// custom optimizer may have a moment of that name for its own use.
+StateOp Weights::addedMasterOf(StateOp parameter) {
+  auto type = cast<RankedTensorType>(parameter.getType());
+  if (level == OptLevel::O3 || type.getElementType().isF32())
+    return {};
+  std::string name = (parameter.getSymName() + control::kMasterSuffix).str();
+  if (!states.lookup(name))
+    addedMasters[parameter] = states.declare(
+        Role::Moment, name, type.clone(Float32Type::get(module.getContext())));
+  return addedMasters.lookup(parameter);
+}
+
 Tensor Weights::load(TensorBuilder &b, StateOp parameter) {
   Tensor weight = b.load(masterOf(parameter));
+  // A master counts only where it rounds to the parameter. So it may start as
+  // zeros, and the host's writes to the parameter hold.
+  if (StateOp added = addedMasterOf(parameter)) {
+    Tensor master = b.load(added), wide = weight.widened();
+    return select(equal(master.to(elementOf(weight)).widened(), wide), master,
+                  wide);
+  }
   return weight.to(precisionOf(weight));
 }
 
@@ -108,7 +128,9 @@ void Weights::store(StateOp parameter, Tensor next, Tensor applied) {
   TensorBuilder &b = applied.getBuilder();
   StateOp copy = narrowCopies.lookup(parameter), master = masterOf(parameter);
   Tensor old = b.load(master);
-  if (Type held = precisionOf(old); !held.isF32()) {
+  if (StateOp added = addedMasterOf(parameter)) {
+    b.store(added, select(applied, next, b.load(added)));
+  } else if (Type held = precisionOf(old); !held.isF32()) {
     // By name, so that a parameter's stream is the same in every program.
     auto stream =
         int64_t(llvm::xxh3_64bits(parameter.getSymName()) | 1ULL << 63);

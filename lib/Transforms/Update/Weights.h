@@ -22,7 +22,8 @@ public:
   /// Has the forward and backward passes read the weights as the level asks.
   void redirectReads(mlir::Block &body);
 
-  /// The weight that an update starts from, which at O3 has 16 bits.
+  /// The weight that an update starts from, which at O3 has 16 bits, and
+  /// else 32.
   Tensor load(TensorBuilder &b, StateOp parameter);
   /// Where `applied` holds, gives the parameter and its copy the f32 `next`.
   void store(StateOp parameter, Tensor next, Tensor applied);
@@ -34,6 +35,7 @@ private:
   void readNarrowCopies(mlir::Block &body);
   void readRoundedWeights(mlir::Block &body);
   StateOp masterOf(StateOp parameter) const;
+  StateOp addedMasterOf(StateOp parameter);
   mlir::Type precisionOf(mlir::Value master) const;
 
   mlir::ModuleOp module;
@@ -42,6 +44,7 @@ private:
   mlir::FloatType narrowType;
   bool keepsCopies;
   llvm::MapVector<StateOp, StateOp> narrowCopies;
+  llvm::DenseMap<mlir::Operation *, StateOp> addedMasters;
 };
 
 } // namespace ampc

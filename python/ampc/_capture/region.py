@@ -1,13 +1,14 @@
 """Captures a function as a `@forward`, whose weights are arguments like any other tensor."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ampc._capture.calls import autocast_flag
+from ampc._capture.ir import text
 from ampc._capture.ir.text import Shape
 from ampc._capture.ir.value import Value
 from ampc._capture.memory import Block
@@ -40,6 +41,8 @@ class _Input:
     # The caller's tensor, and the one that the function is given.
     tensor: Tensor
     traced: Tensor
+    # The function's argument, and its value in the type that the IR computes in.
+    argument: Value
     value: Value
 
 
@@ -55,21 +58,26 @@ class _Capture:
         self._tracks_gradients = self._recording.graph.hands_out_gradients = torch.is_grad_enabled()
         self._inputs: list[_Input] = []
 
-    def _value(self, tensor: Tensor, shape: Shape) -> Value:
+    def _values(self, tensor: Tensor, shape: Shape) -> tuple[Value, Value]:
+        """A 16-bit tensor is read where it lies, unless it is an activation whose gradient would then be rounded."""
         differentiable = tensor.requires_grad and self._tracks_gradients
-        return self._recording.argument(f"%input{len(self._inputs)}", tensor, shape, "an input", differentiable)
+        value = self._recording.argument(f"%input{len(self._inputs)}", tensor, shape, "an input", differentiable)
+        if tensor.dtype not in text.SIXTEEN_BITS or (differentiable and not isinstance(tensor, nn.Parameter)):
+            return value, value
+        narrow = replace(value, dtype=tensor.dtype)
+        return narrow, narrow.convert("extf", torch.float32)
 
     def _argument(self, position: int, tensor: Tensor) -> Tensor:
         if not tensor.numel():
             return tensor.detach()
         self._recording.check_device(tensor)
-        value = self._value(tensor, self._symbols.shape(position))
+        argument, value = self._values(tensor, self._symbols.shape(position))
         strides = strides_like(tensor, self._symbols.shape(position)) if self._keeps_order else None
-        self._inputs.append(_Input(position, tensor, self._tracer.new_input(tensor, value, strides), value))
+        self._inputs.append(_Input(position, tensor, self._tracer.new_input(tensor, value, strides), argument, value))
         return self._inputs[-1].traced
 
     def _adopt(self, tensor: Tensor) -> Block:
-        self._inputs.append(_Input(None, tensor, tensor, self._value(tensor, tuple(tensor.shape))))
+        self._inputs.append(_Input(None, tensor, tensor, *self._values(tensor, tuple(tensor.shape))))
         return Block(self._inputs[-1].value)
 
     def _writes(self) -> dict[_Input, Value]:
@@ -83,7 +91,7 @@ class _Capture:
             "amp.weight": isinstance(each.tensor, nn.Parameter),
             "amp.overwritten": is_written,
         }
-        return f"{each.value}: {each.value.type} {{{', '.join(name for name, holds in marks.items() if holds)}}}"
+        return f"{each.argument}: {each.argument.type} {{{', '.join(name for name, holds in marks.items() if holds)}}}"
 
     def run(self, function: Callable[..., Any], structure: pytree.Structure, tensors: Sequence[Tensor]) -> Captured:
         arguments = pytree.unflatten(structure, iter([self._argument(*item) for item in enumerate(tensors)]))
@@ -94,7 +102,7 @@ class _Capture:
                 writes = self._writes()
         outputs += writes.values()
         body, used = self._recording.graph.print(output.name for output in outputs)
-        inputs = [each for each in self._inputs if each.value.name in used or each in writes]
+        inputs = [each for each in self._inputs if each.argument.name in used or each in writes]
         declared, tables = self._recording.tables(used)
         declarations = [*(self._declaration(each, each in writes) for each in inputs), *declared]
         return Captured(

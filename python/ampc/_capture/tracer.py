@@ -21,6 +21,7 @@ from ampc._capture.inference import Inference
 from ampc._capture.ir.graph import CustomGradient, Graph, Site
 from ampc._capture.ir.pairs import ir_type
 from ampc._capture.ir.sizes import example, is_symbolic, plain
+from ampc._capture.ir.text import SIXTEEN_BITS
 from ampc._capture.ir.value import Value, with_gradient
 from ampc._capture.memory import Alias, Block
 from ampc._capture.nested import map_tensors, tensors_in
@@ -48,7 +49,6 @@ Options = dict[str, Any]
 # Composite ops that have a rule, but whose overloads differ in their arguments until PyTorch has lowered them.
 _LOWER_FIRST = {"var", "std", "var_mean", "std_mean", "where", "max", "min"}
 _DATA_DEPENDENT = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-_SIXTEEN_BITS = (torch.float16, torch.bfloat16)
 _ROUNDS_CASTS = ContextVar("rounds_casts", default=False)
 # Their rules give the gradient as a constant slope. For a weight norm it is PyTorch that takes the norm for constant.
 _FIRST_ORDER = {"binary_cross_entropy", "atan2", "atan", "asin", "acos", "angle", "_weight_norm"}
@@ -71,7 +71,7 @@ def _mixes_types_under_autocast(op: Op, operands: Sequence[Tensor]) -> bool:
 
 
 def _widened(operands: Any) -> Any:
-    return map_tensors(lambda x: x.float() if x.dtype in _SIXTEEN_BITS else x, operands)
+    return map_tensors(lambda x: x.float() if x.dtype in SIXTEEN_BITS else x, operands)
 
 
 def _varies(value: Any) -> bool:
@@ -357,7 +357,7 @@ class Tracer(TorchDispatchMode):
                 self.graph.first_order |= {op.result: name for op in self.graph.ops[first:]}
         for result, value in zip(results, values if isinstance(values, tuple) else [values], strict=True):
             fitted = _fit(value, result)
-            if name in ("_to_copy", "copy") and result.dtype in _SIXTEEN_BITS and _ROUNDS_CASTS.get():
+            if name in ("_to_copy", "copy") and result.dtype in SIXTEEN_BITS and _ROUNDS_CASTS.get():
                 rounded = fitted.detach().convert("truncf", result.dtype).convert("extf", torch.float32)
                 fitted = with_gradient(rounded, fitted)
             if id(result) not in self._aliases:

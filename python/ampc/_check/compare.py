@@ -123,7 +123,7 @@ class _Whole:
         lines, rules = forward.lines, loop.whole.rules.find(call.inventory, forward.trained)
         loop.whole.latest = module_text(lines, optimizers, rules, settings), ""
         self._source = module_text(lines, optimizers, rules, dataclasses.replace(settings, accumulate=1))
-        self._options = f"{loop.lone_options} expose-gradients=true"
+        self._options = f"{loop.lone_options} expose-gradients=true memory-budget=0"
         self._program = Program(self._source, self._options)
 
     def compiled(self) -> tuple[Values, float]:
@@ -193,7 +193,10 @@ class _InPieces:
         return self.eager(Arithmetic()).has_finite_gradients
 
     def compiled_at_o0(self) -> Values:
-        call, settings = lone_call(self._loop), dataclasses.replace(self._loop.settings, opt_level="O0")
+        call, settings = (
+            lone_call(self._loop),
+            dataclasses.replace(self._loop.settings, opt_level="O0", memory_budget=None),
+        )
         call.pieces.pieces = Pieces(settings, call.inventory.device, call.pieces.pieces.policy)
         return self._run(call, Arithmetic())
 

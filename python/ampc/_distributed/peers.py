@@ -13,6 +13,7 @@ from ampc._capture.parallel import synchronized_norms
 from ampc._distributed.ranks import Comparison
 from ampc._distributed.replica import Replica
 from ampc._distributed.sums import PathsDifferError, Sums
+from ampc._errors import Error
 from ampc._model.follower import Follower
 from ampc._native.runtime import Program
 from ampc._overflows.policy import OverflowPolicy
@@ -31,15 +32,21 @@ class Peers:
         self._sums = None if replica is None else Sums(replica.ranks, model.session.trainer)
         self.has_compared = False
 
-    def _compare(self, replica: Replica, path: object) -> Comparison:
+    def _compare(self, replica: Replica, path: object, fits: bool = True) -> Comparison:
         self.has_compared = True
-        return replica.compare(path, self._progress(), self._model.inventory, self._model.is_touched())
+        return replica.compare(path, self._progress(), self._model.inventory, self._model.is_touched(), fits)
 
     def around(self, program: Program, is_mixed: bool = False) -> contextlib.AbstractContextManager[None]:
         """Wrap a run of the program in this. It raises `PathsDifferError` unless every rank runs the same program."""
         if self._replica is None or self._sums is None:
             return contextlib.nullcontext()
         return self._sums.serving(self._compare(self._replica, (program.sum_signature, is_mixed)))
+
+    def refuse_for_budget(self) -> None:
+        """In place of a run that does not fit. The other ranks' calls then fail too, and so all stay in step."""
+        if self._replica is not None:
+            with contextlib.suppress(Error):
+                self._compare(self._replica, None, fits=False).finish()
 
     def meet_for_probe(self, program: Program) -> None:
         """Raises `PathsDifferError` unless every rank is about to probe the same program."""
@@ -102,7 +109,9 @@ class Peers:
         own: dict[str, Tensor] = {}
         for name, gradient in ((names[id(leaf)], gradient) for leaf, gradient in gradients if id(leaf) in names):
             own[name] = own[name] + gradient if name in own else gradient
-        means = [(others[name], mean) for name, mean in self._replica.average(others, own).items()]
+        means = [
+            (others[name], mean.to(others[name].dtype)) for name, mean in self._replica.average(others, own).items()
+        ]
         return [(leaf, gradient) for leaf, gradient in gradients if id(leaf) not in names] + means
 
     def share_buffers(self, written: list[Tensor] | None = None) -> None:

@@ -15,6 +15,7 @@ from ampc._distributed.ranks import Comparison, Ranks
 from ampc._errors import error_at_user_line
 from ampc._model import optim
 from ampc._model.inventory import Inventory
+from ampc._model.masters import update_dtype
 from ampc._settings import Settings, require
 from ampc._step.controls import SEED
 
@@ -49,8 +50,9 @@ class Replica:
         seed = self.ranks.gather(int(controls[SEED]), inventory.device)[0]
         return {**controls, SEED: controls[SEED].new_tensor(seed)}
 
-    def compare(self, path: object, progress: object, inventory: Inventory, is_touched: bool) -> Comparison:
+    def compare(self, path: object, progress: object, inventory: Inventory, is_touched: bool, fits: bool) -> Comparison:
         facts = {
+            "differ in whether their batches fit the memory budget": fits,
             "are at different points of training. Load the same checkpoint on every rank": progress,
             "have different learning rates, or other settings of the optimizer. Give a scheduler the same "
             "metric on every rank": [
@@ -71,7 +73,7 @@ class Replica:
         for name, kind in zip(tensors, self.ranks.maximum(torch.tensor(kinds, device=device)).tolist(), strict=True):
             if kind:
                 gradient = own[name].to_dense() if name in own else torch.zeros_like(tensors[name])
-                sums[name] = gradient.contiguous(), kind
+                sums[name] = gradient.to(update_dtype(tensors[name])).contiguous(), kind
         for work in [self.ranks.start_sum(gradient) for gradient, _ in sums.values()]:
             self.ranks.finish(work)
         means = ((name, total.div_(self.ranks.size), kind) for name, (total, kind) in sums.items())
@@ -81,8 +83,8 @@ class Replica:
 def _checksum(inventory: Inventory) -> int:
     trained = list(inventory.trained.values())
     moments = [moment for x in trained for moment in inventory.optimizer_of[id(x)].state.get(x, {}).values()]
-    floats = [x for x in (*trained, *moments) if isinstance(x, Tensor) and x.dtype == torch.float32]
-    return sum(int(x.detach().view(torch.int32).sum()) for x in floats)
+    floats = [x for x in (*trained, *moments) if isinstance(x, Tensor) and update_dtype(x) == torch.float32]
+    return sum(int(x.detach().view(torch.int32 if x.element_size() == 4 else torch.int16).sum()) for x in floats)
 
 
 def _call_module(wrapper: DistributedDataParallel, *args: Any, **options: Any) -> Any:

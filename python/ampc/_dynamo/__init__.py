@@ -85,7 +85,8 @@ class _Backend:
         name: str | None = None,
     ) -> Callable[..., Any]:
         """`mode` chooses among Inductor's settings, and `name` labels PyTorch's logs. Neither has a use here."""
-        parsed = Options.parse(options)
+        share = _torch_private.dynamo.activation_memory_budget()
+        parsed = dataclasses.replace(Options.parse(options), saved_share=share)
         if frame := _torch_private.dynamo.traced_frame():
             loops.skip_if_shapes_vary(frame)
         return _Variants(module, parsed, _nestings[frame and frame.code]).run

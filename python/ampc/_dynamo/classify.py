@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from ampc._capture.ir.text import SIXTEEN_BITS
 from ampc._dynamo import nodes, report, scalars
 from ampc._dynamo.normalize import Normalized, data, mode
-from ampc._dynamo.options import SIXTEEN_BITS, Options
+from ampc._dynamo.options import Options
 from ampc._dynamo.probe import Findings, Prober
 from ampc._torch_private.dynamo import ASSIGN_TO_DATA, CUSTOM_FUNCTION_CALL
 from ampc._torch_private.tensors import tree_leaves, version_of

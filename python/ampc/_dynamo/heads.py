@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from ampc._capture.ir.text import SIXTEEN_BITS
 from ampc._dynamo import nodes
 from ampc._dynamo.classify import Kind, Role
 from ampc._dynamo.normalize import mode
-from ampc._dynamo.options import SIXTEEN_BITS
 from ampc._dynamo.partition import Stage
 
 # What a bias, a temperature, a mask or a soft cap is made of, and what picks or joins rows.

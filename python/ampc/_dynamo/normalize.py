@@ -12,9 +12,10 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
 from ampc import _torch_private
+from ampc._capture.ir.text import SIXTEEN_BITS
 from ampc._dynamo import nodes, scalars
 from ampc._dynamo.nodes import symbol_of
-from ampc._dynamo.options import SIXTEEN_BITS, Options
+from ampc._dynamo.options import Options
 
 DEVICE_TYPES = ("cpu", "cuda")
 _SWITCHES = _torch_private.dynamo.MODE_SWITCHES | {torch.set_autocast_enabled, torch.set_autocast_dtype}

@@ -1,6 +1,5 @@
 """The `options` of `torch.compile`, and the precision that they and `torch.autocast` ask for."""
 
-import dataclasses
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -8,13 +7,14 @@ from typing import Any
 
 import torch
 
+from ampc._capture.ir.text import SIXTEEN_BITS
 from ampc._capture.sites import is_autocast_narrow
 from ampc._dynamo.shared import SharedRegion
 from ampc._region.region import Region
-from ampc._settings import require, require_level
+from ampc._settings import require, require_budget, require_level
 from ampc._torch_private.autograd import is_within_autocast
 
-SIXTEEN_BITS = (torch.float16, torch.bfloat16)
+_KEYS = ("opt_level", "dtype", "repair", "verbose", "memory_budget")
 
 
 @dataclass(frozen=True)
@@ -23,21 +23,22 @@ class Options:
     dtype: torch.dtype | None = None
     verbose: bool = False
     repair: bool = True
+    memory_budget: float | None = None
+    # PyTorch's `activation_memory_budget`, which is no key of `options`.
+    saved_share: float = 1
 
     @classmethod
     def parse(cls, given: Mapping[str, Any] | None) -> "Options":
         if not given:
             return cls()
-        known = [field.name for field in dataclasses.fields(cls)]
         for name in given:
-            require(
-                name in known, "an option of the ampc back end", "'opt_level', 'dtype', 'repair' or 'verbose'", name
-            )
+            require(name in _KEYS, "an option of the ampc back end", f"one of {', '.join(map(repr, _KEYS))}", name)
         options = cls(**given)
         if options.opt_level is not None:
             require_level(options.opt_level)
         require(options.dtype in (None, *SIXTEEN_BITS), "dtype", "torch.bfloat16 or torch.float16", options.dtype)
         require(isinstance(options.repair, bool), "repair", "True or False", options.repair)
+        require_budget(options.memory_budget)
         return options
 
     @property
@@ -57,9 +58,11 @@ class Options:
     def region(
         self, function: Callable[..., Any], in_pytorch: Callable[..., Any], dtype: torch.dtype, key: str
     ) -> SharedRegion:
+        limits: dict[str, Any] = {"memory_budget": self.memory_budget, "saved_share": self.saved_share}
         if dtype == torch.float32:
-            return SharedRegion(Region(function, in_pytorch, "O0"))
-        return SharedRegion(Region(function, in_pytorch, self.opt_level or "O2", dtype, repair=self.repair, key=key))
+            return SharedRegion(Region(function, in_pytorch, "O0", **limits))
+        level = self.opt_level or "O2"
+        return SharedRegion(Region(function, in_pytorch, level, dtype, repair=self.repair, key=key, **limits))
 
 
 # The options of the compiled call that is running.

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.fx import Node
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from ampc._capture.ir.text import SIXTEEN_BITS
 from ampc._dynamo import nodes
 from ampc._dynamo.normalize import Switches, mode
-from ampc._dynamo.options import SIXTEEN_BITS
 from ampc._region import region
 from ampc._torch_private.autograd import (
     TorchDispatchMode,

@@ -14,9 +14,10 @@ from torch import Tensor
 from torch.nn.modules import rnn
 from torch.nn.utils import rnn as packing
 
+from ampc._capture.ir.text import SIXTEEN_BITS
 from ampc._capture.recurrent import CELLS, RECURRENT, run_layers
 from ampc._dynamo.normalize import DEVICE_TYPES, Switches
-from ampc._dynamo.options import SIXTEEN_BITS, Options, current_options
+from ampc._dynamo.options import Options, current_options
 from ampc._dynamo.shared import SharedRegion
 from ampc._torch_private.autograd import without_dispatch_modes, without_function_modes
 from ampc._torch_private.modules import NATIVE_FUNCTIONS, native_functions_replaced, pack_padded, pad_packed

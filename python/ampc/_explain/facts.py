@@ -46,6 +46,17 @@ class Command:
     source: str
     bytes: int
     flops: int
+    is_recomputed: bool = False
+
+
+@dataclass(frozen=True)
+class LiveTensor:
+    """One in a step's arena, when that is fullest."""
+
+    module: str
+    source: str
+    bytes: int
+    is_gradient: bool
 
 
 @dataclass(frozen=True)
@@ -93,6 +104,7 @@ class Facts:
     matrix_ops: list[MatrixOp] = field(default_factory=list)
     commands: list[Command] = field(default_factory=list)
     memory: list[Memory] = field(default_factory=list)
+    peak: list[LiveTensor] = field(default_factory=list)
     overflows: list[Overflow] = field(default_factory=list)
     # The scale's history, and how many calls it covers. Empty if the scale is not the compiler's.
     marks: list[Mark] = field(default_factory=list)
@@ -121,6 +133,7 @@ class Facts:
         for fields in found["commands"]:
             # The commands of the update and the status have no line of the user's.
             self.commands.append(Command(**fields | {"source": users_line(fields["source"])}))
+        self.peak += [LiveTensor(**fields | {"source": users_line(fields["source"])}) for fields in found["peak"]]
         before = {memory.part: memory for memory in self.memory}
         self.memory = []
         for fields in found["memory"]:
@@ -134,3 +147,7 @@ class Facts:
     def narrow_share(self) -> float:
         total = sum(op.flops for op in self.matrix_ops)
         return sum(op.flops for op in self.matrix_ops if op.operand_type != "f32") / total if total else 0.0
+
+    @property
+    def recomputed(self) -> list[Command]:
+        return [command for command in self.commands if command.is_recomputed]

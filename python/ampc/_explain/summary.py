@@ -1,10 +1,11 @@
 """What the text and the page both begin with: the main figures, and what to act on."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from operator import attrgetter
 from typing import NamedTuple
 
-from ampc._explain.facts import Facts, MatrixOp, grouped
+from ampc._explain.facts import Command, Facts, MatrixOp, grouped
 from ampc._explain.words import counted, family, folded, percent, size, without_folders
 from ampc._overflows.overflow import Cause
 
@@ -49,6 +50,21 @@ def _memory(facts: Facts) -> Figure:
     return Figure("Memory", size(mixed), f"against {size(wide)} in fp32. {activations}")
 
 
+def _peak(facts: Facts) -> Figure:
+    total, gradients = sum(x.bytes for x in facts.peak), sum(x.bytes for x in facts.peak if x.is_gradient)
+    parts = f"{size(total - gradients)} of activations and {size(gradients)} of gradients"
+    return Figure("Peak", size(total), f"are alive: {parts}")
+
+
+def _recomputed(facts: Facts) -> Figure:
+    def added(work: Callable[[Command], int]) -> str:
+        repeated = sum(map(work, facts.recomputed))
+        return percent(repeated / (sum(map(work, facts.commands)) - repeated or 1))
+
+    costs = f"{added(attrgetter('flops'))} more matrix FLOPs and {added(attrgetter('bytes'))} more bytes moved"
+    return Figure("Repeated", counted(len(facts.recomputed), "command"), f"to save memory, for {costs}")
+
+
 def figures_of(facts: Facts) -> list[Figure]:
     figures = [_compiled(facts)]
     if ops := facts.matrix_ops:
@@ -56,6 +72,10 @@ def figures_of(facts: Facts) -> list[Figure]:
         figures.append(Figure("16-bit", percent(facts.narrow_share), f"of the compiled matrix FLOPs, in {narrow}"))
     if facts.memory:
         figures.append(_memory(facts))
+    if facts.peak:
+        figures.append(_peak(facts))
+    if facts.recomputed:
+        figures.append(_recomputed(facts))
     if facts.marks:
         skips = f"{sum(mark.skipped for mark in facts.marks)} of {facts.calls - facts.marks[0].step}"
         scale = facts.marks[-1].scale

@@ -119,8 +119,43 @@ def memory(facts: Facts) -> Table:
     parts = [(part.part, part.bytes, part.fp32_bytes) for part in facts.memory if part.bytes or part.fp32_bytes]
     parts += [("total", sum(part[1] for part in parts), sum(part[2] for part in parts))] if parts else []
     rows: list[tuple[str, ...]] = [(name, size(mixed), size(wide)) for name, mixed, wide in parts]
-    note = "Against the same code compiled at O0. Libraries' workspaces are left out."
+    note = "Against the same code at O0, with whole logits and no budget. Libraries' workspaces are left out."
     return Table("Memory", note, ("", "as compiled", "in fp32"), rows, numeric=(1, 2))
+
+
+def _peak(facts: Facts) -> Table:
+    groups = grouped(facts.peak, lambda x: (x.is_gradient, family(x.module), x.source))
+    groups.sort(key=lambda tensors: -sum(x.bytes for x in tensors))
+    rows: list[tuple[str, ...]] = [
+        (
+            folded(x.module for x in tensors),
+            without_folders(tensors[0].source),
+            "gradients" if tensors[0].is_gradient else "activations",
+            str(len(tensors)),
+            size(sum(x.bytes for x in tensors)),
+        )
+        for tensors in groups
+    ]
+    note = "The tensors that are alive when they take the most bytes. Gradients are those of the weights."
+    return Table("At the peak", note, ("module", "source", "kind", "count", "size"), rows, numeric=(3, 4))
+
+
+def _recomputed(facts: Facts) -> Table:
+    groups = grouped(facts.recomputed, lambda x: (family(x.module), x.source, x.kind))
+    groups.sort(key=lambda commands: (-sum(x.flops for x in commands), -sum(x.bytes for x in commands)))
+    flops = sum(command.flops for command in facts.commands) or 1
+    rows: list[tuple[str, ...]] = [
+        (
+            folded(x.module for x in commands),
+            without_folders(commands[0].source),
+            f"{len(commands)} {commands[0].kind}",
+            percent(sum(x.flops for x in commands) / flops),
+            size(sum(x.bytes for x in commands)),
+        )
+        for commands in groups
+    ]
+    note = "The backward pass runs these again, so that their results need not be kept."
+    return Table("Recomputed", note, ("module", "source", "commands", "FLOPs", "moves"), rows, numeric=(3, 4))
 
 
 def _kinds(facts: Facts) -> list[list[Overflow]]:
@@ -148,4 +183,4 @@ def brief_overflows(facts: Facts) -> Table:
 
 
 def tables_of(facts: Facts) -> list[Table]:
-    return [table for make in (_types, _overflows, _kernels, memory) if (table := make(facts)).rows]
+    return [table for make in (_types, _overflows, _kernels, memory, _peak, _recomputed) if (table := make(facts)).rows]

@@ -14,7 +14,7 @@ from ampc._capture.cache import MAX_PLANS, Plan, Plans, shapes_of
 from ampc._capture.module_text import bare_module_text
 from ampc._capture.region import Captured, capture_region
 from ampc._capture.symbols import Symbols
-from ampc._errors import Error, as_assertion
+from ampc._errors import BudgetError, Error, as_assertion
 from ampc._lazy.derivatives import Dependencies, Links, find_dependencies
 from ampc._lazy.piece import READERS, Gradients, Piece
 from ampc._lazy.placeholder import make_real
@@ -83,12 +83,22 @@ class Pieces:
         key = [isinstance(tensor, nn.Parameter) for tensor in tensors]
         try:
             plan = plans.plan_for(key, tensors, capture, {(positions[slot], dim) for slot, dim in scripts.varying})
+        except BudgetError:
+            raise
         except Exception as error:  # Whatever it is, PyTorch can run the tape instead.
             self._plans[script] = reason = f"a piece could not be compiled: {error}"
             raise NotCompiledError(reason) from None
         if plan not in self._passes:
             self._passes[plan] = Passes(plan.program, self.device)
         return plan.trace.captured, self._passes[plan]
+
+    def may_keep(self, passes: Passes, kept_so_far: int) -> bool:
+        """Whether the budget has room for what this piece saves, while the backward pass of any other one runs."""
+        budget = self.settings.memory_budget
+        if budget is None:
+            return True
+        others = (each.saved_bytes for each in self._passes.values() if each is not passes)
+        return kept_so_far + passes.saved_bytes + max(others, default=0) <= budget
 
     def dependencies(self, script: Script, tape: Tape, outputs: list[int], live: Collection[int]) -> Dependencies:
         known, key = self._dependencies.setdefault(script, {}), (tuple(outputs), tuple(live))
@@ -118,6 +128,7 @@ class PieceRun(abc.ABC):
         self.has_overflowed = False
         # Whether the next piece runs its forward pass again in its backward pass.
         self.recomputes = False
+        self._kept_bytes = 0
 
     @abc.abstractmethod
     def round_of(self, program: Program, has_gradients: bool) -> Round:
@@ -179,7 +190,9 @@ class PieceRun(abc.ABC):
             if any(captured.differentiable_outputs):
                 present = [slot for slot in script.outputs if tape.metas[slot].shape.numel()]
                 links = Links(self.pieces.dependencies(script, tape, [*sorted(bases), *written], live))
-                parts = call, [] if self.recomputes else kept, links, self.backward
+                keeps = not self.recomputes and self.pieces.may_keep(call.passes, self._kept_bytes)
+                self._kept_bytes += keeps * call.passes.saved_bytes
+                parts = call, kept if keeps else [], links, self.backward
                 piece = Piece(tape, [*present, *written], captured, *parts)
                 outputs = piece.attach(outputs)
                 self.note_piece(piece)

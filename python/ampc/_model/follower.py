@@ -7,11 +7,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ampc import _torch_private
+from ampc._capture.ir.text import SIXTEEN_BITS
 from ampc._capture.sites import Sites
 from ampc._errors import error_at_user_line
 from ampc._lazy.catalog import Catalog
 from ampc._lazy.recorder import Recorder
-from ampc._model import optim
+from ampc._model import masters, optim
 from ampc._model.inventory import Inventory
 from ampc._settings import Settings
 from ampc._step.session import Session
@@ -26,6 +27,8 @@ def _inventory(model: nn.Module, optimizers: Sequence[Optimizer], assigned: Coll
         )
     if not inventory.trained:
         raise error_at_user_line("the optimizer has no parameter that requires a gradient")
+    for optimizer in optimizers:
+        masters.prepare(optimizer)
     return inventory
 
 
@@ -58,16 +61,22 @@ class Follower:
             raise error_at_user_line("a parameter changed its shape within an accumulation window. Call flush() first")
         return {name: total.to(inventory.device) for name, total in sums.items()}
 
+    def _carried_masters(self, inventory: Inventory) -> dict[str, Tensor]:
+        narrow = {name: x for name, x in inventory.tensors.items() if x.dtype in SIXTEEN_BITS}
+        held = self.session.masters.items()
+        return {name: x.to(narrow[name].device) for name, x in held if name in narrow and x.shape == narrow[name].shape}
+
     def follow(self, assigned: Collection[str] = ()) -> None:
         """Takes stock again if the model or the optimizer has changed, or if more buffers are being assigned."""
         old = self.inventory
         if old.assigned.issuperset(assigned) and old.is_current():
             return
         inventory = _inventory(old.model, old.optimizers, old.assigned.union(assigned))
-        sums = self._carried_sums(inventory)
+        sums, weights = self._carried_sums(inventory), self._carried_masters(inventory)
         if not self.session.fits(inventory):
             self.session = Session(inventory.device, self.session.controls.read_all(), self._settings.initial_scale)
         self.session.forget_bindings()
+        self.session.masters = weights
         self.session.sums, self.inventory, origins = dict(sums), inventory, self.sites.origins
         self.sites = self._new_sites()
         self.sites.origins = origins

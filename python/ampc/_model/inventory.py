@@ -14,12 +14,12 @@ from torch.optim import Optimizer
 
 from ampc._capture.ir import text
 from ampc._capture.sites import Sites
-from ampc._errors import error_at_user_line
 from ampc._lazy.catalog import Catalog
 from ampc._lazy.exposure import MOST_BYTES_COPIED
 from ampc._lazy.holders import Search, needs_search
 from ampc._lazy.meta import meta_of
 from ampc._model import optim
+from ampc._model.masters import update_dtype
 from ampc._model.overlap import overlapping_pairs, storage_of
 from ampc._torch_private.autograd import gradient_hooks
 from ampc._torch_private.modules import module_members
@@ -65,10 +65,7 @@ class Buffer:
 def _refusal_to_train(state: State, device: torch.device) -> str | None:
     """Why a compiled update cannot train the parameter, if so."""
     tensor, subject = state.tensor, f"the parameter {state.name}"
-    if tensor.dtype in (torch.float16, torch.bfloat16):
-        # The user's optimizer would round small updates away.
-        raise error_at_user_line(f"{subject} is {tensor.dtype}, but ampc keeps float32 weights and narrows them itself")
-    if tensor.dtype != torch.float32 or tensor.layout != torch.strided:
+    if update_dtype(tensor) != torch.float32 or tensor.layout != torch.strided:
         return f"{subject} is {tensor.dtype if tensor.layout == torch.strided else tensor.layout}"
     if tensor.device != device:
         return f"{subject} is on {tensor.device}, but others are on {device}"

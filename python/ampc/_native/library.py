@@ -104,6 +104,10 @@ class BackwardPlan(ctypes.Structure):
     )
 
 
+class BackwardStages(ctypes.Structure):
+    _fields_ = (("count", c_size_t), ("part_bytes", POINTER(c_size_t)), ("stage_of_gradient", POINTER(c_size_t)))
+
+
 class CFinding(ctypes.Structure):
     _fields_ = (
         ("cause", c_int),
@@ -206,7 +210,9 @@ _FALLIBLE = object()
 _SOURCE = (c_char_p, c_size_t, c_char_p, c_char_p)
 _TENSORS = (POINTER(CTensor), c_size_t)
 _STEP = (c_void_p, c_void_p, *_TENSORS, *_TENSORS)
-_SAVED = (c_void_p, c_size_t)
+_PARTS = (POINTER(c_void_p), c_size_t)
+_USED_OUTPUTS = (c_void_p, c_void_p, POINTER(c_int32), c_size_t)
+_GRADIENTS = (c_void_p, c_void_p, POINTER(CTensor), *_TENSORS, *_TENSORS)
 _REPORT = POINTER(COverflowReport)
 _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "ampc_error_message": (c_char_p, c_void_p),
@@ -235,9 +241,11 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "ampc_trainer_step": (_FALLIBLE, *_STEP),
     "ampc_trainer_profile": (_FALLIBLE, *_STEP, POINTER(POINTER(CTiming)), POINTER(c_size_t)),
     "ampc_trainer_verdict": (_FALLIBLE, c_void_p, POINTER(StepStatus)),
-    "ampc_trainer_plan_backward": (_FALLIBLE, c_void_p, c_void_p, POINTER(c_int32), c_size_t, POINTER(BackwardPlan)),
-    "ampc_trainer_forward": (_FALLIBLE, *_STEP, *_SAVED),
-    "ampc_trainer_backward": (_FALLIBLE, c_void_p, c_void_p, POINTER(CTensor), *_TENSORS, *_TENSORS, *_SAVED),
+    "ampc_trainer_plan_backward": (_FALLIBLE, *_USED_OUTPUTS, POINTER(BackwardPlan)),
+    "ampc_trainer_plan_stages": (_FALLIBLE, *_USED_OUTPUTS, POINTER(BackwardStages)),
+    "ampc_trainer_forward_in_parts": (_FALLIBLE, *_STEP, *_PARTS),
+    "ampc_trainer_backward_stage": (_FALLIBLE, *_GRADIENTS, *_PARTS, c_size_t),
+    "ampc_trainer_memory_budget": (c_size_t, c_void_p, c_void_p),
     "ampc_trainer_fallback": (c_char_p, c_void_p, c_size_t),
     "ampc_trainer_symptom": (_FALLIBLE, c_void_p, POINTER(c_int)),
     "ampc_overflow_policy_create": (_FALLIBLE, POINTER(COverflowSettings), POINTER(c_void_p)),

@@ -41,3 +41,9 @@ class Pool:
             raise error from failure
         if failure is not None:
             raise failure from None
+
+    def forgive(self) -> None:
+        """After a load that has worked. It may have asked for more than there is, to learn if it needs a budget."""
+        failure, self._failure = self._failure, None
+        if failure is not None and not isinstance(failure, torch.OutOfMemoryError):
+            raise failure from None

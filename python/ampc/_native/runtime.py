@@ -5,6 +5,7 @@ import ctypes
 import itertools
 import json
 import os
+import re
 import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -15,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ampc._errors import Error, FallbackWarning, user_line
+from ampc._errors import BudgetError, Error, FallbackWarning, error_at_user_line, user_line
 from ampc._native import device as _backend
 from ampc._native.library import (
     DTYPES,
@@ -35,6 +36,7 @@ from ampc._native.pool import Pool
 from ampc._native.signals import DeferredSignals
 
 SOURCE_NAME = "step.mlir"
+_BUDGET_COMPLAINT = re.compile(r"(?:error: )?(the memory budget of .*)")
 
 
 def target_of(device: torch.device) -> str:
@@ -158,7 +160,12 @@ class Program:
         """`sizes` is the option that gives a module's symbolic sizes their values, if it has any."""
         self.source, self.options, self.is_symbolic = source, options + sizes, bool(sizes)
         self.handle = ctypes.c_void_p()
-        library().ampc_compile(*_source_arguments(source, self.options), self.handle)
+        try:
+            library().ampc_compile(*_source_arguments(source, self.options), self.handle)
+        except Error as error:
+            if complaint := _BUDGET_COMPLAINT.fullmatch(str(error)):
+                raise BudgetError(str(error_at_user_line(complaint[1]))) from None
+            raise
         weakref.finalize(self, library().ampc_program_destroy, self.handle).atexit = False
         self.slots: dict[Role, list[Slot]] = {role: [] for role in Role}
         for index in range(library().ampc_program_slot_count(self.handle)):
@@ -234,6 +241,8 @@ class Trainer:
             if self._pool is not None:
                 self._pool.explain(error)
             raise
+        if self._pool is not None:
+            self._pool.forgive()
         self.programs.add(program)
         self._report_fallbacks()
 
@@ -241,6 +250,11 @@ class Trainer:
         while reason := library().ampc_trainer_fallback(self.handle, self._fallbacks_reported):
             self._fallbacks_reported += 1
             warnings.warn_explicit(reason.decode(), FallbackWarning, *user_line())
+
+    def options_of(self, program: Program) -> str:
+        """With the budget that a load has given it, if it would not have fitted in the free memory."""
+        budget = library().ampc_trainer_memory_budget(self.handle, program.handle)
+        return program.options + f" memory-budget={budget}" * bool(budget)
 
     def unload(self, program: Program) -> None:
         library().ampc_trainer_unload(self.handle, program.handle)

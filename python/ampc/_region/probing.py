@@ -89,20 +89,18 @@ class GradientWatch:
     ) -> list[Tensor | None]:
         """Runs the backward pass, and after a repair both passes again.
 
-        With `frees`, nothing reads the saved activations later, and the probe's take their place in memory.
+        `frees` is that of `Passes.backward`.
         """
-        found, policy = passes.backward(kept, gradients), self.round.policy
+        found, policy = passes.backward(kept, gradients, frees), self.round.policy
         # FSDP frees the weights that a backward pass does not read.
         if not all(x.untyped_storage().nbytes() for x in self.inputs):
             return found
         is_due = self.key is not None and self.round.is_first((self.key, "backward"))
         if not is_due and (norm_of(found).isfinite() or not norm_of(gradients).isfinite()):
             return found
-        if frees:
-            kept[0].untyped_storage().resize_(0)
         occasion = Occasion(self.round.number, scale_level=scale_level)
         passes.consult(policy.probe, occasion, self.inputs, seed, gradients).show()
         if (repaired := self.current()) is passes:
             return found
         del found
-        return repaired.backward(repaired.forward(self.inputs, seed)[1], gradients)
+        return repaired.backward(repaired.forward(self.inputs, seed)[1], gradients, frees=True)

@@ -14,7 +14,7 @@ from ampc._capture.ir.text import Shape
 from ampc._capture.module_text import bare_module_text
 from ampc._capture.region import Captured, capture_region, wants_gradient
 from ampc._capture.symbols import Symbols
-from ampc._errors import Error, error_at_user_line
+from ampc._errors import BudgetError, Error, error_at_user_line
 from ampc._model import pytree
 from ampc._native.pairs import from_pairs
 from ampc._native.runtime import target_of
@@ -34,23 +34,23 @@ class CaptureError(Error):
 
 def _save(ctx: Any, kept: Sequence[Tensor | None], inputs: Sequence[Tensor]) -> None:
     """Saves what the compiled backward pass reads, and holds the other inputs for a rerun."""
-    saved, *read = kept
-    # Save a 16-bit weight itself, not its f32 copy. The copy would stay in memory while FSDP frees the weight.
+    saved, read = kept[: len(kept) - len(inputs)], kept[len(kept) - len(inputs) :]
+    ctx.kept_count = len(kept)
+    # An input is saved in its own type, since its copy in the program's may be larger.
     read = [x if copy is not None and x.dtype != copy.dtype else copy for x, copy in zip(inputs, read, strict=True)]
     spare = [None if x is copy else x for x, copy in zip(inputs, read, strict=True)]
     if _torch_private.autograd.has_saved_tensors_hooks():
         ctx.spare = None
-        ctx.save_for_backward(saved, *read, *spare)
+        ctx.save_for_backward(*saved, *read, *spare)
     else:
         # Spare inputs bypass `save_for_backward`. Autograd would refuse every backward pass after a write to one,
         # although only a rerun reads them.
         ctx.spare = [x if x is None else (x, _torch_private.tensors.version_of(x)) for x in spare]
-        ctx.save_for_backward(saved, *read)
+        ctx.save_for_backward(*saved, *read)
 
 
 def _saved_inputs(ctx: Any, tensors: Sequence[Any]) -> list[Tensor]:
-    count = len(ctx.devices)
-    read, spare = tensors[1 : count + 1], tensors[count + 1 :]
+    read, spare = tensors[ctx.kept_count - len(ctx.devices) : ctx.kept_count], tensors[ctx.kept_count :]
     if ctx.spare is not None:
         if any(_torch_private.tensors.version_of(x) != version for x, version in filter(None, ctx.spare)):
             raise error_at_user_line(
@@ -79,21 +79,22 @@ class _Node(torch.autograd.Function):
     @_torch_private.dynamo.hidden_from_dynamo
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         tensors, call, ctx.call = ctx.saved_tensors, ctx.call, None
+        keeps_graph = _torch_private.autograd.backward_pass_keeps_graph()
         if torch.is_grad_enabled() or any(x is not None and needs_pytorch(x) for x in gradients):
             found = ctx.rerun.gradients(_saved_inputs(ctx, tensors), ctx.seed, gradients)
         else:
-            gradients = tuple(x if x is None else with_memory(x) for x in gradients)
-            kept = tensors[: len(ctx.devices) + 1]
+            kept = tensors[: ctx.kept_count]
+            # What a hook has unpacked is not ours to free.
+            is_last = ctx.spare is not None and not keeps_graph
             if call:
-                # What a hook has unpacked is not ours to free.
-                is_last = ctx.spare is not None and not _torch_private.autograd.backward_pass_keeps_graph()
+                gradients = tuple(x if x is None else with_memory(x) for x in gradients)
                 found = call.backward(kept, gradients, PROCESS.is_at_floor() if call.probe else None, is_last)
                 PROCESS.observe(call, gradients)
             else:
-                found = ctx.passes.backward(kept, gradients)
+                found = ctx.passes.backward(kept, gradients, is_last)
             if call and ctx.watch:
                 ctx.watch.note_backward(call, gradients, found)
-        if not _torch_private.autograd.backward_pass_keeps_graph():
+        if not keeps_graph:
             ctx.spare = None
         placed = zip(found, ctx.dtypes, ctx.devices, strict=True)
         return None, None, None, *(x if x is None else from_pairs(x, dtype).to(device) for x, dtype, device in placed)
@@ -143,10 +144,17 @@ class Region:
         *,
         repair: bool = True,
         key: str = "",
+        memory_budget: float | None = None,
+        saved_share: float = 1,
     ) -> None:
-        """`in_pytorch` does the same on tensors with data. `key` names the region's repairs in a checkpoint."""
+        """`in_pytorch` does the same on tensors with data. `key` names the region's repairs in a checkpoint.
+
+        `saved_share` is the part of the usual bytes that a forward pass may save.
+        """
         self._in_pytorch = in_pytorch
-        self._function, self._settings = function, Settings(opt_level, dtype, None, None, 1, {}, repair)
+        self._function = function
+        self._settings = Settings(opt_level, dtype, None, None, 1, {}, repair, memory_budget=memory_budget)
+        self._saving = f" saved-share={saved_share}" if saved_share < 1 else ""
         self._watch = RegionWatch(key, repair)
         self._is_watched = self._settings.can_overflow
         self._latest_passes: WeakValueDictionary[tuple[Any, ...], Passes] = WeakValueDictionary()
@@ -154,7 +162,7 @@ class Region:
         self._passes: WeakKeyDictionary[Plan[Captured], Passes] = WeakKeyDictionary()
 
     def _plans_on(self, device: torch.device) -> Plans[Captured]:
-        options = self._settings.pipeline_options(target_of(device)) + self._watch.policy.options
+        options = self._settings.pipeline_options(target_of(device)) + self._saving + self._watch.policy.options
         if device not in self.plans:
             self.plans[device] = Plans(options)
         self.plans[device].set_options(options)
@@ -174,6 +182,8 @@ class Region:
         key = types, list(map(_torch_private.tensors.has_lazy_sign, tensors)), structure, torch.is_grad_enabled()
         try:
             return self._plans_on(device).plan_for(key, tensors, capture).trace
+        except BudgetError:
+            raise
         except Error as error:
             raise CaptureError(str(error)) from None
 

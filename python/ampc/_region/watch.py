@@ -50,7 +50,7 @@ class Call:
     ) -> list[Tensor | None]:
         """`is_last` says that nothing reads `kept` afterwards."""
         if self.probe is None:
-            return self.passes.backward(kept, gradients)
+            return self.passes.backward(kept, gradients, is_last)
         level = _SCALE_LEVELS[is_at_floor]
         return self.probe.backward(self.passes, self.seed, kept, gradients, level, is_last)
 

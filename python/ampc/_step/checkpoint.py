@@ -11,11 +11,13 @@ from torch import Tensor
 from ampc._errors import Error, error_at_user_line
 from ampc._lazy.autograd_mode import AutogradMode
 from ampc._model.inventory import Inventory
+from ampc._model.masters import update_dtype
 from ampc._overflows.probes import read_probed
 from ampc._overflows.repairs import Repairs, read_repairs
 from ampc._settings import Settings
 from ampc._step.controls import COUNTER, COUNTS, GROWTH_TRACKER, SCALE, SEED, WINDOW
 from ampc._step.foreign_scalers import RULE_KEYS, SavedScaler, read_scalers
+from ampc._step.session import MASTER
 from ampc._step.window import Window
 
 _FORMAT = "ampc.step"
@@ -37,6 +39,7 @@ class Checkpoint:
     # The call that finds a step to need pieces draws other random numbers, and must not come again after a resume.
     autograd: AutogradMode = field(default_factory=AutogradMode)
     probed: Collection[str] = ()
+    masters: dict[str, Tensor] = field(default_factory=dict)
 
 
 def initial_controls() -> dict[str, Tensor]:
@@ -58,6 +61,7 @@ def save(checkpoint: Checkpoint, settings: Settings) -> dict[str, Any]:
     window = checkpoint.window
     parts = {
         _SUM: checkpoint.sums,
+        MASTER: checkpoint.masters,
         _BACKUP: window.loaded_backups | window.backups.values(),
         _RUNNING_VALUE: window.loaded_running_values,
     }
@@ -83,8 +87,9 @@ def _check_tensor(name: str, tensor: Any, inventory: Inventory) -> None:
     owner, _, kind = name.rpartition(":")
     if name == SCALE or name in COUNTS:
         like: Tensor | None = torch.zeros((), dtype=torch.float32 if name == SCALE else torch.int64, device="cpu")
-    elif kind == _SUM:
+    elif kind in (_SUM, MASTER):
         like = inventory.tensors.get(owner)
+        like = like if like is None else torch.empty(like.shape, dtype=update_dtype(like), device="meta")
     else:
         is_known = kind in (_BACKUP, _RUNNING_VALUE)
         like = next((buffer.tensor for buffer in inventory.buffers if is_known and buffer.name == owner), None)
@@ -135,11 +140,11 @@ def load(state: Any, settings: Settings, inventory: Inventory, initial: Mapping[
         )
 
     def part(kind: str) -> dict[str, Tensor]:
-        names = [name for name in saved if position and name.endswith(f":{kind}")]
+        names = [name for name in saved if (position or kind == MASTER) and name.endswith(f":{kind}")]
         return {name.rpartition(":")[0]: saved[name].detach().to(inventory.device, copy=True) for name in names}
 
     sums = part(_SUM)
     window = Window(position, set(sums), loaded_backups=part(_BACKUP), loaded_running_values=part(_RUNNING_VALUE))
     repairs = read_repairs(state.get("repairs", {}))
     parts = controls, window, sums, bool(state["scheduler_is_due"]), repairs, dict(rule), AutogradMode(**autograd)
-    return Checkpoint(*parts, read_probed(state.get("probed", [])))
+    return Checkpoint(*parts, read_probed(state.get("probed", [])), part(MASTER))

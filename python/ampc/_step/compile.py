@@ -9,6 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from ampc._capture.ir.text import SIXTEEN_BITS
 from ampc._capture.sites import pinned_modules
 from ampc._distributed.replica import unwrap
 from ampc._errors import error_at_user_line
@@ -42,6 +43,7 @@ def compile_step(
     repair: bool = True,
     fullgraph: bool = False,
     keep_gradients: bool = False,
+    memory_budget: float | None = None,
     process_group: "dist.ProcessGroup | None" = None,
 ) -> Step:
     """Turns an fp32 model, its loss and its optimizer into one mixed-precision training step.
@@ -51,7 +53,7 @@ def compile_step(
 
     Args:
         loss_fn: Called as `loss_fn(model, *batch)`. Returns the loss, or `(loss, extras)`.
-        model: A module with float32 parameters, on the CPU or on one CUDA device.
+        model: A module with float32 or 16-bit parameters, on the CPU or on one CUDA device.
         optimizer: Any optimizer, or a list of them. Its update is compiled if its `step` is tensor arithmetic.
         opt_level: "O0" is all fp32. "O1" gives matrix ops 16-bit operands. "O2" also stores activations in 16 bits.
             "O3" keeps the weights themselves to 16 bits.
@@ -64,6 +66,7 @@ def compile_step(
         repair: Whether an op that fails only because of 16 bits is widened.
         fullgraph: Whether what cannot be compiled as one program is an error. Otherwise it runs in pieces.
         keep_gradients: Whether an updating call leaves the unscaled, unclipped gradient in `.grad`, until the next.
+        memory_budget: The bytes for activations and gradients. The step recomputes what it must to fit.
         process_group: The ranks to average gradients over. All call `compile_step` together, and take the first
             one's weights. A `DistributedDataParallel` model brings its own group.
     """
@@ -78,8 +81,9 @@ def compile_step(
         )
     for each in schedulers:
         optim.check_scheduler(each, optimizers)
+    switches = repair, fullgraph, keep_gradients
     settings = Settings(
-        opt_level, dtype, loss_scale, max_grad_norm, accumulate, precision or {}, repair, fullgraph, keep_gradients
+        opt_level, dtype, loss_scale, max_grad_norm, accumulate, precision or {}, *switches, memory_budget
     )
     if fullgraph and (reason := optim.refusal(optimizers)):
         raise error_at_user_line(reason)
@@ -87,6 +91,8 @@ def compile_step(
         subject = f"{type(evaluator).__name__} evaluates the loss several times for one update, so it cannot"
         if accumulate > 1:
             raise error_at_user_line(f"{subject} accumulate. Add up the micro-batches' losses within the loss function")
+        if any(x.dtype in SIXTEEN_BITS for group in evaluator.param_groups for x in group["params"]):
+            raise error_at_user_line(f"{subject} keep master weights for 16-bit parameters. Call model.float()")
         if len(optimizers) > 1:
             raise error_at_user_line(f"{subject} share a step with another optimizer. Give each a step of its own")
     loss_fn, model, replica = unwrap(loss_fn, model, process_group)

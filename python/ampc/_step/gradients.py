@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ampc._errors import error_at_user_line
 from ampc._model.inventory import Inventory
+from ampc._model.masters import update_dtype
 from ampc._step.controls import WindowCondition
 from ampc._step.loss_call import LossCall
 
@@ -68,7 +69,7 @@ def differentiate(
             inventory.trained[name].grad = total
         torch.autograd.backward(loss, torch.full_like(loss, factor))
         return Gradients(
-            {name: tensor.grad for name, tensor in inventory.trained.items() if tensor.grad is not None},
+            {name: x.grad.to(update_dtype(x)) for name, x in inventory.trained.items() if x.grad is not None},
             [(leaf, leaf.grad) for leaf, _ in earlier if leaf.grad is not None],
         )
     finally:

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from ampc import _torch_private
 from ampc._distributed.replica import Replica
-from ampc._model import optim
+from ampc._model import masters, optim
 from ampc._model.inventory import Inventory
 from ampc._native.library import StepStatus
 from ampc._settings import Settings
@@ -121,7 +121,8 @@ class HostUpdate:
             norm = self._offer(gradients, kept)
             applies = condition is WindowCondition.CLEAN and math.isfinite(norm)
             for optimizer in optimizers if applies else ():
-                self._step(optimizer, loss, evaluate)
+                with masters.updating(optimizer, self.inventory.grouped, self.session.masters):
+                    self._step(optimizer, loss, evaluate)
         finally:
             set_grads(self.inventory.grouped, kept)
         if applies:

@@ -20,7 +20,7 @@ from ampc._native.runtime import Program, Slot, Timing, Trainer, dense_copy, is_
 from ampc._step.controls import Controls
 from ampc._update.rule import BoundRule, Rule
 
-ACCUMULATED = ":accumulated"
+ACCUMULATED, MASTER = ":accumulated", "master"
 # Surrounds a step that nothing can refuse any more.
 Around = Callable[[], contextlib.AbstractContextManager[None]]
 
@@ -52,6 +52,8 @@ class Session:
         self.controls = Controls(self.trainer, controls, initial_scale)
         # By the parameter's name, the sum of its gradients in the accumulation window. Between windows it is zero.
         self.sums: dict[str, Tensor] = {}
+        # By the name of a 16-bit parameter, its f32 master weight.
+        self.masters: dict[str, Tensor] = {}
         # By name: each bound address, the tensor's shape and type, and its storage, which keeps the memory from being
         # reused. An alias would look like a NumPy array's.
         self._bound: dict[str, tuple[int, tuple[torch.Size, torch.dtype], UntypedStorage]] = {}
@@ -86,6 +88,10 @@ class Session:
 
     def _moment(self, slot: Slot, inventory: Inventory, unpublished: list[tuple[Tensor, str, Tensor]]) -> Tensor:
         name, _, key = slot.name.rpartition(":")
+        if key == MASTER:
+            if name not in self.masters:
+                self.masters[name] = slot.zeros(inventory.device)
+            return self.masters[name]
         parameter = inventory.states[name].tensor
         optimizer = inventory.optimizer_of[id(parameter)]
         state = optimizer.state.get(parameter, {})

@@ -13,7 +13,7 @@ import torch
 
 from ampc._capture.cache import shapes_of
 from ampc._check import CheckReport, compare_with_eager
-from ampc._errors import Error, error_at_user_line
+from ampc._errors import BudgetError, Error, error_at_user_line
 from ampc._explain.explanation import Explanation, shown
 from ampc._explain.facts import Facts, read_histograms
 from ampc._explain.profile import Profile
@@ -68,6 +68,10 @@ class Step:
         loop.model.zero_grad()
         try:
             return self._repeats.run(loop, batch) or self._record_and_run(batch)
+        except BudgetError:
+            if not loop.peers.has_compared:
+                loop.peers.refuse_for_budget()
+            raise
         finally:
             loop.model.note_untouched()
 
@@ -189,20 +193,21 @@ class Step:
         if loop.whole.latest is None:
             raise error_at_user_line("there is no IR yet: call the step, or its check(), with a batch first")
         source, sizes = loop.whole.latest
+        if isinstance(loop.latest, Planned) and loop.latest.plan.program.options == loop.options + sizes:
+            return [(source, loop.session.trainer.options_of(loop.latest.plan.program), bool(sizes))]
         return [(source, loop.options + sizes, bool(sizes))]
 
     @_one_at_a_time
     def state_dict(self) -> dict[str, Any]:
-        """The scaler, the random counter, the repairs and any unfinished accumulation. Save it with the model."""
+        """The scaler, the random counter, the repairs, master weights and any unfinished accumulation."""
         statuses, model = self._loop.statuses, self._loop.model
         statuses.read()
         model.window.backups.drop_overwritten(model.inventory.buffers)
         sums = {name: model.session.sums[name] for name in model.window.trained}
         # The scheduler is left as it is, so that it may be saved before this or after.
         parts = model.window, sums, statuses.scheduler_is_due, statuses.policy.repairs, self._rule
-        saved = Checkpoint(
-            model.session.controls.read_all(), *parts, self._loop.tree.autograd, statuses.policy.schedule.probed
-        )
+        others = self._loop.tree.autograd, statuses.policy.schedule.probed, model.session.masters
+        saved = Checkpoint(model.session.controls.read_all(), *parts, *others)
         return checkpoint.save(saved, self._loop.settings)
 
     @_one_at_a_time
@@ -217,7 +222,7 @@ class Step:
         session = loop.model.session
         session.controls.write_all(loaded.controls)
         session.forget_bindings()
-        session.sums, loop.model.window = loaded.sums, loaded.window
+        session.sums, session.masters, loop.model.window = loaded.sums, loaded.masters, loaded.window
         loop.statuses.restart(int(loaded.controls[COUNTER]), loaded.scheduler_is_due, loaded.repairs, loaded.probed)
         loop.statuses.loaded = (
             {name: x.item() for name, x in sorted(loaded.controls.items())},

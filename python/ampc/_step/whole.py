@@ -12,7 +12,7 @@ from ampc._capture.forward import Forward, capture
 from ampc._capture.ir.graph import Site
 from ampc._capture.module_text import module_text
 from ampc._capture.symbols import Symbols
-from ampc._errors import Error, error_at_user_line
+from ampc._errors import BudgetError, Error, error_at_user_line
 from ampc._lazy import overwrites
 from ampc._lazy.scripts import Script, Scripts
 from ampc._lazy.tape import Tape
@@ -157,7 +157,7 @@ class WholePrograms:
         ]
         try:
             plan = self.plans.plan_for((script, key), loose, trace, varying)
-        except Warning:
+        except (Warning, BudgetError):
             raise
         except Exception as error:  # Whatever it is, the tape may run in pieces or in PyTorch.
             optim.check_groups(inventory.optimizers)

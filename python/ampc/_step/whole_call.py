@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ampc._distributed.sums import PathsDifferError
-from ampc._errors import Error
+from ampc._errors import BudgetError, Error
 from ampc._lazy.tape import Tape, Values
 from ampc._native.library import Role
 from ampc._native.pairs import from_pairs
@@ -146,13 +146,22 @@ def run_planned(loop: Loop, call: LossCall, planned: Planned, operands: Operands
         return whole.run()
 
 
+def _plan_repaired(loop: Loop, call: LossCall, kept: Sequence[int]) -> tuple[Planned | Error, Operands]:
+    """After a probe, for which the ranks have met. They are about to meet again."""
+    try:
+        return loop.plan(call, kept)
+    except BudgetError:
+        loop.peers.refuse_for_budget()
+        raise
+
+
 def run_whole(loop: Loop, call: LossCall) -> StepResult | Error:
     """Gives the cause if the call must run in pieces after all. Then nothing has changed."""
     kept = kept_bases(call)
     planned, operands = loop.plan(call, kept)
     try:
         if isinstance(planned, Planned) and probe_if_due(loop, planned, call.inventory):
-            planned, operands = loop.plan(call, kept)
+            planned, operands = _plan_repaired(loop, call, kept)
         if isinstance(planned, Error):
             return planned
         loop.report.note(call.recorder, [*call.pieces.programs, planned.plan.program], call.recorder.cause)

@@ -146,6 +146,13 @@ def lenient_dynamo() -> contextlib.AbstractContextManager[object]:
     return _patch_dynamo() if is_per_thread else _DYNAMO_PATCHED_IN_ALL_THREADS
 
 
+def activation_memory_budget() -> float:
+    """The part of its usual activations that a compiled forward pass may save."""
+    from torch._functorch import config
+
+    return min(max(float(config.activation_memory_budget), 0), 1)
+
+
 _CallContext = Callable[[Mapping[str, Any] | None], contextlib.AbstractContextManager[None]]
 
 

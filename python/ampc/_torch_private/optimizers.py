@@ -1,6 +1,7 @@
 """Optimizers."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.optim import Optimizer
@@ -20,6 +21,18 @@ def step_hooks(optimizer: Optimizer) -> list[Callable[..., Any]]:
         *optimizer._optimizer_step_post_hooks.values(),
         *_global_optimizer_post_hooks.values(),
     ]
+
+
+@contextlib.contextmanager
+def innermost_step_hooks(optimizer: Optimizer, before: Callable[[], None], after: Callable[[], None]) -> Iterator[None]:
+    """Has `step` call those within all its other hooks."""
+    with (
+        optimizer.register_step_pre_hook(lambda *_: before()),
+        optimizer.register_step_post_hook(lambda *_: after()) as handle,
+    ):
+        hooks: Any = optimizer._optimizer_step_post_hooks
+        hooks.move_to_end(handle.id, last=False)
+        yield
 
 
 def overrides_state_setup(optimizer: Optimizer) -> bool:

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ampc._capture.ir.text import SIXTEEN_BITS
 from ampc._capture.nested import map_tensors, tensors_in
 from ampc._capture.tracer import Options
 from ampc._update.scalars import Scalar, Scalars
-from ampc._update.tracer import SIXTEEN_BITS, RuleTracer
+from ampc._update.tracer import RuleTracer
 
 _DATA: Any = Tensor.data
 # These take a tensor of no dimensions wherever they take a number.

@@ -148,6 +148,7 @@ class Run:
         """A parameter's new value, and then those of the holder's moments."""
         stand_ins, state = self._stand_ins, self._state(holder)
         weight = [self._tracer.read(stand_ins.parameters[holder])] if holder in stand_ins.parameters else []
+        weight = [stand_ins.stored_weight(holder, value) for value in weight]
         moments = (stand_ins.stored(state[key], moment) for key, moment in moments_in(layout))
         return tuple((value.name, value.type) for value in (*weight, *moments))
 
@@ -162,4 +163,5 @@ class Run:
             return False
         stand_ins = self._stand_ins
         first = (stand_ins.stored(stand_ins.entry(name, key, moment), moment) for key, moment in moments_in(layout))
-        return self.results(name, layout) == tuple((x.name, x.type) for x in (stand_ins.weight(name), *first))
+        weight = stand_ins.stored_weight(name, stand_ins.weight(name))
+        return self.results(name, layout) == tuple((x.name, x.type) for x in (weight, *first))

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from ampc import _torch_private
 from ampc._capture.ir import text
+from ampc._capture.ir.text import SIXTEEN_BITS
 from ampc._capture.ir.value import Value, splat
 from ampc._capture.strides import strides_like
 from ampc._model.optim import Group
@@ -18,7 +19,7 @@ from ampc._update.layout import Constant, Layout, Moment, is_large_integer
 from ampc._update.scalars import Scalar, Scalars
 from ampc._update.subject import Subject
 from ampc._update.surroundings import Surroundings
-from ampc._update.tracer import SIXTEEN_BITS, RuleTracer
+from ampc._update.tracer import RuleTracer
 
 # In PyTorch's own optimizers, these choose among kernels for one update.
 _KERNEL_SWITCHES = ("foreach", "fused", "capturable")
@@ -93,16 +94,22 @@ class StandIns:
 
     def weight(self, name: str) -> Value:
         """Before the step."""
-        return self._load(name, tuple(self._subject.parameters[name].shape), torch.float32, name)
+        real = self._subject.parameters[name]
+        return self._load(name, tuple(real.shape), real.dtype, name)
+
+    def stored_weight(self, name: str, value: Value) -> Value:
+        """The step sees a 16-bit parameter in f32. The compiler takes this cast and that of `weight` for its master."""
+        dtype = self._subject.parameters[name].dtype
+        return value if value.dtype == dtype else value.convert("truncf", dtype)
 
     def _parameter(self, name: str, real: Tensor) -> Tensor:
         shape = tuple(real.shape)
         strides = strides_like(real, shape)
-        tensor = self._tensor(self.weight(name), real.dtype, real.device, strides)
+        tensor = self._tensor(self.weight(name), torch.float32, real.device, strides)
         tensor.requires_grad = real.requires_grad
         if name in self._subject.trained:
             gradient = Value(self._graph, self._graph.intern(gradient_op(name, real), owner=name), shape, torch.float32)
-            tensor.grad = self._tensor(gradient, real.dtype, real.device, strides)
+            tensor.grad = self._tensor(gradient, torch.float32, real.device, strides)
         self._surroundings.admit(vars(real), f"an attribute of {name}")
         vars(tensor).update(vars(real))
         if isinstance(real, nn.Parameter):

@@ -92,7 +92,7 @@ class _Trace:
         trained = ((name, tensor) for name, tensor in subject.parameters.items() if name in subject.trained)
         arguments = {graph.intern(gradient_op(name, x), owner=name): (name, x) for name, x in trained}
         declared = (
-            f"{argument}: {text.tensor_type(tuple(x.shape), x.dtype)} {{amp.gradient_of = {text.symbol(name)}}}"
+            f"{argument}: {text.tensor_type(tuple(x.shape), torch.float32)} {{amp.gradient_of = {text.symbol(name)}}}"
             for argument, (name, x) in arguments.items()
         )
         yield f"func.func private {symbol}({', '.join(declared)}) {{"

@@ -9,6 +9,7 @@ from torch import Tensor
 from ampc import _torch_private
 from ampc._capture.inference import Inference
 from ampc._capture.ir.graph import Graph
+from ampc._capture.ir.text import SIXTEEN_BITS
 from ampc._capture.ir.value import Value
 from ampc._capture.memory import Block
 from ampc._capture.nested import tensors_in
@@ -16,7 +17,6 @@ from ampc._capture.sites import Sites
 from ampc._capture.tracer import Op, Options, Tracer
 from ampc._update.refusal import Untraceable
 
-SIXTEEN_BITS = (torch.float16, torch.bfloat16)
 _FILLS = ("full", "zeros", "ones")
 
 

@@ -26,9 +26,10 @@ if TYPE_CHECKING:
 
 def check_model(model: nn.Module) -> None:
     for name, parameter in model.named_parameters():
-        if parameter.dtype in NARROW:
+        if parameter.dtype in NARROW and parameter.requires_grad:
             raise error_at_user_line(
-                f"the parameter {name} is {parameter.dtype}. Leave the model in float32: ampc makes the 16-bit copies"
+                f"the parameter {name} is {parameter.dtype}. Leave what you train in float32: ampc makes the 16-bit "
+                "copies"
             )
 
 

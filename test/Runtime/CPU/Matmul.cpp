@@ -66,18 +66,30 @@ void checkRandomLayout(Generator &random, Sizes sizes, ampc_type type) {
   for (int64_t number : {batch, m, n, k, int64_t(type)})
     name += " " + std::to_string(number);
 
+  matmul.accumulates = matmul.out.type == AMPC_F32 && random.coin();
+  auto baseAt = [&](int64_t row, int64_t column) {
+    return matmul.accumulates ? double((row + 3 * column) % 7) : 0;
+  };
+  auto run = [&] {
+    for (int64_t i = 0; matmul.accumulates && i < sizes.batch * m * n; ++i)
+      harness.set(matmul.out, {i / n / m, i / n % m, i % n},
+                  baseAt(i / n, i % n));
+    harness.run();
+  };
   omp_set_num_threads(random.between(1, 4));
   harness.prepare({matmul});
-  harness.run();
+  run();
   std::vector<std::byte> first = harness.snapshot();
   omp_set_num_threads(random.between(1, 4));
-  harness.run();
+  run();
   expect(first == harness.snapshot(), name + " does not repeat");
 
   // The products are multiples of 2^-14, so these sums are exact in f32.
   double tolerance = roundoff(matmul.out.type);
   for (int64_t row = 0; row < batch * m; ++row) {
     std::vector<double> sums(n);
+    for (int64_t column = 0; column < n; ++column)
+      sums[column] = baseAt(row, column);
     for (int64_t inner = 0; inner < k; ++inner)
       for (int64_t column = 0; column < n; ++column)
         sums[column] +=

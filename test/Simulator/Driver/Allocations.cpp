@@ -45,6 +45,11 @@ CUresult cuMemAlloc(CUdeviceptr *memory, size_t bytes) {
               [&] { *memory = allocate(bytes, currentDevice()).address; });
 }
 
+CUresult cuMemGetInfo(size_t *free, size_t *total) {
+  return call(__func__, Needs::Context,
+              [&] { *free = *total = size_t(variable("largestAllocation")); });
+}
+
 CUresult cuMemFree(CUdeviceptr memory) {
   return call(__func__, Needs::ContextToRelease,
               [&] { release(toPointer(memory), /*pinned=*/false); });

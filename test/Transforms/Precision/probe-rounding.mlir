@@ -29,7 +29,7 @@
 // CHECK: arith.mulf %[[RELU]],
 // CHECK-NOT: math.exp
 
-// F16-COUNT-4: arith.truncf {{.*}} to tensor<4096xf16>
+// F16-COUNT-4: arith.truncf {{.*}} to tensor<64x64xf16>
 // F16-NOT: arith.truncf
 
 // With `inherits`, the second twin reads the first, and no operand is compared.

@@ -551,6 +551,20 @@ def test_a_killed_rank_gives_the_others_an_error(world_on, size, where):
         assert calls == 1
 
 
+def over_the_budget(rank):
+    model = mlp("cpu")
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    step = ampc.compile_step(classify, model, optimizer, memory_budget=20_000, process_group=dist.group.WORLD)
+    with pytest.raises(ampc.Error, match="fit the memory budget" if rank else "the least that would do"):
+        step(*make_batch("cpu", 9 if rank else 5000))
+    assert not step(*make_batch("cpu", 9 + rank)).skipped
+    return model.state_dict()
+
+
+def test_a_batch_over_one_ranks_budget_fails_on_all(world_on):
+    assert_identical(*world_on("gloo").run(over_the_budget))
+
+
 def test_the_example_trains_under_torchrun():
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     command += ["--nproc-per-node=2", "-m", "examples.parallel"]

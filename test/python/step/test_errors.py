@@ -145,7 +145,6 @@ def test_models():
     hooked[0].bias.register_hook(print)
     overlapping[1].weight.data = overlapping[0].weight.data
     for model, message in [
-        (mlp("cpu").half(), "0.weight is torch.float16"),
         (mlp("meta"), "on meta"),
         (mlp("cpu").requires_grad_(False), "no parameter"),
         (hooked, "0.bias has a gradient hook"),

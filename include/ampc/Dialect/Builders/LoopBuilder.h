@@ -14,6 +14,8 @@ public:
 
   enum class Keep { Last, History };
 
+  TensorBuilder &body() { return inner; }
+
   Tensor carry(mlir::Value initial, Keep keep);
   /// This iteration's position of a sequence.
   Tensor over(mlir::Value sequence);
@@ -25,7 +27,7 @@ public:
   void collect(mlir::Value value) { collected.push_back(value); }
 
   /// Ends the body, and inserts the loop.
-  void finish();
+  LoopOp finish();
   /// The finished loop's result for a carried or a collected value.
   Tensor resultFor(mlir::Value value) const;
 
@@ -36,7 +38,7 @@ private:
   TensorBuilder inner;
   int64_t count;
   bool reverse;
-  std::unique_ptr<mlir::Block> body = std::make_unique<mlir::Block>();
+  std::unique_ptr<mlir::Block> block = std::make_unique<mlir::Block>();
   llvm::SmallVector<mlir::Value> initials, sequences, invariants, collected;
   /// For each carried value.
   llvm::SmallVector<mlir::Value> nextValues;

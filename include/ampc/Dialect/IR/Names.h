@@ -28,6 +28,14 @@ inline constexpr llvm::StringLiteral kBatchSize = "amp.batch";
 /// section that it comes from, or one of the two that follow.
 inline constexpr llvm::StringLiteral kSections = "amp.sections";
 inline constexpr int64_t kKeptSection = -1, kBackwardSection = -2;
+/// Attribute of a loop, from --amp-chunk-rows: each iteration is a large chunk
+/// of rows, so no copy of an operand is worth keeping between them.
+inline constexpr llvm::StringLiteral kChunks = "amp.chunks";
+/// Module attribute, from --amp-fit-budget: the passes that choose what to
+/// recompute aim to have no more bytes than this alive.
+inline constexpr llvm::StringLiteral kLiveLimit = "amp.live_limit";
+/// Attribute of a command: it repeats one of the forward pass.
+inline constexpr llvm::StringLiteral kRecomputed = "amp.recomputed";
 /// Attribute of a gather or a scatter: a gradient rule made it, and may rely on
 /// its indices being clamped.
 inline constexpr llvm::StringLiteral kClamps = "amp.clamps";

@@ -40,6 +40,23 @@ def Amp_LinearOp : Amp_Op<"linear",
   let hasVerifier = 1;
 }
 
+def Amp_AddProductOp : Amp_Op<"add_product",
+    [IsCommand, Pure, AllTypesMatch<["base", "result"]>,
+    AllElementTypesMatch<["lhs", "rhs"]>]> {
+  let summary = "Internal: a matrix product that is added to a running sum";
+  let description = [{
+    The library adds to the base where it lies, if nothing else still reads it.
+    The batch dimension is one.
+  }];
+  let arguments = (ins Amp_WideTensor:$base, Amp_FloatTensor:$lhs,
+                       Amp_FloatTensor:$rhs);
+  let results = (outs Amp_WideTensor:$result);
+  let assemblyFormat = [{
+    $base `,` $lhs `,` $rhs attr-dict `:` type($base) `,` type($lhs) `,` type($rhs)
+  }];
+  let hasVerifier = 1;
+}
+
 defvar AttentionInputs = (ins Amp_FloatTensor:$query, Amp_FloatTensor:$key,
                               Amp_FloatTensor:$value);
 defvar AttentionSettings = (ins F64Attr:$scale, UnitAttr:$causal,

@@ -1,12 +1,43 @@
 // The passes that decide what is kept, for how long, and where.
 
+def ChunkRows : Amp_Pass<"amp-chunk-rows"> {
+  let summary = "Computes logits and their gradients in chunks of rows";
+  let description = [{
+    It finds each large product of the forward pass whose result feeds only
+    row-wise work, reductions and its own gradients. Afterwards all of that is a
+    loop over chunks of rows, and no such result is ever whole. If a row's
+    gradient depends on other rows, a second loop computes the product again.
+
+    ```mlir
+    %logits = amp.matmul %h, %w
+    %losses = amp.cross_entropy %logits, %labels
+    %dw = amp.matmul %hT, %dlogits
+    ```
+    becomes
+    ```mlir
+    %dw, %losses = amp.loop 4 carry (%zeros) over (%h, %labels) with (%w) {
+      %logits = amp.matmul %h, %w
+      %losses = amp.cross_entropy %logits, %labels
+      %sum = amp.add_product %dw, %hT, %dlogits
+      amp.yield %sum, %losses
+    }
+    ```
+  }];
+  let options = [
+    Option<"rows", "rows", "int64_t", "0",
+           "The fewest rows of a chunk. Zero for what suits the target">,
+    TargetOption
+  ];
+}
+
 def SplitBackward : Amp_Pass<"amp-split-backward"> {
   let summary = "Moves the backward pass of `@forward` to a function of its own";
   let description = [{
     Afterwards `@forward` also returns what `@"amp:backward"` needs, each tensor
     with its offset in the saved memory. Those are the values that fusion would
     store anyway, less any that is cheap to make again from the others, and on a
-    CPU less the copies of weights. What is saved does not depend on
+    CPU less the copies of weights. More are recomputed to meet `saved-share`, or
+    the module's `amp.live_limit`. What is saved does not depend on
     `unused-outputs`. A function that draws random numbers now advances the counter.
 
     ```mlir
@@ -26,18 +57,24 @@ def SplitBackward : Amp_Pass<"amp-split-backward"> {
   let options = [
     ListOption<"unusedOutputs", "unused-outputs", "int64_t",
                "The outputs that get no gradient">,
+    Option<"savedShare", "saved-share", "double", "1",
+           "The part of the usual bytes that may be saved">,
     TargetOption
   ];
 }
 
 def Recompute : Amp_Pass<"amp-recompute"> {
-  let summary = "Repeats the commands of a recomputed section in the backward pass";
+  let summary = "Repeats commands of the forward pass, so as not to keep their results";
   let description = [{
-    Afterwards the backward pass reads no large value that lies within such a
-    section. It runs after fusion and repeats the very same kernels and library
-    calls, so no bit of a result changes. A value is kept all the same if the
-    forward pass reads it outside its section, or if it is under a sixteenth of
-    the section's largest.
+    It runs after fusion and repeats the very same kernels and library calls, so
+    no bit of a result changes. Each is repeated at most once. It drops:
+
+    - the values within a recomputed section, unless the forward pass reads them
+      outside it, or they are under a sixteenth of the section's largest;
+    - the copies of weights, if they make an eighth of the peak, except for plain
+      casts on a CUDA `target`;
+    - those that are cheapest to make again, until no more bytes are alive than
+      the module's `amp.live_limit`, or no further one would help.
 
     ```mlir
     %h = amp.matmul %x, %w1 {amp.sections = array<i64: 0>}
@@ -48,20 +85,20 @@ def Recompute : Amp_Pass<"amp-recompute"> {
     ```mlir
     %h = amp.matmul %x, %w1
     %y = amp.matmul %h, %w2
-    %again = amp.matmul %x, %w1
+    %again = amp.matmul %x, %w1 {amp.recomputed}
     %dw2 = amp.matmul %againT, %dy
     ```
   }];
+  let options = [TargetOption];
 }
 
 def ShortenLives : Amp_Pass<"amp-shorten-lives"> {
-  let summary = "Reorders and repeats commands, so that less is alive at once";
+  let summary = "Reorders commands, so that less is alive at once";
   let description = [{
     A product, a convolution or a large launch waits for its first reader, if
     its results are at least twice what must be kept for it meanwhile. So a
-    weight's gradient takes the place of activations that are done with. If
-    copies of weights make an eighth of the peak, each is made again for the
-    backward pass, except for plain casts on a CUDA `target`. No result changes.
+    weight's gradient takes the place of activations that are done with. No
+    result changes.
 
     ```mlir
     %dw = amp.matmul %x, %dy
@@ -75,7 +112,6 @@ def ShortenLives : Amp_Pass<"amp-shorten-lives"> {
     %norm = amp.launch @squares [1, 4096] (%dw)
     ```
   }];
-  let options = [TargetOption];
 }
 
 def PlanMemory : Amp_Pass<"amp-plan-memory"> {

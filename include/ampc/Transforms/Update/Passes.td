@@ -37,7 +37,8 @@ def ExpandOptimizer : Amp_Pass<"amp-expand-optimizer"> {
     From O2 with `weight-copies`, matrix ops read 16-bit copies that the update
     writes, and `@"amp:refresh"` rebuilds. A convolution's weight is instead
     narrowed as it is transposed. Without that option every step narrows the f32
-    weights, and at O3 stores the rounded update in them.
+    weights, and at O3 stores the rounded update in them. A 16-bit parameter gets an
+    f32 master weight, or at O3 is rounded stochastically.
 
     With accumulation, all but a window's last micro-batch run
     `@"amp:accumulate"`. That stores each buffer in a staged copy, or without

@@ -53,7 +53,8 @@ Gemm toGemm(const Matmul &matmul) {
           .b = transposeOf(matmul.lhs, matmul.batch, matmul.m, matmul.k),
           .d = transposeOf(matmul.out, matmul.batch, matmul.m, matmul.n),
           .biasAlignment = alignmentOf(matmul.bias),
-          .beforeGeluAlignment = alignmentOf(matmul.beforeGelu)};
+          .beforeGeluAlignment = alignmentOf(matmul.beforeGelu),
+          .accumulates = matmul.accumulates};
 }
 
 } // namespace ampc::runtime::cuda

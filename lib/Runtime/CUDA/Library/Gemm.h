@@ -28,6 +28,8 @@ struct Gemm {
   ColumnMajor a, b, d;
   /// The alignments of the epilogue's operands. Zero for one that is absent.
   uint32_t biasAlignment = 0, beforeGeluAlignment = 0;
+  /// Whether the product is added to `d`.
+  bool accumulates = false;
 
   bool hasEpilogue() const { return biasAlignment || beforeGeluAlignment; }
   auto operator<=>(const Gemm &) const = default;

@@ -180,8 +180,9 @@ void MatmulPlan::queue(const Operands &operands, std::byte *workspace,
     std::byte *out = operands.d + skip(gemm.d);
     cublasStatus_t status = multiply.unchecked(
         library, operation.get(), &kOne, operands.a + skip(gemm.a),
-        layoutA.get(), operands.b + skip(gemm.b), layoutB.get(), &kZero, out,
-        layoutD.get(), out, layoutD.get(), choice ? &choice->algo : nullptr,
+        layoutA.get(), operands.b + skip(gemm.b), layoutB.get(),
+        gemm.accumulates ? &kOne : &kZero, out, layoutD.get(), out,
+        layoutD.get(), choice ? &choice->algo : nullptr,
         workspaceBytes() ? workspace : nullptr, workspaceBytes(), stream);
     if (status == CUBLAS_STATUS_NOT_SUPPORTED)
       throw Error(describeRefusal());

@@ -10,6 +10,7 @@ from ampc._capture.ir import sizes
 
 Shape = tuple[int, ...]
 
+SIXTEEN_BITS = (torch.float16, torch.bfloat16)
 ELEMENTS = {
     torch.float32: "f32",
     torch.float16: "f16",

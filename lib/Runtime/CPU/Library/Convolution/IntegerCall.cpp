@@ -130,10 +130,6 @@ protected:
     scratch.add(IntegerProduct::scratchBytes(rows.block, depth.block));
   }
 
-  int64_t quantizedBytes(int64_t lines) const {
-    return ceilDiv(lines, kLanes) * QuantizedLines::panelBytes(depth.block);
-  }
-
   Patches patches;
   ProductSizes sizes;
   Axis rows, depth;
@@ -162,12 +158,13 @@ protected:
                  isForward ? sizes.k : sizes.n};
     return {(isForward ? plain.transposed() : plain).from(depth.begin(step)),
             depth.length(step), sizes.n,
-            packed + step * quantizedBytes(sizes.n)};
+            packed + step * QuantizedLines::bytes(depth.block, sizes.n)};
   }
 
 private:
   bool isForward;
-  int64_t plainOffset = depth.blocks() * quantizedBytes(sizes.n);
+  int64_t plainOffset =
+      depth.blocks() * QuantizedLines::bytes(depth.block, sizes.n);
   int64_t plainBytes = sizes.n * sizes.k * kBf16Bytes;
 };
 
@@ -266,7 +263,8 @@ public:
 private:
   Axis strips = blocksOf(sizes.n, kMostLines);
   int64_t blockOffset = scratch.add(depth.block * strips.block * kBf16Bytes);
-  int64_t linesOffset = scratch.add(quantizedBytes(strips.block));
+  int64_t linesOffset =
+      scratch.add(QuantizedLines::bytes(depth.block, strips.block));
 };
 
 /// The output channels must repay the copying and quantizing of each patch.

@@ -28,6 +28,9 @@ public:
 
   /// The bytes of a panel and its scales. They are a multiple of 64.
   static int64_t panelBytes(int64_t depth);
+  static int64_t bytes(int64_t depth, int64_t lines) {
+    return ceilDiv(lines, kLanes) * panelBytes(depth);
+  }
 
   /// The lines are the columns of `source`, which is bf16 or is rounded to it.
   QuantizedLines(Matrix source, int64_t depth, int64_t lines, std::byte *memory)

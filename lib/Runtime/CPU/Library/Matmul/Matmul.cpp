@@ -26,7 +26,7 @@ public:
         rhsBatch(matmul.rhs.strides[0] == 0 ? 1 : batch),
         type(computeType(matmul.lhs.type)),
         blocking(chooseBlocking(matmul, cache.workers(), keepsRhs)),
-        keepsRhs(keepsRhs),
+        keepsRhs(keepsRhs), accumulates(matmul.accumulates),
         readsInPlace(lhs.isDense() && matmul.lhs.type == type &&
                      depth.isWhole()),
         packedBytes(roundUp(packedShape({}).bytes(), 64)) {
@@ -85,7 +85,7 @@ private:
                           .type = type,
                           .outType = outType,
                           .rhs = Layout::Packed,
-                          .accumulates = step > 0});
+                          .accumulates = accumulates || step > 0});
   }
 
   int64_t rhsBlocks() const {
@@ -144,14 +144,16 @@ private:
         out.get(frame, block.batch)
             .from(rows.begin(block.row), columns.begin(block.column));
     std::byte *sums = blocking.writesInPlace ? result.data : own + outOffset;
+    int64_t height = rows.length(block.row),
+            width = columns.length(block.column);
+    if (accumulates && !blocking.writesInPlace)
+      copyMatrix(result, {sums, AMPC_F32, width}, height, width);
     for (; block.depth < depth.blocks(); ++block.depth)
       productOf(block)->run({worker, own + libraryOffset},
                             denseLhs(frame, block, own + lhsOffset),
                             packedRhs(frame, block, own + rhsOffset), sums);
-    if (blocking.writesInPlace)
-      return;
-    int64_t width = columns.length(block.column);
-    copyMatrix({sums, AMPC_F32, width}, result, rows.length(block.row), width);
+    if (!blocking.writesInPlace)
+      copyMatrix({sums, AMPC_F32, width}, result, height, width);
   }
 
   MatmulOperand lhs, rhs, out;
@@ -160,7 +162,7 @@ private:
   Blocking blocking;
   const Axis &rows = blocking.rows, &columns = blocking.columns,
              &depth = blocking.depth;
-  bool keepsRhs, readsInPlace;
+  bool keepsRhs, accumulates, readsInPlace;
   const Product *products[2][2][2][2] = {};
 
   // The workspace holds the shared right operand, then each worker's scratch.

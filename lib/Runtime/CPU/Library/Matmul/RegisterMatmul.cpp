@@ -64,6 +64,7 @@ public:
       : lhs(matmul.lhs, matmul.m, matmul.k),
         rhs(matmul.rhs, matmul.k, matmul.n, matmul.lhs.type),
         out(matmul.out, matmul.m, matmul.n), batch(matmul.batch),
+        accumulates(matmul.accumulates),
         inIntegers(
             gainsFromIntegers(matmul.lhs.type, sizesOf(matmul), keepsRhs)),
         blocking(chooseBlocks(matmul, usefulWorkers(matmul, workers), keepsRhs,
@@ -124,9 +125,8 @@ public:
 private:
   /// The most that so many columns of one block of the depth take.
   int64_t packedBytes(int64_t width) const {
-    return ceilDiv(width, kLanes) *
-           (inIntegers ? QuantizedLines::panelBytes(depth.block)
-                       : kLanes * depth.block * kFloatBytes);
+    return inIntegers ? QuantizedLines::bytes(depth.block, width)
+                      : roundUp(width, kLanes) * depth.block * kFloatBytes;
   }
 
   std::byte *keptAt(const Frame &frame, int64_t matrix, int64_t step,
@@ -190,12 +190,12 @@ private:
             nextCopyAfter(step, strip)};
         if (integers)
           integers->multiply({source, length, width, packed}, sums,
-                             /*accumulates=*/step > 0, ahead);
+                             accumulates || step > 0, ahead);
         else
           multiplyInRegisters(
               dense,
               {reinterpret_cast<float *>(packed), kLanes, length * kLanes},
-              sums, {height, width, length}, /*accumulates=*/step > 0, ahead);
+              sums, {height, width, length}, accumulates || step > 0, ahead);
         if (narrows)
           copyMatrix(sums, result.from(0, first), height, width);
       }
@@ -204,7 +204,7 @@ private:
 
   MatmulOperand lhs, rhs, out;
   int64_t batch;
-  bool inIntegers;
+  bool accumulates, inIntegers;
   Blocking blocking;
   const Axis &rows = blocking.rows, &columns = blocking.columns,
              &depth = blocking.depth;
