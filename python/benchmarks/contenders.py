@@ -91,6 +91,8 @@ def pytorch_step(
     if checkpoints:
         assert isinstance(model, transformers.PreTrainedModel)
         model.gradient_checkpointing_enable({"use_reentrant": False})
+        # Or Hugging Face's bookkeeping of outputs breaks the graph in each checkpoint, and little is compiled.
+        torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
     if not autocast:
         model.float()  # Frozen bf16 weights would be many times slower on a CPU that has no bf16 instructions.
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
