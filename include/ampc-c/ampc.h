@@ -17,7 +17,7 @@ extern "C" {
 #define AMPC_API __attribute__((visibility("default")))
 
 /* Rises when functions are added. Existing ones never change. */
-#define AMPC_API_VERSION 8
+#define AMPC_API_VERSION 9
 AMPC_API uint32_t ampc_api_version(void);
 
 /* Errors */
@@ -194,8 +194,8 @@ ampc_trainer_step(ampc_trainer *trainer, const ampc_program *program,
 
 /* One command of a step. The texts live as long as the program. */
 typedef struct ampc_timing {
-  /* "kernel", "matmul", "attention", "convolution", "loop", "copy", "sum" or
-   * "publish" */
+  /* "kernel", "matmul", "attention", "convolution", "loop", "copy", "sum",
+   * "exchange" or "publish" */
   const char *kind;
   const char *name;   /* of the kernel, or else of the op */
   const char *source; /* "file:line", or "" */
@@ -230,7 +230,7 @@ AMPC_API ampc_error *ampc_trainer_verdict(ampc_trainer *trainer,
 /* Several processes
  *
  * A step compiled with "ranks=N rank=R" trains together with N - 1 others. The
- * host supplies the one collective that it needs. See docs/distributed.md. */
+ * host supplies the collectives that it needs. See docs/distributed.md. */
 
 /* `data` is in the trainer's arena. Set `succeeded`, or else the step stops
  * with an error and changes nothing. */
@@ -254,6 +254,41 @@ typedef struct ampc_ranks {
 
 AMPC_API ampc_error *ampc_trainer_set_ranks(ampc_trainer *trainer,
                                             const ampc_ranks *ranks);
+
+typedef enum ampc_exchange_kind {
+  /* Each `part` becomes this rank's part of the sum of all ranks' `whole`. */
+  AMPC_REDUCE_SCATTER,
+  /* Each `whole` becomes all ranks' `part`, in the order of the ranks. */
+  AMPC_ALL_GATHER
+} ampc_exchange_kind;
+
+/* `part` has `count` elements, and `whole` that many for each rank. */
+typedef struct ampc_shard {
+  void *whole;
+  void *part;
+  size_t count;
+  ampc_type type; /* AMPC_F32 in a reduce-scatter */
+} ampc_shard;
+
+/* `shards` lasts only for the call. `succeeded` is as in `ampc_sum`. */
+typedef struct ampc_exchange {
+  ampc_exchange_kind kind;
+  const ampc_shard *shards;
+  size_t shard_count;
+  int32_t succeeded;
+} ampc_exchange;
+
+/* A step with "shard=true" needs these too, and all that is said of sums holds
+ * for them. Exchanges finish in the order in which they start. */
+typedef struct ampc_exchanges {
+  void *context;
+  void (*start)(void *context, ampc_exchange *exchange);
+  void (*finish)(void *context, ampc_exchange *exchange);
+} ampc_exchanges;
+
+AMPC_API ampc_error *
+ampc_trainer_set_exchanges(ampc_trainer *trainer,
+                           const ampc_exchanges *exchanges);
 
 /* Programs can step together only if this is the same for all, as it is for one
  * model at any batch shape. It is zero for a program of one rank. */

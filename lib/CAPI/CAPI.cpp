@@ -229,6 +229,15 @@ ampc_error *ampc_trainer_set_ranks(ampc_trainer *trainer,
   });
 }
 
+ampc_error *ampc_trainer_set_exchanges(ampc_trainer *trainer,
+                                       const ampc_exchanges *exchanges) {
+  return guarded([&] {
+    required(required(exchanges, "exchanges")->start, "exchanges->start");
+    required(exchanges->finish, "exchanges->finish");
+    required(trainer, "trainer")->setExchanges(*exchanges);
+  });
+}
+
 uint64_t ampc_program_sum_signature(const ampc_program *program) {
   return program ? program->program.sumSignature : 0;
 }

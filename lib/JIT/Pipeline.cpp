@@ -70,6 +70,12 @@ struct Options : PassPipelineOptions<Options> {
                         llvm::cl::init(1)};
   Option<int32_t> rank{*this, "rank",
                        llvm::cl::desc("This process's number, from zero")};
+  Option<bool> shard{
+      *this, "shard",
+      llvm::cl::desc("Split the optimizer's state and the gradients by rank")};
+  ListOption<std::string> unsharded{
+      *this, "unsharded",
+      llvm::cl::desc("The optimizers whose state stays whole all the same")};
   Option<int64_t> bucketBytes{
       *this, "bucket-bytes",
       llvm::cl::desc("The size at which a bucket of gradients is summed"),
@@ -126,9 +132,10 @@ static void addTraining(Passes &passes, const Options &options, OptLevel level,
   passes.push_back(options.exposeGradients
                        ? createExposeGradients()
                        : createExpandOptimizer(
-                             {level, dtype, options.ranks, options.bucketBytes,
-                              options.weightCopies, options.stageBuffers,
-                              options.keepGradients}));
+                             {level, dtype, options.ranks, options.rank,
+                              options.shard, llvm::to_vector(options.unsharded),
+                              options.bucketBytes, options.weightCopies,
+                              options.stageBuffers, options.keepGradients}));
   passes.push_back(createReportFaults());
 }
 
@@ -269,7 +276,8 @@ ampc::buildPipeline(OpPassManager &passes, StringRef text,
                    "dtype, sizes, attention, epilogues, checks, fusion, widen, "
                    "widen-result, scale, weight-copies, stage-buffers, "
                    "memory-budget, saved-share, chunk-rows, ranks, rank, "
-                   "bucket-bytes, stop-after, unused-outputs, keep-gradients "
+                   "shard, unsharded, bucket-bytes, stop-after, "
+                   "unused-outputs, keep-gradients "
                    "and expose-gradients");
   auto check = [&](const Options::Option<std::string> &option,
                    ArrayRef<StringRef> choices) {

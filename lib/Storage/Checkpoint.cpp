@@ -123,6 +123,7 @@ void saveCheckpoint(runtime::Trainer &trainer, const runtime::Program &program,
                    {{"format", kFormat},
                     {"version", std::to_string(kVersion)},
                     {"accumulate", std::to_string(program.window)},
+                    {"shard", program.shard},
                     {"opt-level", precision.optLevel},
                     {"dtype", precision.dtype},
                     {"repairs", repairsToJson(precision.repairs)}});
@@ -204,6 +205,13 @@ void restoreCheckpoint(runtime::Trainer &trainer,
   auto refusal = [&](const std::string &reason) {
     return Error(path + " does not fit the program: " + reason);
   };
+  auto part = [](const std::string &shard) {
+    return shard.empty() ? "the whole" : "the part of " + shard;
+  };
+  if (file.metadata["shard"] != program.shard)
+    throw refusal("of the optimizer's state it holds " +
+                  part(file.metadata["shard"]) + ", and not " +
+                  part(program.shard));
   const StoredTensor *position = file.find(control::kWindow);
   if (position && position->data.find_first_not_of('\0') != std::string::npos &&
       file.metadata["accumulate"] != std::to_string(program.window))

@@ -59,6 +59,8 @@ ampc_compiler_library(ampc-transforms
   Update/ExpandOptimizer.cpp
   Update/InsertLossScaling.cpp
   Update/ReportFaults.cpp
+  Update/ShardedUpdate.cpp
+  Update/Shards.cpp
   Update/StepStatus.cpp
   Update/UpdateRules.cpp
   Update/Weights.cpp)

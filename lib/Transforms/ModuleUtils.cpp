@@ -64,6 +64,15 @@ void ampc::eraseUpdateRules(ModuleOp module) {
     optimizer.removeRuleAttr();
 }
 
+void ampc::eraseUpdate(ModuleOp module) {
+  eraseUpdateRules(module);
+  DenseSet<StringRef> loaded;
+  module.walk([&](LoadOp load) { loaded.insert(load.getState()); });
+  for (StateOp state : llvm::make_early_inc_range(module.getOps<StateOp>()))
+    if (state.getRole() == Role::Moment && !loaded.contains(state.getSymName()))
+      state.erase();
+}
+
 void ampc::eraseCustomGradients(ModuleOp module) {
   module.walk([](CustomGradientOp op) {
     op.replaceAllUsesWith(op.getValues());

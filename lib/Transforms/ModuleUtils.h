@@ -37,8 +37,12 @@ bool isHelper(mlir::func::FuncOp function);
 /// The functions that custom optimizers name.
 llvm::SetVector<mlir::Operation *> findUpdateRules(mlir::ModuleOp module);
 
-/// Erases the update rules, once they are inlined or will never be.
+/// Erases the update rules, once they are inlined.
 void eraseUpdateRules(mlir::ModuleOp module);
+
+/// For a module that will not update: erases the rules, and the moments that
+/// only they use.
+void eraseUpdate(mlir::ModuleOp module);
 
 /// Erases the custom gradients, likewise. Their calls keep their values.
 void eraseCustomGradients(mlir::ModuleOp module);

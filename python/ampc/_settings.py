@@ -90,6 +90,7 @@ class Settings:
     fullgraph: bool = False
     keep_gradients: bool = False
     memory_budget: float | None = None
+    shard: bool = False
 
     def __post_init__(self) -> None:
         require_level(self.opt_level)
@@ -106,7 +107,7 @@ class Settings:
         for glob, dtype in self.precision.items():
             require(isinstance(glob, str), "a key of precision", "a glob of module names", glob)
             require(dtype == torch.float32, f"precision[{glob!r}]", "torch.float32", dtype)
-        for name in ("repair", "fullgraph", "keep_gradients"):
+        for name in ("repair", "fullgraph", "keep_gradients", "shard"):
             require(isinstance(getattr(self, name), bool), name, "True or False", getattr(self, name))
         object.__setattr__(self, "precision", dict(self.precision))
 

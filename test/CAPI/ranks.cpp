@@ -1,8 +1,9 @@
-// Two ranks as threads, which sum through shared memory.
+// Two ranks as threads, which sum and exchange through shared memory.
 
 #include "Linear.h"
 
 #include <barrier>
+#include <filesystem>
 #include <thread>
 
 static const char *const kSgd = "amp.optimizer @opt sgd {lr = 0.1}";
@@ -17,16 +18,35 @@ struct Meeting {
     sum.succeeded = 1;
   }
 
+  void exchange(int rank, ampc_exchange &exchange) {
+    bool gathers = exchange.kind == AMPC_ALL_GATHER;
+    for (ampc_shard shard : std::span(exchange.shards, exchange.shard_count)) {
+      EXPECT(shard.type == AMPC_F32);
+      auto *whole = static_cast<float *>(shard.whole);
+      auto *part = static_cast<float *>(shard.part);
+      if (gathers) {
+        std::fill_n(whole, 2 * shard.count, 0.0F);
+        std::copy_n(part, shard.count, whole + rank * shard.count);
+      }
+      ampc_sum sum{whole, 2 * shard.count, 0};
+      add(rank, sum);
+      std::copy_n(whole + rank * shard.count, shard.count, part);
+    }
+    exchange.succeeded = 1;
+  }
+
   std::barrier<> barrier{2};
   std::array<std::vector<float>, 2> offered;
 };
 
 struct Rank {
-  Rank(Meeting &meeting, int number, int64_t rows)
+  Rank(Meeting &meeting, int number, int64_t rows,
+       const std::string &options = "")
       : meeting(meeting), number(number), batch(rows, number),
         program(compile(
             linearStep(rows, kSgd),
-            ("opt-level=O0 ranks=2 rank=" + std::to_string(number)).c_str())) {
+            ("opt-level=O0 ranks=2 rank=" + std::to_string(number) + options)
+                .c_str())) {
     check(ampc_trainer_load(trainer.get(), program.get()));
     writeWeights(trainer, someWeights(1));
   }
@@ -40,6 +60,16 @@ struct Rank {
     check(ampc_trainer_set_ranks(trainer.get(), &ranks));
   }
 
+  void connectExchanges() {
+    ampc_exchanges exchanges{
+        this, [](void *, ampc_exchange *exchange) { exchange->succeeded = 1; },
+        [](void *context, ampc_exchange *exchange) {
+          auto *self = static_cast<Rank *>(context);
+          self->meeting.exchange(self->number, *exchange);
+        }};
+    check(ampc_trainer_set_exchanges(trainer.get(), &exchanges));
+  }
+
   Meeting &meeting;
   int number;
   Batch batch;
@@ -48,13 +78,14 @@ struct Rank {
 };
 } // namespace
 
-static void testMeanGradient() {
+static void testMeanGradient(const std::string &options) {
   Meeting meeting;
-  Rank first(meeting, 0, 5), second(meeting, 1, 2);
+  Rank first(meeting, 0, 5, options), second(meeting, 1, 2, options);
   EXPECT(ampc_program_sum_signature(first.program.get()) ==
          ampc_program_sum_signature(second.program.get()));
   auto train = [](Rank &rank) {
     rank.connect();
+    rank.connectExchanges();
     EXPECT(rank.batch.step(rank.trainer, rank.program.get()).applied);
   };
   std::thread other(train, std::ref(second));
@@ -102,8 +133,28 @@ static void testFailuresChangeNothing() {
   EXPECT(counter == 0);
 }
 
+static void testAShardIsOneRanks() {
+  Meeting meeting;
+  Rank first(meeting, 0, 5, " shard=true"),
+      second(meeting, 1, 5, " shard=true");
+  first.connect();
+  EXPECT(messageOf(first.batch.queue(first.trainer, first.program.get()))
+             .ends_with("call ampc_trainer_set_exchanges first"));
+  const char *path = "shard.safetensors";
+  check(ampc_trainer_save(first.trainer.get(), first.program.get(), path,
+                          nullptr, 0));
+  check(ampc_trainer_restore(first.trainer.get(), first.program.get(), path));
+  EXPECT(messageOf(ampc_trainer_restore(second.trainer.get(),
+                                        second.program.get(), path))
+             .ends_with("holds the part of rank 0 of 2, and not the part of "
+                        "rank 1 of 2"));
+  std::filesystem::remove(path);
+}
+
 int main() {
-  testMeanGradient();
+  testMeanGradient("");
+  testMeanGradient(" shard=true");
+  testAShardIsOneRanks();
   testOneRanksNaNSkipsAll();
   testFailuresChangeNothing();
   EXPECT(ampc_program_sum_signature(compile(linearStep(5, kSgd), "").get()) ==

@@ -31,6 +31,13 @@ void simClobber(Region *region) {
   region->clobber(region->address, region->size);
 }
 
+/// The host has written there, as a collective's library would on the card.
+void simNoteWrite(void *memory, size_t bytes) {
+  Lock lock;
+  if (Region *region = findRegion(addressOf(memory), bytes))
+    region->markWritten(addressOf(memory), bytes);
+}
+
 void simAllow(Region *arena, int64_t launch, size_t offset, size_t size) {
   Lock lock;
   arena->buffersOfLaunch[launch].emplace_back(offset, size);

@@ -52,7 +52,9 @@ Stamp Region::lastWrite(uint64_t at, size_t bytes) const {
   return *std::max_element(first, first + bytes);
 }
 
-void Region::markWritten() { std::fill_n(writers.get(), size, 1); }
+void Region::markWritten(uint64_t at, size_t bytes) {
+  std::fill_n(&writers[at - address], bytes, 1);
+}
 
 void Region::clobber(uint64_t at, size_t bytes) {
   size_t first = at - address;

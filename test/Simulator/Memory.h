@@ -88,8 +88,9 @@ public:
 
   /// The stamp of the latest write to a range.
   Stamp lastWrite(uint64_t at, size_t bytes) const;
-  /// Counts every byte as written long ago.
-  void markWritten();
+  /// Counts a range, or else every byte, as written long ago.
+  void markWritten(uint64_t at, size_t bytes);
+  void markWritten() { markWritten(address, size); }
   /// Fills a range with junk that counts as unwritten.
   void clobber(uint64_t at, size_t bytes);
   /// Keeps only whether each byte is written, so that stamps can start again.

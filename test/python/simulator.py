@@ -11,6 +11,7 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+import torch.distributed as dist
 
 from ampc._native import device as _backend
 from ampc._native import library as _library
@@ -29,6 +30,7 @@ _BINDINGS = {
     "simLend": (c_void_p, c_void_p, c_size_t, c_int),
     "simReclaim": (None, c_void_p),
     "simClobber": (None, c_void_p),
+    "simNoteWrite": (None, c_void_p, c_size_t),
     "simAllow": (None, c_void_p, c_int64, c_size_t, c_size_t),
     "simIsUnwritten": (c_bool, c_void_p),
     "simFinish": (c_int,),
@@ -177,14 +179,30 @@ class Library:
         self.latest_scratch = self._scratch.setdefault(trainer.value, weakref.WeakSet())
         self.latest_scratch.update(loan for loan in self._allocated if loan.is_unwritten())
 
-    def ampc_trainer_set_ranks(self, trainer, callbacks):
-        def start_after_queued_work(context, request):
+    def _after_queued_work(self, callback):
+        def start_later(context, request):
             self._card.finish()
             start(context, request)
 
-        start = _library.SUM_PHASE(ctypes.cast(callbacks.start_sum, c_void_p).value)
-        callbacks.on_card = _library.CRanks(None, _library.SUM_PHASE(start_after_queued_work), callbacks.finish_sum)
-        self._library.ampc_trainer_set_ranks(trainer, callbacks.on_card)
+        start = type(callback)(ctypes.cast(callback, c_void_p).value)
+        return type(callback)(start_later)
+
+    def ampc_trainer_set_ranks(self, trainer, sums):
+        sums.on_card = _library.CRanks(None, self._after_queued_work(sums.start_sum), sums.finish_sum)
+        self._library.ampc_trainer_set_ranks(trainer, sums.on_card)
+
+    def ampc_trainer_set_exchanges(self, trainer, exchanges):
+        def finish_and_note(context, request):
+            finish(context, request)
+            for shard in request[0].shards[: request[0].shard_count]:
+                size = shard.count * _library.DTYPES[shard.type].itemsize
+                received = (shard.whole, size * dist.get_world_size()) if request[0].gathers else (shard.part, size)
+                self._card.driver.simNoteWrite(*received)
+
+        finish = _library.EXCHANGE_PHASE(ctypes.cast(exchanges.finish, c_void_p).value)
+        start = self._after_queued_work(exchanges.start)
+        exchanges.on_card = _library.CExchanges(None, start, _library.EXCHANGE_PHASE(finish_and_note))
+        self._library.ampc_trainer_set_exchanges(trainer, exchanges.on_card)
 
     def ampc_trainer_write(self, *arguments):
         self._library.ampc_trainer_write(*arguments)

@@ -241,9 +241,22 @@ struct SumPhase {
   bool finishes = false;
 };
 
-using Command =
-    std::variant<Launch, LaunchBatch, Matmul, Attention, AttentionGradient,
-                 Convolution, Sort, Copy, Loop, LoopPair, Publish, SumPhase>;
+/// Has the host start or finish an `ampc_exchange`.
+struct ExchangePhase {
+  struct Shard {
+    Address whole, part;
+    int64_t count = 0;
+    ampc_type type = AMPC_F32;
+  };
+
+  ampc_exchange_kind kind = AMPC_REDUCE_SCATTER;
+  std::vector<Shard> shards;
+  bool finishes = false;
+};
+
+using Command = std::variant<Launch, LaunchBatch, Matmul, Attention,
+                             AttentionGradient, Convolution, Sort, Copy, Loop,
+                             LoopPair, Publish, SumPhase, ExchangePhase>;
 
 /// What a profile says of a command. `ampc_timing` explains the fields.
 struct Note {
@@ -392,6 +405,9 @@ struct Program {
   std::optional<CompiledRegion> region;
   /// See `ampc_program_sum_signature`.
   uint64_t sumSignature = 0;
+  /// Which part of the optimizer's state it holds, such as "rank 1 of 4". Empty
+  /// for the whole.
+  std::string shard;
   /// What a status's fault n > 0 means is `faults[n - 1]`.
   std::vector<std::string> faults;
   /// The slower paths that a library's limits forced on the compiler.

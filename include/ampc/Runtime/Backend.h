@@ -95,7 +95,7 @@ public:
   /// Waits for the latest `Publish` command.
   virtual StepStatus awaitStatus() = 0;
 
-  /// Runs the `SumPhase` commands of every executable.
+  /// Runs the collectives of every executable.
   Ranks ranks{};
   Fallbacks fallbacks;
 };

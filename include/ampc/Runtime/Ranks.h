@@ -10,15 +10,39 @@
 
 namespace ampc::runtime {
 
-struct Ranks : ampc_ranks {
-  /// No state is written before a step's last sum, so a failure harms none.
+/// No state is written before a step's last collective, so a failure harms
+/// none.
+struct Ranks {
+  ampc_ranks sums;
+  ampc_exchanges exchanges;
+
   void run(const SumPhase &phase, std::span<std::byte *const> bases) const {
-    std::byte *data = bases[phase.address.base] + phase.address.offset;
-    ampc_sum sum{reinterpret_cast<float *>(data), size_t(phase.count), 0};
-    (phase.finishes ? finish_sum : start_sum)(context, &sum);
+    ampc_sum sum{reinterpret_cast<float *>(at(phase.address, bases)),
+                 size_t(phase.count), 0};
+    (phase.finishes ? sums.finish_sum : sums.start_sum)(sums.context, &sum);
     if (!sum.succeeded)
       throw std::runtime_error(
           "a sum over the ranks failed, so this step has changed nothing");
+  }
+
+  void run(const ExchangePhase &phase,
+           std::span<std::byte *const> bases) const {
+    std::vector<ampc_shard> shards;
+    shards.reserve(phase.shards.size());
+    for (const ExchangePhase::Shard &shard : phase.shards)
+      shards.push_back({at(shard.whole, bases), at(shard.part, bases),
+                        size_t(shard.count), shard.type});
+    ampc_exchange exchange{phase.kind, shards.data(), shards.size(), 0};
+    (phase.finishes ? exchanges.finish : exchanges.start)(exchanges.context,
+                                                          &exchange);
+    if (!exchange.succeeded)
+      throw std::runtime_error("an exchange among the ranks failed, so this "
+                               "step has changed nothing");
+  }
+
+private:
+  static std::byte *at(Address address, std::span<std::byte *const> bases) {
+    return bases[address.base] + address.offset;
   }
 };
 

@@ -37,7 +37,12 @@ public:
   void setStream(void *stream) { device.backend().setStream(stream); }
   void setAllocator(const ampc_allocator &given) { device.setAllocator(given); }
   const Fallbacks &fallbacks() { return device.backend().fallbacks; }
-  void setRanks(const ampc_ranks &given) { device.backend().ranks = {given}; }
+  void setRanks(const ampc_ranks &given) {
+    device.backend().ranks.sums = given;
+  }
+  void setExchanges(const ampc_exchanges &given) {
+    device.backend().ranks.exchanges = given;
+  }
   void bind(std::string_view name, const ampc_tensor &tensor);
   void load(const std::shared_ptr<const Program> &program,
             const Recompile &recompile);

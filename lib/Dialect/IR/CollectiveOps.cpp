@@ -24,3 +24,32 @@ LogicalResult FinishSumOp::verify() {
                        "one amp.start_sum, in order");
   return success();
 }
+
+LogicalResult StartExchangeOp::verify() {
+  bool gathers = getKind() == Exchange::All_Gather;
+  auto fit = [&](Value source, Value pending) {
+    Value whole = gathers ? pending : source, part = gathers ? source : pending;
+    return shapeOf(whole).size() == 2 &&
+           shapeOf(whole).drop_front() == shapeOf(part) &&
+           elementOf(whole) == elementOf(part) &&
+           (gathers || elementOf(part).isF32());
+  };
+  if (getSources().empty() || !llvm::equal(getSources(), getPending(), fit))
+    return emitOpError("expected each part to be a row of its whole, and what "
+                       "is summed to be f32");
+  return success();
+}
+
+StartExchangeOp FinishExchangeOp::getStart() {
+  return getPending().front().getDefiningOp<StartExchangeOp>();
+}
+
+LogicalResult FinishExchangeOp::verify() {
+  if (getPending().empty() || !getStart() ||
+      !llvm::equal(getPending(), getStart().getPending()) ||
+      getPending().getTypes() != getReceived().getTypes() ||
+      !llvm::all_of(getPending(), [](Value each) { return each.hasOneUse(); }))
+    return emitOpError("expected to be the only user of all the results of "
+                       "one amp.start_exchange, in order");
+  return success();
+}

@@ -62,3 +62,11 @@ bool StartSumOp::mayBePostponed() { return false; }
 
 OperandLayout FinishSumOp::getOperandLayout(OpOperand &) { return {Dense}; }
 bool FinishSumOp::mayBePostponed() { return false; }
+
+OperandLayout StartExchangeOp::getOperandLayout(OpOperand &) { return {Dense}; }
+bool StartExchangeOp::mayBePostponed() { return false; }
+
+OperandLayout FinishExchangeOp::getOperandLayout(OpOperand &) {
+  return {Dense};
+}
+bool FinishExchangeOp::mayBePostponed() { return false; }

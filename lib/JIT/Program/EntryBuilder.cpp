@@ -41,6 +41,8 @@ private:
   void add(PublishOp op);
   void add(StartSumOp op);
   void add(FinishSumOp op);
+  void add(StartExchangeOp op);
+  void add(FinishExchangeOp op);
   void add(StoreOp op);
   void add(func::ReturnOp op);
 
@@ -57,6 +59,7 @@ private:
   template <typename FlashOp>
   runtime::Attention getAttention(FlashOp op);
   runtime::SumPhase getSumPhase(Operation *op);
+  runtime::ExchangePhase getExchangePhase(StartExchangeOp op, bool finishes);
   void reject(const Twine &problem);
 
   func::FuncOp function;
@@ -426,6 +429,32 @@ void EntryBuilder::add(FinishSumOp op) {
   commands.emplace_back(getSumPhase(op));
 }
 
+runtime::ExchangePhase EntryBuilder::getExchangePhase(StartExchangeOp op,
+                                                      bool finishes) {
+  bool gathers = op.getKind() == Exchange::All_Gather;
+  runtime::ExchangePhase phase{
+      gathers ? AMPC_ALL_GATHER : AMPC_REDUCE_SCATTER, {}, finishes};
+  for (auto [source, pending] : llvm::zip(op.getSources(), op.getPending())) {
+    Value whole = gathers ? pending : source, part = gathers ? source : pending;
+    phase.shards.push_back(
+        {getDense(whole), getDense(part), sizeOf(part),
+         convertElementType(elementOf(part)).value_or(AMPC_F32)});
+  }
+  return phase;
+}
+
+void EntryBuilder::add(StartExchangeOp op) {
+  placeResults(op);
+  commands.emplace_back(getExchangePhase(op, /*finishes=*/false));
+}
+
+void EntryBuilder::add(FinishExchangeOp op) {
+  placeResults(op);
+  commands.emplace_back(getExchangePhase(op.getStart(), /*finishes=*/true));
+  for (auto [pending, received] : llvm::zip(op.getPending(), op.getReceived()))
+    copy(pending, addresses.lookup(received));
+}
+
 void EntryBuilder::add(StoreOp op) {
   copy(op.getValue(), {numbering.states.lookup(op.getState()), 0});
 }
@@ -442,8 +471,9 @@ void EntryBuilder::translate(Operation *op) {
   llvm::TypeSwitch<Operation *>(op)
       .Case<LoadOp, StridedOp, LaunchOp, MatmulOp, LinearOp, AddProductOp,
             FlashAttentionOp, FlashAttentionGradOp, ConvolutionOp, SortRowsOp,
-            LoopOp, YieldOp, PublishOp, StartSumOp, FinishSumOp, StoreOp,
-            func::ReturnOp>([&](auto known) { add(known); })
+            LoopOp, YieldOp, PublishOp, StartSumOp, FinishSumOp,
+            StartExchangeOp, FinishExchangeOp, StoreOp, func::ReturnOp>(
+          [&](auto known) { add(known); })
       .Default([&](Operation *) { reject("has no runtime command"); });
 }
 

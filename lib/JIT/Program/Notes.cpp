@@ -138,6 +138,8 @@ Note describeCommand(const runtime::Command &command, Operation *op,
     note.kind = "publish";
   } else if (std::holds_alternative<runtime::SumPhase>(command)) {
     note.kind = "sum";
+  } else if (std::holds_alternative<runtime::ExchangePhase>(command)) {
+    note.kind = "exchange";
   } else if (const auto *product = std::get_if<runtime::Matmul>(&command)) {
     note.kind = "matmul";
     note.flops = flopsOf(*product);

@@ -197,13 +197,18 @@ static runtime::Probe readProbe(DictionaryAttr entry) {
           .sampleSize = numberIn(entry, "sample").value_or(0)};
 }
 
-/// Sums line up if they have the same sizes, and serve the same states.
+/// Collectives line up if they have the same sizes, and serve the same states.
 static uint64_t signatureOfSums(const Program &program) {
   std::string text;
-  for (const runtime::Entry *entry : {&program.accumulate, &program.train})
-    for (const runtime::Command &command : entry->commands)
+  for (const runtime::Entry *entry : {&program.accumulate, &program.train}) {
+    for (const runtime::Command &command : entry->commands) {
       if (const auto *phase = std::get_if<runtime::SumPhase>(&command))
         text += std::to_string(phase->count) + (phase->finishes ? ")" : "(");
+      if (const auto *phase = std::get_if<runtime::ExchangePhase>(&command))
+        for (const runtime::ExchangePhase::Shard &shard : phase->shards)
+          text += std::to_string(shard.count) + (phase->finishes ? "]" : "[");
+    }
+  }
   if (text.empty())
     return 0;
   for (const Slot &slot : program.slots)
@@ -233,6 +238,8 @@ LogicalResult buildProgram(ModuleOp module, Program &program) {
   if (auto narrowOps = module->getAttrOfType<ArrayAttr>(names::kNarrowOps))
     for (StringRef name : narrowOps.getAsValueRange<StringAttr>())
       program.narrowOps.push_back(name.str());
+  if (auto shard = module->getAttrOfType<StringAttr>(names::kShard))
+    program.shard = shard.str();
   if (auto fallbacks = module->getAttrOfType<ArrayAttr>(names::kFallbacks))
     for (StringRef reason : fallbacks.getAsValueRange<StringAttr>())
       program.fallbacks.push_back(reason.str());

@@ -41,15 +41,16 @@ private:
   StepStatus &to;
 };
 
-class SumOperation final : public Operation {
+template <typename Phase>
+class CollectiveOperation final : public Operation {
 public:
-  SumOperation(const SumPhase &phase, const Ranks &ranks)
+  CollectiveOperation(const Phase &phase, const Ranks &ranks)
       : phase(phase), ranks(ranks) {}
 
   void run(const Frame &frame) override { ranks.run(phase, frame.bases); }
 
 private:
-  const SumPhase &phase;
+  const Phase &phase;
   const Ranks &ranks;
 };
 
@@ -83,8 +84,11 @@ struct Preparer {
   Result operator()(const Publish &publish) const {
     return std::make_unique<PublishOperation>(publish.status, status);
   }
+  Result operator()(const ExchangePhase &phase) const {
+    return std::make_unique<CollectiveOperation<ExchangePhase>>(phase, ranks);
+  }
   Result operator()(const SumPhase &phase) const {
-    return std::make_unique<SumOperation>(phase, ranks);
+    return std::make_unique<CollectiveOperation<SumPhase>>(phase, ranks);
   }
   Result operator()(const Loop &loop) const {
     return prepareLoop(loop, cache, *this);

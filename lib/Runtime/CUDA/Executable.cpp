@@ -94,7 +94,8 @@ CudaExecutable::CudaExecutable(Card &card, const Program &program,
     tableBytes += roundUp(bytes, kOperandAlignment);
     const auto *copy = std::get_if<Copy>(&command);
     bool isGraph = copy ? !isOutput(copy->to.base)
-                        : !std::holds_alternative<SumPhase>(command);
+                        : !std::holds_alternative<SumPhase>(command) &&
+                              !std::holds_alternative<ExchangePhase>(command);
     if (stretches.empty() || stretches.back().isGraph != isGraph)
       stretches.push_back({operations.size() - 1, 0, isGraph});
     stretches.back().end = operations.size();

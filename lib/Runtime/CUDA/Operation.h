@@ -53,6 +53,8 @@ std::unique_ptr<Operation> prepare(Card &, const Program &, const Copy &);
 std::unique_ptr<Operation> prepare(Card &, const Program &, const Publish &);
 std::unique_ptr<Operation> prepare(Card &, const Program &, const SumPhase &);
 std::unique_ptr<Operation> prepare(Card &, const Program &,
+                                   const ExchangePhase &);
+std::unique_ptr<Operation> prepare(Card &, const Program &,
                                    const Convolution &);
 std::unique_ptr<Operation> prepare(Card &, const Program &, const Loop &);
 inline std::unique_ptr<Operation> prepare(Card &, const Program &,

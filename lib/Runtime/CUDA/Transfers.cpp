@@ -1,5 +1,4 @@
-// Copies within the card, the copy of the status to the host, and sums over the
-// ranks.
+// Copies within the card, the copy of the status to the host, and collectives.
 
 #include "Operation.h"
 
@@ -34,17 +33,17 @@ private:
   Address status;
 };
 
-/// A sum over the ranks. The host queues it on its own stream, so no graph can
-/// hold it.
-class SumOperation final : public Operation {
+/// The host queues it on its own stream, so no graph can hold it.
+template <typename Phase>
+class CollectiveOperation final : public Operation {
 public:
-  SumOperation(const SumPhase &phase, const Ranks &ranks)
+  CollectiveOperation(const Phase &phase, const Ranks &ranks)
       : phase(phase), ranks(ranks) {}
 
   void queue(const Frame &frame) override { ranks.run(phase, frame.bases); }
 
 private:
-  const SumPhase &phase;
+  const Phase &phase;
   const Ranks &ranks;
 };
 
@@ -61,7 +60,13 @@ std::unique_ptr<Operation> prepare(Card &card, const Program &,
 
 std::unique_ptr<Operation> prepare(Card &card, const Program &,
                                    const SumPhase &phase) {
-  return std::make_unique<SumOperation>(phase, card.ranks);
+  return std::make_unique<CollectiveOperation<SumPhase>>(phase, card.ranks);
+}
+
+std::unique_ptr<Operation> prepare(Card &card, const Program &,
+                                   const ExchangePhase &phase) {
+  return std::make_unique<CollectiveOperation<ExchangePhase>>(phase,
+                                                              card.ranks);
 }
 
 } // namespace ampc::runtime::cuda

@@ -403,9 +403,13 @@ void Trainer::advance(const Program &program,
   LoadedProgram &loaded = findLoaded(program);
   if (program.region)
     throw Error("the program has no @train; run it with ampc_trainer_forward");
-  if (program.sumSignature && !device.backend().ranks.start_sum)
+  const Ranks &ranks = device.backend().ranks;
+  if (program.sumSignature && !ranks.sums.start_sum)
     throw Error("the program was compiled for several ranks; call "
                 "ampc_trainer_set_ranks first");
+  if (!program.shard.empty() && !ranks.exchanges.start)
+    throw Error("the program was compiled with shard=true; call "
+                "ampc_trainer_set_exchanges first");
   checkBoundNames(loaded);
   setBases(loaded, inputs, outputs);
   refreshStaleCaches(loaded);

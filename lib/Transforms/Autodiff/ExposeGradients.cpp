@@ -18,7 +18,7 @@ struct ExposeGradientsPass : impl::ExposeGradientsBase<ExposeGradientsPass> {
     if (!update)
       return signalPassFailure();
     auto train = update->getParentOfType<func::FuncOp>();
-    eraseUpdateRules(getOperation());
+    eraseUpdate(getOperation());
     StateTable states(getOperation());
     states.declareCounter(control::kSeed);
     states.declareCounter(control::kCounter);
@@ -44,7 +44,7 @@ struct ExposeGradientsPass : impl::ExposeGradientsBase<ExposeGradientsPass> {
     returnAlso(train, outputs);
 
     StepStatus status(b, update);
-    status.judge(gradients);
+    status.judge(sumOfSquares(b, gradients));
     status.publish();
     update.erase();
     eraseDeadOps(train.front());

@@ -30,7 +30,8 @@ static LogicalResult pair(LoopOp first, LoopOp second) {
   bool movesEffect = false;
   for (Operation *op = first->getNextNode(); op != second;
        op = op->getNextNode()) {
-    bool hasEffect = isa<StartSumOp, FinishSumOp, PublishOp>(op);
+    bool hasEffect =
+        isa<Command>(op) && !isa<LoopOp>(op) && !isMemoryEffectFree(op);
     if (follows(op) || (hasEffect && movesEffect)) {
       followers.insert(op);
       movesEffect |= hasEffect;

@@ -27,7 +27,8 @@ static constexpr size_t kMostRounds = 2;
 
 /// All ranks must issue these in one order, whether or not they chunk.
 static bool isCollective(Operation *op) {
-  return isa<SumRanksOp, StartSumOp, FinishSumOp>(op);
+  return isa<SumRanksOp, StartSumOp, FinishSumOp, StartExchangeOp,
+             FinishExchangeOp>(op);
 }
 
 /// Only the products of the forward pass have names.

@@ -38,6 +38,8 @@ bool ampc::isBase(OpOperand &read) {
   if (auto loop = dyn_cast<LoopOp>(op))
     return loop->hasAttr(names::kChunks) &&
            read.getOperandNumber() < loop.getInitial().size();
+  if (auto finish = dyn_cast<FinishExchangeOp>(op))
+    return read.getOperandNumber() < finish.getPending().size();
   auto launch = dyn_cast<LaunchOp>(op);
   return launch ? launch.getBase() == read.get()
                 : isa<StartSumOp, FinishSumOp>(op);

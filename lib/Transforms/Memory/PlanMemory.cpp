@@ -123,10 +123,13 @@ static bool hasOneReader(Value value) {
   return value.hasOneUse() && storageOf(value).hasOneUse();
 }
 
-/// The tensor that `result` starts as a copy of: the base of a scatter, or the
-/// first value of a loop's running sum. Otherwise null.
+/// The tensor that `result` starts as a copy of: the base of a scatter, the
+/// first value of a loop's running sum, or what an exchange is receiving.
+/// Otherwise null.
 static Value baseOf(OpResult result) {
   unsigned number = result.getResultNumber();
+  if (auto finish = dyn_cast<FinishExchangeOp>(result.getOwner()))
+    return finish.getPending()[number];
   if (auto loop = dyn_cast<LoopOp>(result.getOwner()))
     return loop->hasAttr(names::kChunks) && loop.isOverwritten(number)
                ? loop.getInitial()[number]

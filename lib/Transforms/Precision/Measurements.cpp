@@ -70,7 +70,7 @@ void Measurements::returnFrom(func::FuncOp function) const {
                                              ValueRange(outputs).getTypes()));
   function.setName(names::kForward);
   module->setAttr(names::kProbes, b.getArrayAttr(entries));
-  eraseUpdateRules(module);
+  eraseUpdate(module);
   eraseDeadOps(function.front());
 }
 

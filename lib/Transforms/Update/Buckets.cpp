@@ -13,8 +13,8 @@ static bool isMovable(Operation *op) {
 }
 
 /// Moves `start` up to just after the last op that it needs and that cannot
-/// move with it. It stays after the previous bucket's start.
-static void hoist(StartSumOp start, StartSumOp previous) {
+/// move with it. It stays after `previous`.
+static void hoist(Operation *start, Operation *previous) {
   DenseSet<Operation *> needed{start};
   SmallVector<Operation *> moved;
   Operation *op = start;
@@ -32,17 +32,23 @@ static void hoist(StartSumOp start, StartSumOp previous) {
     each->moveBefore(block, op ? std::next(op->getIterator()) : block->begin());
 }
 
+/// Takes the first tensors, until they have `bucketBytes`.
+static SmallVector<Value> takeBucket(ArrayRef<Tensor> &tensors,
+                                     int64_t bucketBytes) {
+  SmallVector<Value> pieces;
+  for (int64_t bytes = 0; bytes < bucketBytes && !tensors.empty();) {
+    pieces.push_back(tensors.consume_front());
+    bytes += bytesOf(pieces.back());
+  }
+  return pieces;
+}
+
 SmallVector<Tensor> ampc::sumInBuckets(TensorBuilder &b,
                                        ArrayRef<Tensor> tensors,
                                        int64_t bucketBytes) {
   SmallVector<StartSumOp> starts;
   while (!tensors.empty()) {
-    SmallVector<Value> pieces;
-    for (int64_t bytes = 0; bytes < bucketBytes && !tensors.empty();) {
-      pieces.push_back(tensors.consume_front());
-      bytes += bytesOf(pieces.back());
-    }
-    auto start = StartSumOp::create(b, pieces);
+    auto start = StartSumOp::create(b, takeBucket(tensors, bucketBytes));
     hoist(start, starts.empty() ? StartSumOp() : starts.back());
     starts.push_back(start);
   }
@@ -51,4 +57,30 @@ SmallVector<Tensor> ampc::sumInBuckets(TensorBuilder &b,
     for (Value sum : FinishSumOp::create(b, start.getSums()).getSums())
       sums.push_back(b(sum));
   return sums;
+}
+
+SmallVector<Tensor> ampc::exchangeInBuckets(TensorBuilder &b, Exchange kind,
+                                            ArrayRef<Tensor> sources,
+                                            int64_t ranks, int64_t bucketBytes,
+                                            Operation *earliest) {
+  bool gathers = kind == Exchange::All_Gather;
+  SmallVector<Tensor> received;
+  FinishExchangeOp finish;
+  while (!sources.empty()) {
+    SmallVector<Value> bucket =
+        takeBucket(sources, gathers ? 1 + bucketBytes / ranks : bucketBytes);
+    auto types = llvm::map_to_vector(bucket, [&](Value source) -> Type {
+      int64_t length = shapeOf(source).back();
+      return typeOf(source).clone(gathers ? Shape{ranks, length}
+                                          : Shape{length});
+    });
+    auto start = StartExchangeOp::create(b, types, kind, bucket);
+    hoist(start, finish ? finish.getStart() : earliest);
+    if (finish)
+      finish->moveBefore(start);
+    finish = FinishExchangeOp::create(b, types, start.getPending(), bucket);
+    for (Value each : finish.getReceived())
+      received.push_back(b(each));
+  }
+  return received;
 }

@@ -1,5 +1,5 @@
 #include "Buckets.h"
-#include "StepStatus.h"
+#include "ShardedUpdate.h"
 #include "UpdateRules.h"
 #include "ampc/Dialect/IR/Names.h"
 #include "ampc/Transforms/Passes.h"
@@ -13,12 +13,19 @@ namespace ampc {
 namespace {
 using Window = runtime::WindowCondition;
 
+/// One gradient for each parameter, or this rank's part of it.
+struct Gradients {
+  SmallVector<Tensor> tensors;
+  /// Of the whole gradients.
+  Tensor squares;
+};
+
 class Expander {
 public:
   Expander(ModuleOp module, const ExpandOptimizerOptions &options)
-      : module(module), states(module), weights(module, states, options),
-        ranks(options.ranks), bucketBytes(options.bucketBytes),
-        stagesBuffers(options.stageBuffers),
+      : module(module), states(module), shards(options),
+        weights(module, states, shards, options), ranks(options.ranks),
+        bucketBytes(options.bucketBytes), stagesBuffers(options.stageBuffers),
         keepsGradients(options.keepGradients) {
     if (auto training = findOp<TrainingOp>(*module.getBody())) {
       window = int64_t(training.getAccumulate());
@@ -26,7 +33,9 @@ public:
     }
   }
 
-  void run(func::FuncOp train) {
+  LogicalResult run(func::FuncOp train) {
+    if (shards.isSharded() && failed(splitMoments(module, shards)))
+      return failure();
     for (auto optimizer : module.getOps<OptimizerOp>())
       declareHyperparameters(states, optimizer);
     states.declareCounter(control::kSeed);
@@ -43,6 +52,7 @@ public:
     expand(train.front(), &Expander::commit);
     weights.buildRefresh();
     eraseUpdateRules(module);
+    return success();
   }
 
 private:
@@ -52,6 +62,11 @@ private:
   void expand(Block &body, Ending ending);
   void accumulate(TensorBuilder &b, UpdateOp update, StepStatus &status);
   void commit(TensorBuilder &b, UpdateOp update, StepStatus &status);
+  SmallVector<Tensor> takeSums(UpdateOp update, ArrayRef<Tensor> latest);
+  Gradients meanOverRanks(TensorBuilder &b, UpdateOp update,
+                          StepStatus &status);
+  Gradients partsOfMean(TensorBuilder &b, UpdateOp update, StepStatus &status,
+                        bool endsWindow);
   std::vector<CustomRule>
   beginCustomRules(UpdateOp update, ArrayRef<Tensor> gradients, Tensor clip);
   void storeBuffersIf(Tensor condition);
@@ -88,6 +103,7 @@ private:
 
   ModuleOp module;
   StateTable states;
+  Shards shards;
   Weights weights;
   int64_t ranks, bucketBytes, window = 1;
   bool stagesBuffers, keepsGradients;
@@ -130,21 +146,75 @@ static SmallVector<Tensor> gradientsOf(TensorBuilder &b, UpdateOp update) {
                              [&](Value gradient) { return b(gradient); });
 }
 
+/// Adds the window's earlier gradients, and empties their sums.
+SmallVector<Tensor> Expander::takeSums(UpdateOp update,
+                                       ArrayRef<Tensor> latest) {
+  SmallVector<Tensor> totals(latest);
+  if (window == 1)
+    return totals;
+  for (auto [parameter, total] : llvm::zip(parametersOf(update), totals)) {
+    TensorBuilder &b = total.getBuilder();
+    StateOp sum = accumulated(parameter, total);
+    total = b.load(sum) + total;
+    b.store(sum, total.filled(0));
+  }
+  return totals;
+}
+
+/// The whole window's, with one sum over the ranks.
+Gradients Expander::meanOverRanks(TensorBuilder &b, UpdateOp update,
+                                  StepStatus &status) {
+  // A NaN loss must not take the blame for an earlier micro-batch's overflow.
+  // Ranks do without this, as it would keep their gradients beside the sums.
+  if (window > 1 && ranks == 1)
+    status.inspect(sumOfSquares(b, gradientsOf(b, update)));
+  SmallVector<Tensor> gradients = takeSums(update, gradientsOf(b, update));
+  if (ranks > 1) {
+    gradients.push_back(status.failureCounts());
+    gradients = sumInBuckets(b, gradients, bucketBytes);
+    status.agree(gradients.pop_back_val());
+  }
+  if (window * ranks > 1)
+    for (Tensor &gradient : gradients)
+      gradient = gradient * (1.0 / double(window * ranks));
+  return {gradients, sumOfSquares(b, gradients)};
+}
+
+/// This rank's parts of the mean over the ranks: of this call's gradients, or
+/// of the whole window's. So the window's sums suit any number of ranks.
+Gradients Expander::partsOfMean(TensorBuilder &b, UpdateOp update,
+                                StepStatus &status, bool endsWindow) {
+  ShardedUpdate sharded(b, update, states, shards);
+  SmallVector<Tensor> parts = sharded.partsOfMean();
+  if (endsWindow && window > 1) {
+    parts = takeSums(update, parts);
+    for (Tensor &part : parts)
+      part = part * (1.0 / double(window));
+  }
+  return {parts, sharded.sumOfSquares(parts, status)};
+}
+
 /// A gradient that is not finite stays so in the sum, and skips the window. It
 /// is noticed here all the same, while its batch is at hand for a diagnosis.
 void Expander::accumulate(TensorBuilder &b, UpdateOp update,
                           StepStatus &status) {
-  status.inspect(gradientsOf(b, update));
-  if (ranks > 1)
-    status.agree(b.make<SumRanksOp>(status.failureCounts()));
+  SmallVector<Tensor> latest = gradientsOf(b, update);
+  if (shards.isSharded()) {
+    Gradients parts = partsOfMean(b, update, status, /*endsWindow=*/false);
+    status.inspect(parts.squares);
+    latest = parts.tensors;
+  } else {
+    status.inspect(sumOfSquares(b, latest));
+    if (ranks > 1)
+      status.agree(b.make<SumRanksOp>(status.failureCounts()));
+  }
   Tensor wasClean = windowIs(b, Window::Clean);
   status.hasBadGradient = status.hasBadGradient & wasClean;
   returnGradients(update, gradientsOf(b, update));
   status.publish();
-  for (auto [parameter, gradient] :
-       llvm::zip(parametersOf(update), update.getGradients())) {
+  for (auto [parameter, gradient] : llvm::zip(parametersOf(update), latest)) {
     StateOp sum = accumulated(parameter, gradient);
-    b.store(sum, b.load(sum) + b(gradient));
+    b.store(sum, b.load(sum) + gradient);
   }
   if (stagesBuffers)
     for (StoreOp store : bufferStores(*update->getBlock()))
@@ -163,29 +233,9 @@ void Expander::accumulate(TensorBuilder &b, UpdateOp update,
 
 void Expander::commit(TensorBuilder &b, UpdateOp update, StepStatus &status) {
   SmallVector<StateOp> parameters = parametersOf(update);
-  // A NaN loss must not take the blame for an earlier micro-batch's overflow.
-  // Ranks do without this, as it would keep their gradients beside the sums.
-  if (window > 1 && ranks == 1)
-    status.inspect(gradientsOf(b, update));
-  SmallVector<Tensor> gradients;
-  for (auto [parameter, latest] :
-       llvm::zip(parameters, update.getGradients())) {
-    Tensor gradient = b(latest);
-    if (window > 1) {
-      StateOp sum = accumulated(parameter, latest);
-      gradient = b.load(sum) + gradient;
-      b.store(sum, gradient.filled(0));
-    }
-    gradients.push_back(gradient);
-  }
-  if (ranks > 1) {
-    gradients.push_back(status.failureCounts());
-    gradients = sumInBuckets(b, gradients, bucketBytes);
-    status.agree(gradients.pop_back_val());
-  }
-  if (window * ranks > 1)
-    for (Tensor &gradient : gradients)
-      gradient = gradient * (1.0 / double(window * ranks));
+  auto [gradients, squares] =
+      shards.isSharded() ? partsOfMean(b, update, status, /*endsWindow=*/true)
+                         : meanOverRanks(b, update, status);
   if (window > 1)
     for (StringRef name : {control::kWindow, control::kWindowCondition})
       b.store(states.declareCounter(name), b.scalar(b.getI64Type(), 0));
@@ -194,19 +244,22 @@ void Expander::commit(TensorBuilder &b, UpdateOp update, StepStatus &status) {
   if (window > 1)
     status.areGradientsFinite =
         status.areGradientsFinite & logicalNot(windowIs(b, Window::Overflowed));
-  status.judge(gradients);
+  status.judge(squares);
   if (window > 1)
     status.hasBadGradient = status.hasBadGradient & windowIs(b, Window::Clean);
   // The guard against a zero norm is that of PyTorch's clip_grad_norm_.
   Tensor clip =
       maxNorm ? minimum(maxNorm->convertToDouble() / (status.norm + 1e-6), 1)
               : status.norm.filled(1);
+  Operation *judged = update->getPrevNode();
   std::vector<CustomRule> rules = beginCustomRules(update, gradients, clip);
   status.takeUpdateAssertions();
   status.publish();
 
   storeBuffersIf(status.applied);
-  returnGradients(update, gradients);
+  ShardedUpdate sharded(b, update, states, shards);
+  if (keepsGradients)
+    returnGradients(update, sharded.gathered(gradients));
   for (auto [parameter, gradient] : llvm::zip(parameters, gradients)) {
     if (hasCustomRule(parameter))
       continue;
@@ -221,6 +274,8 @@ void Expander::commit(TensorBuilder &b, UpdateOp update, StepStatus &status) {
   for (CustomRule &rule : rules)
     rule.copyUpdate(status.applied);
   b.setLoc(update.getLoc());
+  if (shards.isSharded())
+    sharded.gatherAndThenStore(weights, gradients, judged, status.applied);
 }
 
 /// Copies as much of each custom rule as the step's status depends on.
@@ -237,9 +292,11 @@ std::vector<CustomRule> Expander::beginCustomRules(UpdateOp update,
       clipped[parameter] = gradient * clip;
   }
   std::vector<CustomRule> rules;
-  for (Operation *rule : findUpdateRules(module))
-    rules.emplace_back(b, states, weights, cast<func::FuncOp>(rule), clipped)
-        .copyAssertions();
+  DenseSet<StringRef> begun;
+  for (auto optimizer : module.getOps<OptimizerOp>())
+    if (optimizer.getRule() && begun.insert(*optimizer.getRule()).second)
+      rules.emplace_back(b, states, weights, shards, optimizer, clipped)
+          .copyAssertions();
   b.setLoc(loc);
   return rules;
 }
@@ -275,9 +332,17 @@ struct ExpandOptimizerPass : impl::ExpandOptimizerBase<ExpandOptimizerPass> {
     UpdateOp update = findUpdate(getOperation());
     if (!update)
       return signalPassFailure();
-    Expander(getOperation(), {level, dtype, ranks, bucketBytes, weightCopies,
-                              stageBuffers, keepGradients})
-        .run(update->getParentOfType<func::FuncOp>());
+    Expander expander(getOperation(),
+                      {level, dtype, ranks, rank, shard,
+                       llvm::to_vector(unsharded), bucketBytes, weightCopies,
+                       stageBuffers, keepGradients});
+    if (failed(expander.run(update->getParentOfType<func::FuncOp>())))
+      return signalPassFailure();
+    if (shard && ranks > 1)
+      getOperation()->setAttr(
+          names::kShard,
+          StringAttr::get(&getContext(),
+                          "rank " + Twine(rank) + " of " + Twine(ranks)));
   }
 };
 } // namespace

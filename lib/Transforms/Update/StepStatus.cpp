@@ -127,9 +127,7 @@ static Tensor asStored(Tensor gradient) {
   return gradient;
 }
 
-/// The norm of all the gradients. One NaN or infinity in any of them makes the
-/// norm non-finite too.
-static Tensor normOf(TensorBuilder &b, ArrayRef<Tensor> gradients) {
+Tensor ampc::sumOfSquares(TensorBuilder &b, ArrayRef<Tensor> gradients) {
   Location loc = b.getLoc();
   Tensor squares = b.scalar(b.getF32Type(), -0.0);
   for (Tensor gradient : gradients) {
@@ -138,7 +136,7 @@ static Tensor normOf(TensorBuilder &b, ArrayRef<Tensor> gradients) {
     squares = squares + (elements * elements).reduceAll(Combiner::Sum);
   }
   b.setLoc(loc);
-  return squares.apply<math::SqrtOp>();
+  return squares;
 }
 
 StepStatus::StepStatus(TensorBuilder &b, UpdateOp update)
@@ -158,12 +156,13 @@ StepStatus::StepStatus(TensorBuilder &b, UpdateOp update)
   SmallVector<Tensor> ofArguments =
       llvm::map_to_vector(argumentGradientsOf(update),
                           [&](OpOperand *result) { return b(result->get()); });
-  areGradientsFinite =
-      ofArguments.empty() ? sound.filled(1) : isFinite(normOf(b, ofArguments));
+  areGradientsFinite = ofArguments.empty()
+                           ? sound.filled(1)
+                           : isFinite(sumOfSquares(b, ofArguments));
 }
 
-Tensor StepStatus::inspect(ArrayRef<Tensor> gradients) {
-  Tensor length = normOf(b, gradients);
+Tensor StepStatus::inspect(Tensor squares) {
+  Tensor length = squares.apply<math::SqrtOp>();
   areGradientsFinite = areGradientsFinite & isFinite(length);
   isForwardFinite =
       isForwardFinite & (areGradientsFinite | logicalNot(isLossSuspect));
@@ -197,8 +196,8 @@ void StepStatus::agree(Tensor summed) {
                         double(faults.messages.size()));
 }
 
-void StepStatus::judge(ArrayRef<Tensor> gradients) {
-  norm = inspect(gradients);
+void StepStatus::judge(Tensor squares) {
+  norm = inspect(squares);
   overflowed = hasBadGradient;
   applied = sound & logicalNot(overflowed);
   skipped = logicalNot(applied);

@@ -30,6 +30,10 @@ Tensor becomesNonFinite(Tensor old, Tensor next);
 /// Adds checks that the step makes no element of a buffer non-finite.
 void checkBuffers(UpdateOp update);
 
+/// The sum of all the gradients' squares. One NaN or infinity in any of them
+/// makes it non-finite too.
+Tensor sumOfSquares(TensorBuilder &b, llvm::ArrayRef<Tensor> gradients);
+
 /// Publishes these fields of a status, and zeros for the others.
 PublishOp publishFields(
     TensorBuilder &b, const Faults &faults,
@@ -41,10 +45,10 @@ public:
   /// of its arguments. The insertion point of `b` is at the update.
   StepStatus(TensorBuilder &b, UpdateOp update);
 
-  /// Notes whether these gradients are finite, and returns their norm. The
-  /// first call also settles whether a loss that is not finite matters: it does
-  /// only if a gradient is not finite either.
-  Tensor inspect(llvm::ArrayRef<Tensor> gradients);
+  /// Notes whether the gradients with this `sumOfSquares` are finite, and
+  /// returns their norm. The first call also settles whether a loss that is not
+  /// finite matters: it does only if a gradient is not finite either.
+  Tensor inspect(Tensor squares);
 
   /// One flag for each kind of failure on this rank so far, as numbers to sum
   /// over all ranks.
@@ -53,9 +57,9 @@ public:
   /// becomes every rank's.
   void agree(Tensor summed);
 
-  /// Decides on an update with these gradients. Without this call, the step
+  /// Decides on an update with such gradients. Without this call, the step
   /// only accumulates.
-  void judge(llvm::ArrayRef<Tensor> gradients);
+  void judge(Tensor squares);
 
   /// After `judge`, takes over the assertions of update rules. They count only
   /// if the update would otherwise be applied: else the rules see bad

@@ -144,16 +144,72 @@ Tensor ampc::applyUpdateRule(StateTable &states, StateOp parameter,
   return adam(context, weight, gradient);
 }
 
+/// Whether the op computes a part of its result from the same parts of its
+/// operands. python/ampc/_update/rule.py has the same test.
+static bool worksOnParts(Operation &op) {
+  auto isSingle = [](Value value) { return sizeOf(value) == 1; };
+  if (auto constant = dyn_cast<arith::ConstantOp>(op))
+    return isa<SplatElementsAttr>(constant.getValue());
+  if (isa<BroadcastOp>(op))
+    return isSingle(op.getOperand(0));
+  return op.hasTrait<OpTrait::Elementwise>() ||
+         isa<LoadOp, StoreOp, RandomOp>(op) ||
+         (llvm::all_of(op.getOperands(), isSingle) &&
+          llvm::all_of(op.getResults(), isSingle));
+}
+
+static LogicalResult splitMoment(StateOp moment, RankedTensorType part) {
+  ElementsAttr initial = moment.getInitialAttr();
+  if (auto splat = dyn_cast_if_present<SplatElementsAttr>(initial))
+    moment.setInitialAttr(splat.resizeSplat(part));
+  else if (initial && part != moment.getType())
+    return emitError(moment.getLoc(), "ranks cannot split @")
+           << moment.getSymName() << ", since its initial values differ";
+  moment.setType(part);
+  return success();
+}
+
+LogicalResult ampc::splitMoments(ModuleOp module, const Shards &shards) {
+  StateTable states(module);
+  SetVector<StateOp> moments;
+  for (auto optimizer : module.getOps<OptimizerOp>()) {
+    if (!optimizer.getRule() || !shards.splitsStateOf(optimizer.getSymName()))
+      continue;
+    for (Operation &op :
+         states.lookup<func::FuncOp>(*optimizer.getRule()).front()) {
+      if (!worksOnParts(op))
+        return emitError(op.getLoc(), "ranks cannot split the state of @")
+               << optimizer.getSymName() << ", since " << op.getName()
+               << " is not elementwise. Name it in the option unsharded";
+      if (auto name = op.getAttrOfType<FlatSymbolRefAttr>("state"))
+        if (StateOp state = states.lookup(name.getValue());
+            state.getRole() == Role::Moment)
+          moments.insert(state);
+    }
+  }
+  for (LoadOp load : findTrain(module).getOps<LoadOp>())
+    if (moments.contains(states.lookup(load.getState())) && sizeOf(load) > 1)
+      return emitError(load.getLoc(), "ranks cannot split @")
+             << load.getState() << ", since the forward pass reads it";
+  return success(llvm::all_of(moments, [&](StateOp moment) {
+    return succeeded(splitMoment(moment, shards.partOf(moment.getType())));
+  }));
+}
+
 CustomRule::CustomRule(TensorBuilder &b, StateTable &states, Weights &weights,
-                       func::FuncOp rule,
+                       const Shards &shards, OptimizerOp optimizer,
                        const DenseMap<Operation *, Tensor> &gradients)
-    : b(b), states(states), weights(weights), rule(rule) {
+    : b(b), states(states), weights(weights), shards(shards),
+      isSplit(shards.splitsStateOf(optimizer.getSymName())),
+      rule(states.lookup<func::FuncOp>(optimizer.getRuleAttr().getValue())) {
   for (BlockArgument argument : rule.getArguments()) {
     auto name = rule.getArgAttrOfType<FlatSymbolRefAttr>(
         argument.getArgNumber(), names::kGradientOf);
     Tensor gradient = gradients.lookup(states.lookup(name.getValue()));
-    copies.map(Value(argument),
-               Value(gradient ? gradient : b.constant(typeOf(argument), 0)));
+    if (!gradient)
+      gradient = b.constant(
+          isSplit ? shards.partOf(argument.getType()) : typeOf(argument), 0);
+    copies.map(Value(argument), Value(gradient));
   }
   for (Operation &op : llvm::reverse(rule.front()))
     if (isa<AssertOp>(op) || llvm::any_of(op.getUsers(), [&](Operation *user) {
@@ -162,16 +218,31 @@ CustomRule::CustomRule(TensorBuilder &b, StateTable &states, Weights &weights,
       early.insert(&op);
 }
 
+Tensor CustomRule::load(StateOp state) {
+  if (state.getOptimizer() &&
+      shards.splitsStateOf(*state.getOptimizer()) == isSplit)
+    return weights.load(b, state);
+  bool isWhole = !isSplit || state.getRole() == Role::Moment;
+  return isWhole ? b.load(state) : shards.partOf(b.load(state));
+}
+
 void CustomRule::copy(Operation &op) {
   b.setLoc(op.getLoc());
   // A rule that widens a 16-bit weight gets its master.
-  auto load = isa<arith::ExtFOp>(op) ? op.getOperand(0).getDefiningOp<LoadOp>()
+  auto read = isa<arith::ExtFOp>(op) ? op.getOperand(0).getDefiningOp<LoadOp>()
                                      : dyn_cast<LoadOp>(op);
-  if (load && states.lookup(load.getState()).getOptimizer()) {
-    Tensor weight = weights.load(b, states.lookup(load.getState()));
-    copies.map(op.getResult(0), Value(weight.to(elementOf(op.getResult(0)))));
-  } else {
-    b.clone(op, copies);
+  if (read) {
+    Tensor value = load(states.lookup(read.getState()));
+    copies.map(op.getResult(0), Value(value.to(elementOf(op.getResult(0)))));
+    return;
+  }
+  Operation *clone = b.clone(op, copies);
+  if (isSplit && op.getNumResults() == 1) {
+    RankedTensorType part = shards.partOf(op.getResult(0).getType());
+    clone->getResult(0).setType(part);
+    if (auto constant = dyn_cast<arith::ConstantOp>(clone))
+      constant.setValueAttr(
+          cast<SplatElementsAttr>(constant.getValue()).resizeSplat(part));
   }
 }
 

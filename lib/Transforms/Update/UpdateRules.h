@@ -16,6 +16,10 @@ Tensor applyUpdateRule(StateTable &states, StateOp parameter, Tensor weight,
 /// Declares all of an optimizer's hyperparameters.
 void declareHyperparameters(StateTable &states, OptimizerOp optimizer);
 
+/// Gives the moments of the custom rules that are split the shapes of this
+/// rank's parts. It fails unless those rules are elementwise.
+mlir::LogicalResult splitMoments(mlir::ModuleOp module, const Shards &shards);
+
 /// Copies a custom optimizer's rule into the step. That takes two calls, as the
 /// step's status waits for the rule's assertions, and its stores for the
 /// status.
@@ -23,7 +27,7 @@ class CustomRule {
 public:
   /// `gradients` is keyed by the parameter's state.
   CustomRule(TensorBuilder &b, StateTable &states, Weights &weights,
-             mlir::func::FuncOp rule,
+             const Shards &shards, OptimizerOp optimizer,
              const llvm::DenseMap<mlir::Operation *, Tensor> &gradients);
 
   /// Copies the assertions, and the ops that they depend on.
@@ -33,10 +37,13 @@ public:
 
 private:
   void copy(mlir::Operation &op);
+  Tensor load(StateOp state);
 
   TensorBuilder &b;
   StateTable &states;
   Weights &weights;
+  const Shards &shards;
+  bool isSplit;
   mlir::func::FuncOp rule;
   mlir::IRMapping copies;
   /// The ops that `copyAssertions` copies.

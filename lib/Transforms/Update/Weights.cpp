@@ -105,6 +105,8 @@ StateOp Weights::addedMasterOf(StateOp parameter) {
   auto type = cast<RankedTensorType>(parameter.getType());
   if (level == OptLevel::O3 || type.getElementType().isF32())
     return {};
+  if (shards.splits(parameter))
+    type = shards.partOf(type);
   std::string name = (parameter.getSymName() + control::kMasterSuffix).str();
   if (!states.lookup(name))
     addedMasters[parameter] = states.declare(
@@ -114,6 +116,8 @@ StateOp Weights::addedMasterOf(StateOp parameter) {
 
 Tensor Weights::load(TensorBuilder &b, StateOp parameter) {
   Tensor weight = b.load(masterOf(parameter));
+  if (shards.splits(parameter))
+    weight = shards.partOf(weight);
   // A master counts only where it rounds to the parameter. So it may start as
   // zeros, and the host's writes to the parameter hold.
   if (StateOp added = addedMasterOf(parameter)) {
@@ -126,23 +130,48 @@ Tensor Weights::load(TensorBuilder &b, StateOp parameter) {
 
 void Weights::store(StateOp parameter, Tensor next, Tensor applied) {
   TensorBuilder &b = applied.getBuilder();
-  StateOp copy = narrowCopies.lookup(parameter), master = masterOf(parameter);
-  Tensor old = b.load(master);
+  Type held = precisionOf(b.load(masterOf(parameter)));
   if (StateOp added = addedMasterOf(parameter)) {
     b.store(added, select(applied, next, b.load(added)));
-  } else if (Type held = precisionOf(old); !held.isF32()) {
+  } else if (!held.isF32()) {
     // By name, so that a parameter's stream is the same in every program.
     auto stream =
         int64_t(llvm::xxh3_64bits(parameter.getSymName()) | 1ULL << 63);
     next = roundStochastically(next, cast<FloatType>(held), stream);
   }
+  if (shards.splits(parameter))
+    ungathered[parameter] = next.to(held);
+  else
+    storeRounded(parameter, next.to(held), applied);
+}
 
+void Weights::storeRounded(StateOp parameter, Tensor next, Tensor applied) {
+  TensorBuilder &b = applied.getBuilder();
+  StateOp copy = narrowCopies.lookup(parameter), master = masterOf(parameter);
+  Tensor old = b.load(master);
   Tensor kept = select(applied, next.to(elementOf(old)), old);
   b.store(master, kept);
   if (master == copy)
     b.store(parameter, select(applied, next.widened(), b.load(parameter)));
   else if (copy)
     b.store(copy, kept.to(narrowType));
+}
+
+Tensor Weights::gather(Tensor applied, Operation *earliest) {
+  TensorBuilder &b = applied.getBuilder();
+  SmallVector<Tensor> parts;
+  SmallVector<Type> wholes;
+  for (auto [parameter, part] : ungathered) {
+    parts.push_back(part);
+    wholes.push_back(parameter.getType());
+  }
+  // The one travels in the last bucket.
+  wholes.push_back(RankedTensorType::get({shards.count()}, b.getF32Type()));
+  parts.push_back(b.constant(shards.partOf(wholes.back()), 1));
+  SmallVector<Tensor> gathered = shards.allGather(b, parts, wholes, earliest);
+  for (auto [entry, next] : llvm::zip(ungathered.takeVector(), gathered))
+    storeRounded(entry.first, next, applied);
+  return gathered.back().slice(0, 0, 1).reshape({});
 }
 
 void Weights::buildRefresh() {

@@ -32,9 +32,11 @@ class Peers:
         self._sums = None if replica is None else Sums(replica.ranks, model.session.trainer)
         self.has_compared = False
 
-    def _compare(self, replica: Replica, path: object, fits: bool = True) -> Comparison:
+    def _compare(self, replica: Replica, path: object, fits: bool = True, gathers: bool = False) -> Comparison:
         self.has_compared = True
-        return replica.compare(path, self._progress(), self._model.inventory, self._model.is_touched(), fits)
+        return replica.compare(
+            path, self._progress(), self._model.inventory, self._model.is_touched() and not gathers, fits, gathers
+        )
 
     def around(self, program: Program, is_mixed: bool = False) -> contextlib.AbstractContextManager[None]:
         """Wrap a run of the program in this. It raises `PathsDifferError` unless every rank runs the same program."""
@@ -52,6 +54,11 @@ class Peers:
         """Raises `PathsDifferError` unless every rank is about to probe the same program."""
         if self._replica is not None and not self._compare(self._replica, (program.sum_signature, "probe")).finish():
             raise PathsDifferError
+
+    def meet_to_gather(self) -> None:
+        """A rank that came alone would leave the others hanging."""
+        if self._replica is not None:
+            self._compare(self._replica, None, gathers=True).finish()
 
     def meet(self, channels: int | None = None) -> None:
         """Checks that the ranks are in step, before a call that runs in pieces communicates.

@@ -4,15 +4,17 @@ import contextlib
 import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ampc import _torch_private
 from ampc._errors import error_at_user_line
 from ampc._native.runtime import dense_copy
 from ampc._settings import require
+from ampc._torch_private.distributed import is_dtensor
 
 _T = TypeVar("_T")
 # Values that must be equal on all ranks. Each key completes the error "ranks 0 and 1 ..." for its value.
@@ -68,6 +70,19 @@ class Ranks:
         with self._reaching_others():
             work: dist.Work = dist.all_reduce(own, group=self.group, async_op=True)
         return work
+
+    def start_exchange(self, pairs: Sequence[tuple[Tensor, Tensor]], gathers: bool) -> "dist.Work":
+        """An all-gather or a reduce-scatter of flat tensors. Each pair is a whole, and this rank's part of it."""
+        wholes, parts = map(list, zip(*pairs, strict=True))
+        with self._reaching_others():
+            if gathers:
+                return _torch_private.distributed.start_all_gather(self.group, wholes, parts)
+            return _torch_private.distributed.start_reduce_scatter(self.group, parts, wholes)
+
+    def whole(self, tensor: Tensor) -> Tensor:
+        """Gathers a DTensor. Any other tensor is whole already."""
+        with self._reaching_others():
+            return cast(Any, tensor).full_tensor() if is_dtensor(tensor) else tensor
 
     def finish(self, work: "dist.Work") -> None:
         with self._reaching_others():

@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -135,7 +135,7 @@ class PieceRun(abc.ABC):
         """The probes to which a piece belongs."""
 
     @abc.abstractmethod
-    def note_piece(self, piece: Piece) -> None:
+    def note_piece(self, piece: Piece, outputs: Sequence[Tensor]) -> None:
         """Hears of each piece that has a backward pass."""
 
     def backward(self, call: Call, kept: list[Any], gradients: Gradients, is_last: bool) -> Gradients:
@@ -195,7 +195,7 @@ class PieceRun(abc.ABC):
                 parts = call, kept if keeps else [], links, self.backward
                 piece = Piece(tape, [*present, *written], captured, *parts)
                 outputs = piece.attach(outputs)
-                self.note_piece(piece)
+                self.note_piece(piece, outputs)
             READERS.spare(values[slot] for slot in written)
             results = dict(zip(script.outputs, captured.results.rebuild(outputs), strict=True))
             results = {slot: results[slot] for slot in sorted(bases)}

@@ -22,6 +22,7 @@ from ampc._model import optim
 from ampc._model.masters import update_dtype
 from ampc._model.overlap import overlapping_pairs, storage_of
 from ampc._torch_private.autograd import gradient_hooks
+from ampc._torch_private.distributed import is_dtensor
 from ampc._torch_private.modules import module_members
 
 # A colon marks the compiler's names, and a bracket those of parameter groups.
@@ -65,6 +66,8 @@ class Buffer:
 def _refusal_to_train(state: State, device: torch.device) -> str | None:
     """Why a compiled update cannot train the parameter, if so."""
     tensor, subject = state.tensor, f"the parameter {state.name}"
+    if is_dtensor(tensor):
+        return f"{subject} is a DTensor"
     if update_dtype(tensor) != torch.float32 or tensor.layout != torch.strided:
         return f"{subject} is {tensor.dtype if tensor.layout == torch.strided else tensor.layout}"
     if tensor.device != device:

@@ -4,7 +4,7 @@ A master counts only where it rounds to its parameter. So it may start as zeros,
 """
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import chain
 from typing import Any
 from weakref import WeakSet
@@ -15,7 +15,9 @@ from torch.optim import Optimizer
 
 from ampc._capture.ir.text import SIXTEEN_BITS
 from ampc._errors import error_at_user_line
+from ampc._model import optim
 from ampc._torch_private import optimizers as private
+from ampc._torch_private.distributed import local_of, set_data
 
 _PREPARED: WeakSet[Optimizer] = WeakSet()
 
@@ -56,6 +58,14 @@ def _load_state_in_float32(optimizer: Optimizer) -> None:
     optimizer.register_load_state_dict_post_hook(restore, prepend=True)
 
 
+def _widen_state(optimizer: Optimizer) -> None:
+    """PyTorch's `get_state_dict` starts the state with a step of its own, in each parameter's type."""
+    for parameter in (x for x in _parameters_of(optimizer) if x.dtype in SIXTEEN_BITS and x.requires_grad):
+        state = optimizer.state.get(parameter, {})
+        moments = {key: x for key, x in state.items() if isinstance(x, Tensor) and x.dtype == parameter.dtype}
+        state.update({key: x.float().contiguous() for key, x in moments.items()})
+
+
 def prepare(optimizer: Optimizer) -> None:
     """Lets its 16-bit parameters have f32 gradients and moments."""
     narrow = [x for x in _parameters_of(optimizer) if x.dtype in SIXTEEN_BITS and x.requires_grad]
@@ -63,46 +73,47 @@ def prepare(optimizer: Optimizer) -> None:
         parameter.grad_dtype = None
     if not narrow or optimizer in _PREPARED:
         return
-    for parameter in narrow:
-        state = optimizer.state.get(parameter, {})
-        moments = {key: x for key, x in state.items() if isinstance(x, Tensor) and x.dtype == parameter.dtype}
-        if moments and parameter.dtype == torch.float16:
-            raise error_at_user_line(
-                "the optimizer's state is in float16, which has lost its small numbers. Load it after compile_step"
-            )
-        state.update({key: x.float().contiguous() for key, x in moments.items()})
+    held = (x for each in narrow if each.dtype == torch.float16 for x in optimizer.state.get(each, {}).values())
+    if any(isinstance(x, Tensor) and x.dtype == torch.float16 for x in held):
+        raise error_at_user_line(
+            "the optimizer's state is in float16, which has lost its small numbers. Load it after compile_step"
+        )
+    _widen_state(optimizer)
+    optimizer.register_state_dict_pre_hook(_widen_state)
     _load_state_in_float32(optimizer)
     _PREPARED.add(optimizer)
 
 
 @contextlib.contextmanager
-def _holding_masters(parameters: Mapping[str, Tensor], masters: dict[str, Tensor]) -> Iterator[None]:
-    """Meanwhile each parameter holds its master. Afterwards it is that, rounded."""
-    weights = {name: (x.data, x.data.clone()) for name, x in parameters.items()}
-    for name, (weight, _) in weights.items():
+def holding_masters(trained: Mapping[str, Tensor], masters: dict[str, Tensor]) -> Iterator[None]:
+    """Meanwhile each 16-bit parameter holds its master. Afterwards it is that, rounded."""
+    parameters = {name: x for name, x in trained.items() if x.dtype in SIXTEEN_BITS}
+    weights = {name: (x.data, local_of(x).data.clone()) for name, x in parameters.items()}
+    for name, (weight, before) in weights.items():
         if name not in masters:
-            masters[name] = torch.zeros(weight.shape, dtype=torch.float32, device=weight.device)
-        torch.where(masters[name].to(weight.dtype) == weight, masters[name], weight, out=masters[name])
+            masters[name] = torch.zeros_like(weight, dtype=torch.float32, memory_format=torch.contiguous_format)
+        masters[name] = masters[name].to(weight.device)
+        master = local_of(masters[name])
+        torch.where(master.to(weight.dtype) == before, master, before, out=master)
     try:
         for name, parameter in parameters.items():
-            parameter.data = masters[name]
+            set_data(parameter, masters[name])
             # A fused optimizer needs all of a parameter's tensors in one order.
             if parameter.grad is not None and not parameter.grad.is_sparse:
                 parameter.grad = parameter.grad.contiguous()
         yield
     finally:
         for name, (weight, before) in weights.items():
+            own, master = local_of(weight), local_of(masters[name])
             # An optimizer may have assigned to `.data`, or written to an alias of the weight that it took earlier.
-            torch.where(weight == before, parameters[name].data, weight, out=masters[name])
-            parameters[name].data = weight.copy_(masters[name])
+            torch.where(own == before, local_of(parameters[name]).data, own, out=master)
+            own.copy_(master)
+            set_data(parameters[name], weight)
 
 
 @contextlib.contextmanager
-def updating(optimizer: Optimizer, parameters: Mapping[str, Tensor], masters: dict[str, Tensor]) -> Iterator[None]:
-    """Surrounds its `step`, which then updates the masters of those parameters. Its hooks see them in 16 bits."""
-    own = {*map(id, _parameters_of(optimizer))}
-    narrow = {name: x for name, x in parameters.items() if x.dtype in SIXTEEN_BITS and id(x) in own}
-    narrow = {name: x for name, x in narrow.items() if x.grad is not None}
+def updating(optimizer: Optimizer, holding: Callable[[], contextlib.AbstractContextManager[None]]) -> Iterator[None]:
+    """Surrounds its `step`, whose own arithmetic then runs within `holding`. Its hooks and patches run outside."""
     with contextlib.ExitStack() as hooks, contextlib.ExitStack() as held:
         depth = 0
 
@@ -111,7 +122,7 @@ def updating(optimizer: Optimizer, parameters: Mapping[str, Tensor], masters: di
             nonlocal depth
             depth += 1
             if depth == 1:
-                held.enter_context(_holding_masters(narrow, masters))
+                held.enter_context(holding())
 
         def end() -> None:
             nonlocal depth
@@ -119,7 +130,7 @@ def updating(optimizer: Optimizer, parameters: Mapping[str, Tensor], masters: di
             if not depth:
                 held.close()
 
-        if narrow and private.is_initialized(optimizer) and private.step_hooks(optimizer):
+        if private.is_initialized(optimizer) and (private.step_hooks(optimizer) or optim.is_built_in(optimizer)):
             hooks.enter_context(private.innermost_step_hooks(optimizer, begin, end))
         else:
             begin()

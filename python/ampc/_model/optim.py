@@ -17,6 +17,7 @@ from ampc import _torch_private
 from ampc._capture.ir import text
 from ampc._errors import error_at_user_line
 from ampc._native.runtime import Slot, dense_copy, is_dense
+from ampc._torch_private.distributed import is_dtensor
 
 Group = dict[str, Any]
 
@@ -184,6 +185,18 @@ def declaration(optimizer: Optimizer, index: int, group: Group) -> str:
     return f"amp.optimizer {text.symbol(group_name(index))} {algorithm}{text.attributes(numbers | flags)}"
 
 
+def keys_that_start_at_zero(optimizer: Optimizer, group: Group) -> list[str]:
+    """A parameter's whole state, if its first update is the same from zeros as from none."""
+    if not is_built_in(optimizer):
+        return []
+    if isinstance(optimizer, Adam):
+        return ["step", "exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * bool(group["amsgrad"])
+    momentum = ["momentum_buffer"] * bool(group["momentum"] and not group.get("dampening"))
+    return (
+        momentum if isinstance(optimizer, SGD) else ["step", "square_avg", *momentum] + ["grad_avg"] * group["centered"]
+    )
+
+
 def is_private_moment(optimizer: Optimizer, key: str) -> bool:
     """PyTorch's SGD has no step count, and tells its first step by the lack of a momentum buffer."""
     return key == "step" and isinstance(optimizer, SGD)
@@ -196,15 +209,14 @@ def drop_step_counts(optimizer: Optimizer) -> None:
             del state["momentum_buffer"]
 
 
-def moment(state: dict[str, Any], key: str, slot: Slot, device: torch.device) -> Tensor:
-    """The tensor that belongs at `state[key]`: the one there, a copy that kernels can use, or its first value."""
-    found = state.get(key)
-    if found is None:
-        return slot.zeros(device).fill_(key == "step" and state.get("momentum_buffer") is not None)
-    found = torch.as_tensor(found)
-    if found.shape != slot.shape:
+def moment(held: Any, slot: Slot, shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """What the optimizer's state holds, or a copy of it that kernels can use. `shape` is that of the whole."""
+    found = torch.as_tensor(held)
+    if found.shape != shape:
         raise error_at_user_line(
-            f"the optimizer's state {slot.name} has the shape {tuple(found.shape)}, but needs {slot.shape}"
+            f"the optimizer's state {slot.name} has the shape {tuple(found.shape)}, but needs {shape}"
         )
+    if is_dtensor(found):
+        return found.to(slot.dtype)
     usable = found.dtype == slot.dtype and found.device == device and is_dense(found)
     return found if usable else dense_copy(found, slot.dtype, device)

@@ -145,8 +145,23 @@ class CSum(ctypes.Structure):
 SUM_PHASE = CFUNCTYPE(None, c_void_p, POINTER(CSum))
 
 
+class CShard(ctypes.Structure):
+    _fields_ = (("whole", c_void_p), ("part", c_void_p), ("count", c_size_t), ("type", c_int))
+
+
+class CExchange(ctypes.Structure):
+    _fields_ = (("gathers", c_int), ("shards", POINTER(CShard)), ("shard_count", c_size_t), ("succeeded", c_int32))
+
+
+EXCHANGE_PHASE = CFUNCTYPE(None, c_void_p, POINTER(CExchange))
+
+
 class CRanks(ctypes.Structure):
     _fields_ = (("context", c_void_p), ("start_sum", SUM_PHASE), ("finish_sum", SUM_PHASE))
+
+
+class CExchanges(ctypes.Structure):
+    _fields_ = (("context", c_void_p), ("start", EXCHANGE_PHASE), ("finish", EXCHANGE_PHASE))
 
 
 class CRepair(ctypes.Structure):
@@ -231,6 +246,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "ampc_trainer_set_stream": (_FALLIBLE, c_void_p, c_void_p),
     "ampc_trainer_set_allocator": (_FALLIBLE, c_void_p, POINTER(CAllocator)),
     "ampc_trainer_set_ranks": (_FALLIBLE, c_void_p, POINTER(CRanks)),
+    "ampc_trainer_set_exchanges": (_FALLIBLE, c_void_p, POINTER(CExchanges)),
     "ampc_trainer_bind": (_FALLIBLE, c_void_p, c_char_p, POINTER(CTensor)),
     "ampc_trainer_load": (_FALLIBLE, c_void_p, c_void_p),
     "ampc_trainer_unload": (None, c_void_p, c_void_p),

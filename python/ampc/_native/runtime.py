@@ -21,6 +21,7 @@ from ampc._native import device as _backend
 from ampc._native.library import (
     DTYPES,
     CBatch,
+    CExchanges,
     CNamedTensor,
     CRanks,
     CTensor,
@@ -222,14 +223,16 @@ class Trainer:
         if self._current_stream is not None:
             library().ampc_trainer_set_stream(self.handle, self._current_stream())
 
-    def set_ranks(self, callbacks: CRanks) -> None:
-        library().ampc_trainer_set_ranks(self.handle, callbacks)
+    def set_ranks(self, sums: CRanks, exchanges: CExchanges) -> None:
+        library().ampc_trainer_set_ranks(self.handle, sums)
+        library().ampc_trainer_set_exchanges(self.handle, exchanges)
 
-    def floats_at(self, address: int, count: int) -> Tensor:
+    def tensor_at(self, address: int, count: int, dtype: torch.dtype) -> Tensor:
         """A view of a part of the arena."""
+        size = count * dtype.itemsize
         if self._pool is None:
-            return torch.frombuffer((ctypes.c_float * count).from_address(address), dtype=torch.float32)
-        return self._pool.bytes_at(address, count * torch.float32.itemsize).view(torch.float32)
+            return torch.frombuffer((ctypes.c_byte * size).from_address(address), dtype=dtype)
+        return self._pool.bytes_at(address, size).view(dtype)
 
     def load(self, program: Program) -> None:
         # The pool's memory is ready for use only on the stream that it was taken on.

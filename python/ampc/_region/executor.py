@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ampc._native.device import backend_of
+from ampc._native import device as _backend
 from ampc._native.library import BackwardPlan, BackwardStages, CTensor, Role, Symptom, library
 from ampc._native.runtime import Batch, Program, Slot, Trainer, dense_copy, describe, usable
 from ampc._overflows.policy import Occasion, OverflowReport
@@ -47,7 +47,10 @@ class _Operands:
 
     def __init__(self, slots: Sequence[Slot], array: ctypes.Array[CTensor], device: torch.device) -> None:
         self.slots, self.array, self._device = slots, array, device
-        self._descriptors, self._alignment = list(array), max(backend_of(device).alignment, torch.int64.itemsize)
+        self._descriptors, self._alignment = (
+            list(array),
+            max(_backend.backend_of(device).alignment, torch.int64.itemsize),
+        )
 
     def point_at(self, tensors: Sequence[Tensor | None]) -> list[Any]:
         """Returns the tensors that it points at, which are copies where kernels cannot use the given ones."""

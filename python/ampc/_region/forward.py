@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -61,7 +61,7 @@ class _WatchedRun(PieceRun):
             self._rounds[part] = self._owner.watch.next_round(*part)
         return self._rounds[part]
 
-    def note_piece(self, piece: Piece) -> None:
+    def note_piece(self, piece: Piece, outputs: Sequence[Tensor]) -> None:
         self.has_gradients = self._owner.has_trained = True
         # The user may overwrite an input between this call and its backward pass, when no recorder is watching.
         piece.copy_unsaved_inputs()

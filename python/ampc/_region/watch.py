@@ -54,6 +54,10 @@ class Call:
         level = _SCALE_LEVELS[is_at_floor]
         return self.probe.backward(self.passes, self.seed, kept, gradients, level, is_last)
 
+    def outputs(self) -> list[Tensor]:
+        """Runs the forward pass again."""
+        return self.passes.forward(self.inputs, self.seed)[0]
+
     def _input_names(self) -> list[str]:
         kinds = ("parameter" if isinstance(x, nn.Parameter) else "tensor" for x in self.inputs)
         return [f"a {kind} of shape {tuple(x.shape)}" for kind, x in zip(kinds, self.inputs, strict=True)]

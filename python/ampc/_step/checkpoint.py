@@ -23,6 +23,7 @@ from ampc._step.window import Window
 _FORMAT = "ampc.step"
 # Version 1 has no repairs. Up to 2, a window has `B:staged` in place of `B:backup`, and there is no rule.
 _VERSION = 3
+_SHARDED_FORMAT, _SHARDED_VERSION = "ampc.sharded_step", 1
 _SUM, _BACKUP, _RUNNING_VALUE = "accumulated", "backup", "staged"
 
 
@@ -66,7 +67,7 @@ def save(checkpoint: Checkpoint, settings: Settings) -> dict[str, Any]:
         _RUNNING_VALUE: window.loaded_running_values,
     }
     held = {f"{name}:{kind}": _host_copy(x) for kind, tensors in parts.items() for name, x in sorted(tensors.items())}
-    return {
+    state = {
         "format": _FORMAT,
         "version": _VERSION,
         "accumulate": int(settings.accumulate),
@@ -77,6 +78,32 @@ def save(checkpoint: Checkpoint, settings: Settings) -> dict[str, Any]:
         "rule": dict(checkpoint.rule),
         "autograd": dataclasses.asdict(checkpoint.autograd),
     }
+    return state | {"entries": _count_entries(state)}
+
+
+def _count_entries(state: Mapping[str, Any]) -> int:
+    """Of the tables whose keys vary. `torch.distributed.checkpoint` drops those that a new step lacks."""
+    return sum(len(state.get(table, ())) for table in ("controls", "repairs", "rule"))
+
+
+def save_sharded(checkpoint: Checkpoint, settings: Settings) -> dict[str, Any]:
+    """`torch.distributed.checkpoint` loads only the keys that a new step's state has too.
+
+    So the masters are all there from the start, and all else is in a tuple, which it takes as one value.
+    """
+    rest = save(dataclasses.replace(checkpoint, masters={}), settings)
+    masters = {name: master.clone() for name, master in sorted(checkpoint.masters.items())}
+    return {"format": _SHARDED_FORMAT, "version": _SHARDED_VERSION, "masters": masters, "rest": (rest,)}
+
+
+def _unsharded(state: Mapping[str, Any]) -> dict[str, Any]:
+    if state.get("version") != _SHARDED_VERSION:
+        raise _refusal(f"it has version {state.get('version')}, but this ampc reads {_SHARDED_VERSION}. Upgrade ampc")
+    try:
+        (rest,) = state["rest"]
+        return {**rest, "controls": rest["controls"] | {f"{x}:{MASTER}": y for x, y in state["masters"].items()}}
+    except (KeyError, TypeError, ValueError, AttributeError):
+        raise _refusal("it is incomplete") from None
 
 
 def _refusal(reason: str) -> Error:
@@ -115,6 +142,8 @@ def load(state: Any, settings: Settings, inventory: Inventory, initial: Mapping[
     """Checks a saved state, and copies it. A scaler's state has no random counter, and takes the `initial` one."""
     if scalers := read_scalers(state):
         return _after_scaler(scalers, settings, initial)
+    if isinstance(state, Mapping) and state.get("format") == _SHARDED_FORMAT:
+        state = _unsharded(state)
     if not isinstance(state, Mapping) or state.get("format") != _FORMAT or not isinstance(state.get("version"), int):
         raise _refusal("it does not come from the state_dict() of an ampc step, Apex or an enabled GradScaler")
     if state["version"] > _VERSION:
@@ -146,5 +175,10 @@ def load(state: Any, settings: Settings, inventory: Inventory, initial: Mapping[
     sums = part(_SUM)
     window = Window(position, set(sums), loaded_backups=part(_BACKUP), loaded_running_values=part(_RUNNING_VALUE))
     repairs = read_repairs(state.get("repairs", {}))
+    if isinstance(entries := state.get("entries"), int) and _count_entries(state) < entries:
+        raise _refusal(
+            "some of its entries are missing. torch.distributed.checkpoint loads only those that a new step has too, "
+            "so give it the step's state in a tuple, as (step.state_dict(),)"
+        )
     parts = controls, window, sums, bool(state["scheduler_is_due"]), repairs, dict(rule), AutogradMode(**autograd)
     return Checkpoint(*parts, read_probed(state.get("probed", [])), part(MASTER))

@@ -11,6 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from ampc._capture.ir.text import SIXTEEN_BITS
 from ampc._capture.sites import pinned_modules
+from ampc._distributed import fsdp
 from ampc._distributed.replica import unwrap
 from ampc._errors import error_at_user_line
 from ampc._model import optim
@@ -44,6 +45,7 @@ def compile_step(
     fullgraph: bool = False,
     keep_gradients: bool = False,
     memory_budget: float | None = None,
+    shard: bool = False,
     process_group: "dist.ProcessGroup | None" = None,
 ) -> Step:
     """Turns an fp32 model, its loss and its optimizer into one mixed-precision training step.
@@ -67,6 +69,7 @@ def compile_step(
         fullgraph: Whether what cannot be compiled as one program is an error. Otherwise it runs in pieces.
         keep_gradients: Whether an updating call leaves the unscaled, unclipped gradient in `.grad`, until the next.
         memory_budget: The bytes for activations and gradients. The step recomputes what it must to fit.
+        shard: Whether the ranks split the optimizer's state and the gradients. They are all ranks, unless given.
         process_group: The ranks to average gradients over. All call `compile_step` together, and take the first
             one's weights. A `DistributedDataParallel` model brings its own group.
     """
@@ -83,7 +86,7 @@ def compile_step(
         optim.check_scheduler(each, optimizers)
     switches = repair, fullgraph, keep_gradients
     settings = Settings(
-        opt_level, dtype, loss_scale, max_grad_norm, accumulate, precision or {}, *switches, memory_budget
+        opt_level, dtype, loss_scale, max_grad_norm, accumulate, precision or {}, *switches, memory_budget, shard
     )
     if fullgraph and (reason := optim.refusal(optimizers)):
         raise error_at_user_line(reason)
@@ -95,6 +98,8 @@ def compile_step(
             raise error_at_user_line(f"{subject} keep master weights for 16-bit parameters. Call model.float()")
         if len(optimizers) > 1:
             raise error_at_user_line(f"{subject} share a step with another optimizer. Give each a step of its own")
-    loss_fn, model, replica = unwrap(loss_fn, model, process_group)
+    loss_fn, model, replica = unwrap(loss_fn, model, process_group, shard)
+    if fullgraph and replica and replica.fsdp:
+        raise error_at_user_line(f"{fsdp.REASON}, so the step cannot be one program")
     pinned_modules(model, settings.precision)
     return Step(Loop(loss_fn, model, optimizers, schedulers, settings, replica))

@@ -130,7 +130,7 @@ def _compile(loop: Loop, batch: tuple[Any, ...], sizes: OpenSizes) -> tuple[Prog
 
 def export(loop: Loop, batch: tuple[Any, ...], sizes: OpenSizes, updates: int, place: Path) -> None:
     program, (source, outside, rules) = _compile(loop, batch, sizes)
-    session, slots = loop.model.session, program.slots[Role.INPUT]
+    session, slots = loop.model.session.unsharded(), program.slots[Role.INPUT]
     inventory = Inventory(loop.model.inventory.model, loop.model.inventory.optimizers, gives_gradients=False)
     extras = dict(zip(slots[len(slots) - len(outside) :], outside, strict=True))
     for slot, table in tabulate(loop.schedulers, inventory, rules, program, updates).items():

@@ -1,22 +1,30 @@
 """The backward pass of a loss that has run in pieces, and the check that its gradients are finite."""
 
+import contextlib
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ampc._distributed.fsdp import ShardedModel
 from ampc._errors import error_at_user_line
 from ampc._model.inventory import Inventory
 from ampc._model.masters import update_dtype
 from ampc._step.controls import WindowCondition
 from ampc._step.loss_call import LossCall
+from ampc._torch_private.distributed import is_dtensor
 
 
 def total_norm(gradients: Iterable[Tensor]) -> float:
-    dense = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients]
-    return float(torch.nn.utils.get_total_norm(dense))
+    """All ranks must call it if any gradient is a DTensor."""
+    by_mesh: dict[object, list[Tensor]] = {None: []}
+    for x in gradients:
+        by_mesh.setdefault(getattr(x, "device_mesh", None), []).append(x.coalesce().values() if x.is_sparse else x)
+    norms: Iterable[Any] = map(torch.nn.utils.get_total_norm, by_mesh.values())
+    return math.hypot(*(float(norm.full_tensor() if is_dtensor(norm) else norm) for norm in norms))
 
 
 def _leaves(loss: Tensor) -> list[Tensor]:
@@ -92,24 +100,34 @@ def set_grads(parameters: Mapping[str, Tensor], gradients: Mapping[str, Tensor])
         parameter.grad = gradients.get(name)
 
 
-def check_gradients(call: LossCall, loss: float, gradients: Gradients, is_at_floor: bool) -> WindowCondition:
+def check_gradients(
+    call: LossCall, loss: float, gradients: Gradients, is_at_floor: bool, fsdp: ShardedModel | None
+) -> WindowCondition:
     """Whether the call must be skipped, as a compiled step would be. The policy logs the cause, and repairs it."""
     run, policy = call.pieces, call.pieces.pieces.policy
-    if run.has_overflowed:
-        return WindowCondition.NON_FINITE_FORWARD
     norm = total_norm([*gradients.trained.values(), *(gradient for _, gradient in gradients.outside)])
     bad_buffer = call.backups.first_turned_non_finite(call.inventory.buffers)
-    if math.isfinite(norm) and bad_buffer is None:
-        return WindowCondition.CLEAN
-    backs_off = False
-    if math.isfinite(loss) and bad_buffer is None and (overflowed := run.overflowed_piece()):
-        report = overflowed[0].handle_backward(policy, overflowed[1], is_at_floor)
-        backs_off = not report.undo_backoff
-    elif nonfinite := run.nonfinite_piece():
-        report = nonfinite[0].handle_forward(policy, nonfinite[1])
-    elif bad_buffer is None:
-        report = policy.note_bad_gradient(run.number, norm)
-    else:
-        report = policy.note_bad_buffer(run.number, bad_buffer)
+    has_failed = not math.isfinite(norm) or bad_buffer is not None
+    overflowed = nonfinite = None
+    if has_failed and not run.has_overflowed:
+        overflowed = run.overflowed_piece() if math.isfinite(loss) and bad_buffer is None else None
+        nonfinite = None if overflowed else run.nonfinite_piece()
+    culprit = overflowed[0] if overflowed else nonfinite
+    knows_cause = run.has_overflowed or culprit is not None or bad_buffer is not None
+
+    with contextlib.ExitStack() as lent:
+        # FSDP has summed the gradients, so another rank may be the cause.
+        if fsdp and lent.enter_context(fsdp.lending(run.weights_of(culprit), knows_cause)) and not knows_cause:
+            return WindowCondition.CLEAN
+        if run.has_overflowed or not has_failed:
+            return WindowCondition.NON_FINITE_FORWARD if run.has_overflowed else WindowCondition.CLEAN
+        if overflowed:
+            report = overflowed[0].handle_backward(policy, overflowed[1], is_at_floor)
+        elif nonfinite:
+            report = nonfinite.handle_forward(policy, nonfinite.outputs())
+        elif bad_buffer is None:
+            report = policy.note_bad_gradient(run.number, norm)
+        else:
+            report = policy.note_bad_buffer(run.number, bad_buffer)
     report.show()
-    return WindowCondition.OVERFLOWED if backs_off else WindowCondition.NON_FINITE_FORWARD
+    return WindowCondition.OVERFLOWED if overflowed and not report.undo_backoff else WindowCondition.NON_FINITE_FORWARD

@@ -1,9 +1,10 @@
 """All that a step keeps from call to call, and what its calls share, whether they run whole or in pieces."""
 
+import dataclasses
 import functools
 import hashlib
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -36,8 +37,8 @@ from ampc._step.window import Window
 _NO_COPIES = " weight-copies=false stage-buffers=false"
 
 
-def piece_seed(controls: Controls, evaluation: int, piece: int) -> Tensor:
-    key = repr((controls.count(SEED), controls.count(COUNTER), evaluation, piece)).encode()
+def piece_seed(controls: Controls, evaluation: int, piece: int, rank: int = 0) -> Tensor:
+    key = repr((controls.count(SEED) + rank, controls.count(COUNTER), evaluation, piece)).encode()
     return torch.tensor(int.from_bytes(hashlib.blake2b(key, digest_size=7).digest()), device="cpu")
 
 
@@ -56,10 +57,12 @@ class Loop:
         replica: Replica | None,
     ) -> None:
         self.loss_fn, self.settings, self.replica = loss_fn, settings, replica
-        self.model = Follower(model, optimizers, settings, replica is not None or settings.keeps_f16_weights)
+        self.fsdp = replica.fsdp if replica else None
+        sharding = replica.ranks if replica and replica.is_sharded else None
+        self.model = Follower(model, optimizers, settings, replica is not None or settings.keeps_f16_weights, sharding)
         self.statuses = Statuses(schedulers, settings.repair, replica.ranks if replica else None)
         self.schedulers = schedulers
-        self.report = ShareReport("the step")
+        self.report = ShareReport("the step", expects_whole=self.fsdp is None)
         self.initial_controls = checkpoint.initial_controls()
         if replica is not None:
             self.initial_controls = replica.join(self.model.inventory, settings, self.initial_controls)
@@ -91,9 +94,13 @@ class Loop:
     @property
     def options(self) -> str:
         gradients = " keep-gradients=true" if self.settings.keep_gradients else ""
-        return self.lone_options + _NO_COPIES + gradients + (self.replica.pipeline_options() if self.replica else "")
+        ranks = self.replica.pipeline_options() if self.replica else ""
+        shards = self.model.shards.pipeline_options(self.model.inventory) if self.model.shards else ""
+        return self.lone_options + _NO_COPIES + gradients + ranks + shards
 
     def follow(self, assigned: Collection[str] = ()) -> None:
+        if self.fsdp:
+            self.fsdp.reshard()
         self.model.follow(assigned)
         if self.model.session is not self.session:
             self.start_afresh()
@@ -102,6 +109,7 @@ class Loop:
         """Before a call or a flush."""
         self.statuses.settle()
         self.follow()
+        self.session.split_state(self.model.inventory)
         self.model.window.resume(self.model.inventory.buffers)
         own, common = self.pieces.policy, self.statuses.policy
         if own is not common and not own.agrees_with(common):
@@ -110,17 +118,25 @@ class Loop:
     def new_call(self, evaluation: int = 0) -> LossCall:
         """`evaluation` counts the calls that an optimizer makes for one update."""
         inventory, controls = self.model.inventory, self.session.controls
-        seed = functools.partial(piece_seed, controls, evaluation)
+        seed = functools.partial(piece_seed, controls, evaluation, rank=self.replica.ranks.rank if self.replica else 0)
         number = self.statuses.history.calls
         window, position = divmod(number, self.settings.accumulate)
         probes = Round(self.pieces.policy, number, None if position or evaluation else window)
-        run = ScaledRun(self.pieces, probes, seed, lambda: controls.scale)
+        run = ScaledRun(self.pieces, probes, seed, lambda: controls.scale, self.fsdp)
         catalog = self.model.catalog(inventory)
+        if self.fsdp:
+            self.tree.autograd.leave_to_pytorch()
+            catalog = dataclasses.replace(catalog, names=dict(catalog.names))
         switches = self.settings.fullgraph, self.report.wants_count()
         return LossCall(inventory, catalog, self.tree, run, *switches, self.model.gradient_so_far)
 
     def record(self, call: LossCall, batch: tuple[Any, ...]) -> None:
         self.tree.begin_call()
+        if self.fsdp:
+            # Until the backward pass has run, the model holds gathered weights, of which no stock may be taken.
+            with self.fsdp.cutting(cast(dict[int, str], call.recorder.catalog.names)):
+                call.record(self.loss_fn, batch)
+            return
         call.record(self.loss_fn, batch)
         may_have_changed = call.recorder.has_touched_model or not call.inventory.has_same_groups()
         if may_have_changed or not call.inventory.assigned.issuperset(call.assigned):

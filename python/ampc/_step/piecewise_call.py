@@ -27,12 +27,12 @@ def _backward(loop: Loop, call: LossCall, loss: Tensor) -> tuple[dict[str, Tenso
     gradients = differentiate(call, loss, 1 / loop.settings.accumulate, sums)
     loop.host_update.clear_sums(sums.keys())
     is_at_floor = loop.settings.is_at_floor(call.pieces.scale())
-    own = check_gradients(call, float(loss.detach()), gradients, is_at_floor)
+    own = check_gradients(call, float(loss.detach()), gradients, is_at_floor, loop.fsdp)
     condition = loop.peers.agree(own, loop.pieces.policy, loop.statuses.policy)
     call.pieces.finish()
     if condition is WindowCondition.CLEAN:
         add_to_grads(loop.peers.average_others(gradients.outside))
-    return gradients.trained, condition
+    return loop.host_update.averaged_at_once(gradients.trained), condition
 
 
 def _evaluation(loop: Loop, batch: tuple[Any, ...]) -> Evaluation:

@@ -1,6 +1,7 @@
 """One trainer, kept in step with the user's model and optimizers."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -10,14 +11,18 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch.optim import Optimizer
 
 from ampc import _torch_private
+from ampc._distributed.shards import GATHER_FIRST, Shards
+from ampc._errors import error_at_user_line
 from ampc._model import optim
 from ampc._model.inventory import Inventory
 from ampc._model.overlap import Extents
 from ampc._native.library import Role
 from ampc._native.runtime import Program, Slot, Timing, Trainer, dense_copy, is_dense
 from ampc._step.controls import Controls
+from ampc._torch_private.distributed import is_dtensor, local_of
 from ampc._update.rule import BoundRule, Rule
 
 ACCUMULATED, MASTER = ":accumulated", "master"
@@ -47,8 +52,14 @@ class Bindings:
 
 
 class Session:
-    def __init__(self, device: torch.device, controls: Mapping[str, Tensor], initial_scale: float = 1) -> None:
-        self.trainer = Trainer(device)
+    def __init__(
+        self,
+        device: torch.device,
+        controls: Mapping[str, Tensor],
+        initial_scale: float = 1,
+        shards: Shards | None = None,
+    ) -> None:
+        self.trainer, self.shards = Trainer(device), shards
         self.controls = Controls(self.trainer, controls, initial_scale)
         # By the parameter's name, the sum of its gradients in the accumulation window. Between windows it is zero.
         self.sums: dict[str, Tensor] = {}
@@ -75,6 +86,19 @@ class Session:
             if name in self._bound
         )
 
+    def unsharded(self) -> "Session":
+        """One that holds the same state, for a program of one rank."""
+        if self.shards is None:
+            return self
+        session = Session(self.trainer.device, self.controls.read_all(), self.controls.scale)
+        session.sums, session.masters = dict(self.sums), dict(self.masters)
+        return session
+
+    def split_state(self, inventory: Inventory) -> None:
+        """Cuts this rank's part out of whatever has been loaded or gathered."""
+        if self.shards and self.shards.split_state(inventory, self.masters, self.sums):
+            self.forget_bindings()
+
     def forget_bindings(self) -> None:
         self.changes += 1
         self._prepared.clear()
@@ -86,29 +110,39 @@ class Session:
             self.trainer.bind(name, tensor)
             self._bound[name] = tensor.data_ptr(), (tensor.shape, tensor.dtype), tensor.untyped_storage()
 
+    def zeros(self, optimizer: Optimizer, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
+        """For a moment, a master weight or a sum, of which the ranks may each hold a part."""
+        if self.shards and self.shards.splits(optimizer):
+            return self.shards.zeros(shape, dtype, self.trainer.device)
+        return torch.zeros(shape, dtype=dtype, device=self.trainer.device)
+
     def _moment(self, slot: Slot, inventory: Inventory, unpublished: list[tuple[Tensor, str, Tensor]]) -> Tensor:
         name, _, key = slot.name.rpartition(":")
-        if key == MASTER:
-            if name not in self.masters:
-                self.masters[name] = slot.zeros(inventory.device)
-            return self.masters[name]
         parameter = inventory.states[name].tensor
-        optimizer = inventory.optimizer_of[id(parameter)]
+        optimizer, shape = inventory.optimizer_of[id(parameter)], tuple(parameter.shape) if slot.shape else ()
+        if key == MASTER:
+            held = self.masters.get(name)
+            self.masters[name] = self.zeros(optimizer, shape) if held is None else held.to(inventory.device)
+            return self.masters[name]
         state = optimizer.state.get(parameter, {})
         if state.get(key) is not None:
-            state[key] = moment = optim.moment(state, key, slot, inventory.device)
+            state[key] = moment = optim.moment(state[key], slot, shape, inventory.device)
             return moment
         if slot.name not in self._own:
-            self._own[slot.name] = optim.moment(state, key, slot, inventory.device)
+            self._own[slot.name] = self.zeros(optimizer, shape)
+            if key == "step" and state.get("momentum_buffer") is not None:
+                self._own[slot.name].fill_(1)
         if not optim.is_private_moment(optimizer, key):
             unpublished.append((parameter, key, self._own[slot.name]))
         return self._own[slot.name]
 
-    def _sum(self, slot: Slot) -> Tensor:
+    def _sum(self, slot: Slot, inventory: Inventory) -> Tensor:
         name, device = slot.name.removesuffix(ACCUMULATED), self.trainer.device
-        held = self.sums.get(name)
-        if held is None or held.is_sparse or held.device != device or not is_dense(held):
-            self.sums[name] = slot.zeros(device) if held is None else dense_copy(held.to_dense(), slot.dtype, device)
+        held, parameter = self.sums.get(name), inventory.states[name].tensor
+        if held is None:
+            self.sums[name] = self.zeros(inventory.optimizer_of[id(parameter)], parameter.shape)
+        elif held.is_sparse or held.device != device or not is_dense(local_of(held)):
+            self.sums[name] = dense_copy(held.to_dense(), slot.dtype, device)
         return self.sums[name]
 
     def _load(self, program: Program, inventory: Inventory, rules: Sequence[Rule]) -> Bindings:
@@ -125,11 +159,16 @@ class Session:
                 shadows.append((tensor.data, bound[slot], slot.written))
         written = {slot: inventory.states[slot.name].tensor for slot in bound if slot.written}
         unpublished: list[tuple[Tensor, str, Tensor]] = []
-        bound_rules = [rule.bind(self._own) for rule in rules]
+        bound_rules = [rule.bind(self._own, functools.partial(self.zeros, rule.subject.optimizer)) for rule in rules]
         traced = {name: tensor for rule in bound_rules for name, tensor in rule.tensors.items()}
         for slot in program.slots[Role.MOMENT]:
             bound[slot] = traced[slot.name] if slot.name in traced else self._moment(slot, inventory, unpublished)
-        bound |= {slot: self._sum(slot) for slot in program.slots[Role.CONTROL] if slot.name.endswith(ACCUMULATED)}
+        bound |= {
+            slot: self._sum(slot, inventory) for slot in program.slots[Role.CONTROL] if slot.name.endswith(ACCUMULATED)
+        }
+        if not self.shards and any(map(is_dtensor, bound.values())):
+            raise error_at_user_line(f"the optimizer holds only one rank's part of its state. {GATHER_FIRST}")
+        bound = {slot: local_of(tensor) for slot, tensor in bound.items()}
         for slot, tensor in bound.items():
             self._bind(slot.name, tensor)
         self.trainer.load(program)
@@ -145,11 +184,12 @@ class Session:
             rules=bound_rules,
         )
 
-    @staticmethod
-    def _marks_of_moments(inventory: Inventory, rules: Sequence[Rule]) -> list[Any]:
+    def _marks_of_moments(self, inventory: Inventory, rules: Sequence[Rule]) -> list[Any]:
         """It runs in every call, so its loops are those of C, unless a state holds more than tensors."""
         states = [*(optimizer.state.values() for optimizer in inventory.optimizers), *map(Rule.state_in_groups, rules)]
         moments = list(chain.from_iterable(map(dict.values, chain.from_iterable(states))))
+        if self.shards:
+            moments = list(map(local_of, moments))
         try:
             return list(map(Tensor.data_ptr, moments))
         except TypeError:
@@ -158,6 +198,7 @@ class Session:
     def prepare(self, program: Program, inventory: Inventory, rules: Sequence[Rule] = ()) -> Bindings:
         """Loads the program, which holds those traced rules, and binds all that it needs, unless that still holds."""
         self.trainer.follow_stream()
+        self.split_state(inventory)
         if self._marks_of_moments(inventory, rules) != self._moment_marks:
             self.forget_bindings()
         bindings = self._prepared.get(program)
@@ -237,7 +278,7 @@ class Session:
         self, program: Program, inventory: Inventory, inputs: Sequence[Tensor], around: Around
     ) -> list[Timing]:
         """Times a step's commands, and puts back all that it wrote. The copies lie in the host's memory."""
-        tensors = [*self._prepared[program].written, *(x for x in self.sums.values() if not x.is_sparse)]
+        tensors = [*self._prepared[program].written, *(local_of(x) for x in self.sums.values() if not x.is_sparse)]
         written = [(tensor.data, tensor.detach().to("cpu", copy=True)) for tensor in tensors]
         controls = self.controls.read_all()
         timings: list[Timing] = []

@@ -20,6 +20,7 @@ from ampc._explain.profile import Profile
 from ampc._native.runtime import Batch, lower
 from ampc._native.signals import DeferredSignals
 from ampc._overflows.overflow import Overflow
+from ampc._settings import require
 from ampc._step import checkpoint
 from ampc._step.batch_sizes import BatchSizes
 from ampc._step.checkpoint import Checkpoint
@@ -31,6 +32,7 @@ from ampc._step.repeats import Repeats
 from ampc._step.result import StepResult
 from ampc._step.whole import Planned, kept_bases, obstacle
 from ampc._step.whole_call import run_whole
+from ampc._torch_private.distributed import is_dtensor
 
 _PROFILED_RUNS = 5
 _P = ParamSpec("_P")
@@ -132,6 +134,10 @@ class Step:
         facts.add_programs((source, options) for source, options, _ in self._latest_modules())
         return shown(Explanation(facts, lambda: read_histograms(self._measure(), history.marks[-1].scale), full), quiet)
 
+    def _refuse_fsdp(self, what: str) -> None:
+        if self._loop.fsdp:
+            raise error_at_user_line(f"{what} needs all of the model's weights at once, but FSDP has sharded them")
+
     def _given_or_latest(self, batch: tuple[Any, ...], complaint: str) -> tuple[Any, ...]:
         if batch:
             return batch
@@ -141,6 +147,7 @@ class Step:
 
     def _planned(self, batch: tuple[Any, ...], complaint: str) -> Planned:
         """The whole program for that batch or else the latest, loaded and bound to the model as it is now."""
+        self._refuse_fsdp("measuring a step")
         loop = self._loop
         loop.follow()
         loop.whole.plans.set_options(loop.options)
@@ -204,11 +211,34 @@ class Step:
         statuses.read()
         model.window.backups.drop_overwritten(model.inventory.buffers)
         sums = {name: model.session.sums[name] for name in model.window.trained}
+        replica = self._loop.replica
+        if replica and any(map(is_dtensor, sums.values())):
+            self._loop.peers.meet_to_gather()
+            sums = {name: replica.ranks.whole(total).cpu() for name, total in sorted(sums.items())}
         # The scheduler is left as it is, so that it may be saved before this or after.
         parts = model.window, sums, statuses.scheduler_is_due, statuses.policy.repairs, self._rule
         others = self._loop.tree.autograd, statuses.policy.schedule.probed, model.session.masters
         saved = Checkpoint(model.session.controls.read_all(), *parts, *others)
-        return checkpoint.save(saved, self._loop.settings)
+        if not self._loop.settings.shard and not self._loop.fsdp:
+            return checkpoint.save(saved, self._loop.settings)
+        saved.masters = model.all_masters()
+        return checkpoint.save_sharded(saved, self._loop.settings)
+
+    @_one_at_a_time
+    def gather(self, rank: int | None = None) -> None:
+        """With `shard=True`, makes the optimizers' state and the step's whole, on that rank or else on all.
+
+        Every rank must call it. The next call of the step splits them again.
+        """
+        loop, session = self._loop, self._loop.model.session
+        if shards := session.shards:
+            require(rank is None or rank in range(shards.ranks.size), "rank", "None or a rank of the group", rank)
+            loop.resume()
+            loop.peers.meet_to_gather()
+            loop.session.masters = loop.model.all_masters()
+            keeps = rank in (None, shards.ranks.rank)
+            shards.gather_state(loop.model.inventory, keeps, loop.session.masters, loop.session.sums)
+            loop.session.forget_bindings()
 
     @_one_at_a_time
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -217,6 +247,7 @@ class Step:
         loop.statuses.read()
         loop.follow()
         loaded = checkpoint.load(state, self._given_settings, loop.model.inventory, loop.initial_controls)
+        loaded.sums, loaded.masters = map(loop.model.distributed, (loaded.sums, loaded.masters))
         loop.settings, self._rule = checkpoint.with_rule(self._given_settings, loaded.rule), loaded.rule
         loop.tree.autograd = loaded.autograd
         session = loop.model.session
@@ -239,6 +270,7 @@ class Step:
         """
         if not isinstance(updates, int) or updates < 1:
             raise error_at_user_line(f"updates must be a positive integer, not {updates!r}")
+        self._refuse_fsdp("an export")
         loop = self._loop
         loop.statuses.read()
         loop.statuses.advance_scheduler()
@@ -267,6 +299,7 @@ class Step:
     @_one_at_a_time
     def check(self, *batch: Any) -> CheckReport:
         """Compares the loss, the gradients and the buffers with those of eager fp32. It changes nothing."""
+        self._refuse_fsdp("a check")
         self._loop.statuses.read()
         self._loop.follow()
         with self._loop.model.setting_grads_aside():

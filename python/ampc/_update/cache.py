@@ -19,7 +19,7 @@ class Rules:
         # The most recently used comes last. An error ends its list.
         self._traced: OrderedDict[tuple[int, str, frozenset[str]], list[Rule | Error]] = OrderedDict()
 
-    def _rule(self, inventory: Inventory, index: int, trained: frozenset[str]) -> Rule:
+    def rule_of(self, inventory: Inventory, index: int, trained: frozenset[str]) -> Rule:
         key, optimizer = (index, inventory.signature, trained), inventory.optimizers[index]
         traced = self._traced[key] = self._traced.pop(key, [])
         if len(self._traced) > _MOST_SUBJECTS:
@@ -42,7 +42,7 @@ class Rules:
     def _each(self, inventory: Inventory, trained: frozenset[str]) -> Iterator[Rule]:
         for index, optimizer in enumerate(inventory.optimizers):
             if not optim.is_built_in(optimizer):
-                yield self._rule(inventory, index, trained)
+                yield self.rule_of(inventory, index, trained)
 
     def find(self, inventory: Inventory, trained: frozenset[str]) -> tuple[Rule, ...]:
         """One for each optimizer that has no built-in rule, when the `trained` parameters have gradients."""

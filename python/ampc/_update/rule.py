@@ -1,6 +1,8 @@
 """A traced update: its IR, the guards under which it holds, and its moments' places in the optimizer's state."""
 
-from collections.abc import Mapping
+import functools
+import re
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,11 +12,27 @@ from torch import Tensor
 from ampc._capture.ir import text
 from ampc._model import optim
 from ampc._native.runtime import dense_copy, is_dense
+from ampc._torch_private.distributed import local_of
 from ampc._update import doubles, groups
 from ampc._update.groups import HostNumbers
 from ampc._update.layout import Constant, Layout, Moment, layout_of, moments_in
 from ampc._update.subject import Subject
 from ampc._update.surroundings import Surroundings
+
+# The op of a line of a rule, and a type with more than one element.
+_OP, _LARGE_TYPE = re.compile(r"\s+(?:%\S+ = )?([\w.]+)"), re.compile(r"tensor<(?:1x)*(?:[2-9]|\d\d+)x")
+
+
+def _works_on_parts(line: str) -> bool:
+    """As in lib/Transforms/Update/UpdateRules.cpp."""
+    op = _OP.match(line)
+    if op is None or not _LARGE_TYPE.search(line):
+        return True
+    if op[1] == "amp.broadcast":
+        return len(_LARGE_TYPE.findall(line)) == 1
+    if op[1] == "arith.constant":
+        return not re.search(r'dense<[\["]', line)
+    return op[1].startswith(("arith.", "math.")) or op[1] in ("amp.load", "amp.store", "amp.random")
 
 
 def started_flag(lazy: Mapping[str, Layout]) -> str:
@@ -42,6 +60,11 @@ class Rule:
     @property
     def has_started(self) -> bool:
         return self._has_layouts({name: self.layouts[name] for name in self.lazy})
+
+    @functools.cached_property
+    def is_elementwise(self) -> bool:
+        """Whether a rank can update a part of each parameter by itself."""
+        return all(map(_works_on_parts, self.body))
 
     def holds(self) -> bool:
         """Whether the optimizer's `step` would still do this. Every step asks."""
@@ -79,18 +102,18 @@ class Rule:
         layouts = ((name, layout) for name, layout in self.layouts.items() if not self.subject.is_idle(name))
         return [(x.name(name, key), name, key, x) for name, layout in layouts for key, x in moments_in(layout)]
 
-    def bind(self, own: dict[str, Tensor]) -> "BoundRule":
-        """`own` has, and gets, the tensors for what the optimizer does not hold as one."""
+    def bind(self, own: dict[str, Tensor], zeros: Callable[..., Tensor]) -> "BoundRule":
+        """`own` has, and gets from `zeros`, the tensors for what the optimizer does not hold as one."""
         device, tensors = self.subject.device, {}
         for name, holder, key, moment in self._moments():
             held = self.subject.state_of(holder).get(key)
             if isinstance(held, Tensor):
-                if held.device != device or not is_dense(held):
+                if held.device != device or not is_dense(local_of(held)):
                     self.subject.table_of(holder)[key] = held = dense_copy(held, held.dtype, device)
                 tensors[name] = held
                 continue
             if name not in own:
-                own[name] = torch.zeros(moment.shape, dtype=moment.dtype, device=device)
+                own[name] = zeros(moment.shape, moment.dtype)
                 if held is not None and groups.kind_of(held):
                     own[name].fill_(held if moment.kind is int else doubles.to_bits(held))
             tensors[name] = own[name]

@@ -11,6 +11,7 @@ from ampc._capture.ir.value import leaf, splat
 from ampc._errors import Error
 from ampc._model import optim
 from ampc._model.overlap import overlapping_pairs
+from ampc._torch_private.distributed import local_of
 from ampc._update import groups, paths
 from ampc._update.faults import Faults
 from ampc._update.graph import RuleGraph
@@ -51,7 +52,7 @@ class _Trace:
         _require_compilable(self._before)
         holders = (*subject.trained, *subject.written_keys)
         held = {f"{name}:{key}": x for name in holders for key, x in subject.state_of(name).items()}
-        tensors = {name: x for name, x in held.items() if isinstance(x, Tensor)}
+        tensors = {name: local_of(x) for name, x in held.items() if isinstance(x, Tensor)}
         for names in overlapping_pairs(tensors | {name: subject.parameters[name] for name in subject.trained}):
             raise Untraceable(f"has {' and '.join(sorted(names))} in the same memory")
 

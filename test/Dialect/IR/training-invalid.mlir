@@ -161,3 +161,20 @@ func.func @read_during_its_sum(%x: tensor<4xf32>) -> tensor<4xf32> {
   %1 = amp.finish_sum %0 : tensor<4xf32>
   return %0 : tensor<4xf32>
 }
+
+// -----
+
+func.func @part_of_another_size(%x: tensor<2x4xf32>) {
+  // expected-error @below {{expected each part to be a row of its whole}}
+  %0 = amp.start_exchange reduce_scatter %x : (tensor<2x4xf32>) -> tensor<2xf32>
+  return
+}
+
+// -----
+
+func.func @read_during_its_exchange(%x: tensor<4xbf16>) -> tensor<2x4xbf16> {
+  %0 = amp.start_exchange all_gather %x : (tensor<4xbf16>) -> tensor<2x4xbf16>
+  // expected-error @below {{expected to be the only user of all the results of one amp.start_exchange}}
+  %1 = amp.finish_exchange %0 from %x : (tensor<2x4xbf16>, tensor<4xbf16>) -> tensor<2x4xbf16>
+  return %0 : tensor<2x4xbf16>
+}

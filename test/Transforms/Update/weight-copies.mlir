@@ -19,8 +19,8 @@
 // O3-NEXT: arith.extf %[[ROUNDED]]
 // O3: amp.publish
 // O3: amp.load @bias
-// O3: %[[OLD:.*]] = amp.load @bias
 // O3: amp.random stream -
+// O3: %[[OLD:.*]] = amp.load @bias
 // O3: %[[KEPT:.*]] = arith.select %{{.*}}, %{{.*}}, %[[OLD]]
 // O3-NEXT: amp.store @bias, %[[KEPT]]
 

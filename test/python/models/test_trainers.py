@@ -155,7 +155,6 @@ def test_fsdp2(world_on):
 
 
 def split_across_ranks(rank):
-    from torch.distributed.fsdp import fully_shard
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
     torch.compiler.reset()
@@ -169,10 +168,6 @@ def split_across_ranks(rank):
     for ours, theirs in zip(model.parameters(), whole.parameters(), strict=True):
         torch.testing.assert_close(ours.grad.full_tensor() if hasattr(ours, "full_tensor") else ours.grad, theirs.grad)
 
-    model = fully_shard(whole, mesh=mesh)
-    with pytest.raises(ampc.Error, match=r"test_trainers.py:\d+: this model is sharded by FSDP"):
-        ampc.compile_step(lambda model, x: model(x).sum(), model, torch.optim.AdamW(model.parameters()))
 
-
-def test_tensor_parallelism_falls_back_and_a_step_names_fsdp(world_on):
+def test_tensor_parallelism_falls_back(world_on):
     world_on("gloo").run(split_across_ranks)

@@ -78,6 +78,8 @@ def Amp_Width : Amp_Enum<"Width", "how much of a matrix op is f32",
     ["Narrow", "Wide_Result", "Wide"]>;
 def Amp_Section : Amp_Enum<"Section", "a part of a step's function",
     ["Kept", "Recomputed", "Backward"]>;
+def Amp_Exchange : Amp_Enum<"Exchange", "how ranks exchange parts of tensors",
+    ["Reduce_Scatter", "All_Gather"]>;
 def Amp_ProbeRole : Amp_Enum<"ProbeRole", "what a probed value is",
     ["Given", "Constant", "Computed", "Operand", "Product", "Outcome"]>;
 

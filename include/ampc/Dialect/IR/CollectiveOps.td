@@ -1,4 +1,4 @@
-// Sums over the processes of a data-parallel run.
+// Sums and exchanges among the processes of a data-parallel run.
 
 def Amp_SumRanksOp : Amp_InputOp<"sum_ranks", [Pure, SameOperandsAndResultType,
                                           HasGradient, HasDecomposition]> {
@@ -38,5 +38,47 @@ def Amp_StartSumOp : Amp_SumPhaseOp<"start_sum"> {
 def Amp_FinishSumOp : Amp_SumPhaseOp<"finish_sum"> {
   let summary = "Internal: waits for all the results of an `amp.start_sum`";
   let extraClassDeclaration = "StartSumOp getStart();";
+  let hasVerifier = 1;
+}
+
+def Amp_StartExchangeOp : Amp_Op<"start_exchange", [IsCommand]> {
+  let summary = "Internal: has the host start to exchange a bucket among ranks";
+  let description = [{
+    A whole tensor has a row for each rank, and a part is one such row.
+    `reduce_scatter` takes whole f32 tensors, and gives this rank's part of each
+    one's sum. `all_gather` takes parts, and gives whole tensors. Only an
+    `amp.finish_exchange` may use the results.
+
+    ```mlir
+    %pending = amp.start_exchange reduce_scatter %g
+        : (tensor<4x8xf32>) -> tensor<8xf32>
+    ```
+  }];
+  let arguments = (ins Amp_Exchange:$kind, Variadic<Amp_FloatTensor>:$sources);
+  let results = (outs Variadic<Amp_FloatTensor>:$pending);
+  let assemblyFormat =
+      "$kind $sources attr-dict `:` functional-type($sources, $pending)";
+  let hasVerifier = 1;
+}
+
+def Amp_FinishExchangeOp : Amp_Op<"finish_exchange",
+                                  [IsCommand, SameVariadicOperandSize]> {
+  let summary = "Internal: waits for an `amp.start_exchange`";
+  let description = [{
+    It takes the sources too, which must stay as they are until then. Exchanges
+    finish in the order in which they start.
+
+    ```mlir
+    %part = amp.finish_exchange %pending from %g
+        : (tensor<8xf32>, tensor<4x8xf32>) -> tensor<8xf32>
+    ```
+  }];
+  let arguments = (ins Variadic<Amp_FloatTensor>:$pending,
+                       Variadic<Amp_FloatTensor>:$sources);
+  let results = (outs Variadic<Amp_FloatTensor>:$received);
+  let assemblyFormat = [{
+    $pending `from` $sources attr-dict `:` functional-type(operands, $received)
+  }];
+  let extraClassDeclaration = "StartExchangeOp getStart();";
   let hasVerifier = 1;
 }

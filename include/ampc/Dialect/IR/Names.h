@@ -59,6 +59,8 @@ inline constexpr llvm::StringLiteral kSparseGradient = "amp.sparse_gradient";
 /// Attribute of a sum, from --amp-differentiate: it is stored at once, so that
 /// its terms need not be.
 inline constexpr llvm::StringLiteral kRunningSum = "amp.running_sum";
+/// Module attribute, from --amp-expand-optimizer: `runtime::Program::shard`.
+inline constexpr llvm::StringLiteral kShard = "amp.shard";
 /// Module attribute, from --amp-lower-attention: `runtime::Program::fallbacks`.
 inline constexpr llvm::StringLiteral kFallbacks = "amp.fallbacks";
 /// Module attributes, from the probing passes: `runtime::Program::narrowLimit`,

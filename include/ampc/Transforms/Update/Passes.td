@@ -46,6 +46,11 @@ def ExpandOptimizer : Amp_Pass<"amp-expand-optimizer"> {
     several ranks, an update takes their mean gradient, and every status counts
     the failures of all.
 
+    With `shard`, each moment, master weight and accumulated sum has the shape of
+    this rank's part. Each call reduce-scatters the gradients. An update gathers
+    the new weights, and only then stores anything. A custom rule must be
+    elementwise, or be named in `unsharded`.
+
     ```mlir
     amp.update [@w] with %g
     ```
@@ -60,6 +65,11 @@ def ExpandOptimizer : Amp_Pass<"amp-expand-optimizer"> {
   }];
   let options = PrecisionOptions # [
     Option<"ranks", "ranks", "int32_t", "1", "The processes that train together">,
+    Option<"rank", "rank", "int32_t", "0", "This process's number, from zero">,
+    Option<"shard", "shard", "bool", "false",
+           "Split the optimizer's state and the gradients by rank">,
+    ListOption<"unsharded", "unsharded", "std::string",
+               "The optimizers whose state stays whole all the same">,
     Option<"bucketBytes", "bucket-bytes", "int64_t", "25 << 20",
            "The size at which a bucket of gradients is summed">,
     Option<"weightCopies", "weight-copies", "bool", "true",
