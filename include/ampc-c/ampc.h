@@ -100,6 +100,10 @@ AMPC_API size_t ampc_program_arena_bytes(const ampc_program *program);
 AMPC_API const char *ampc_program_narrow_op(const ampc_program *program,
                                             size_t index);
 
+/* Likewise, one that is FP8 or would be but for a repair. */
+AMPC_API const char *ampc_program_fp8_op(const ampc_program *program,
+                                         size_t index);
+
 /* Where ampc_compile got the machine code of the program's kernels. */
 typedef struct {
   size_t built, found_in_memory, found_on_disk;
@@ -118,6 +122,10 @@ typedef struct ampc_trainer ampc_trainer;
 AMPC_API ampc_error *ampc_trainer_create(const char *device,
                                          ampc_trainer **trainer);
 AMPC_API void ampc_trainer_destroy(ampc_trainer *trainer);
+
+/* The `target` that makes the most of the trainer's device, such as "sm_90". It
+ * lives as long as the trainer. */
+AMPC_API const char *ampc_trainer_target(const ampc_trainer *trainer);
 
 /* Sets the CUstream that later work is queued on, behind all earlier work. It
  * must stay valid until it is replaced. The default is NULL. */
@@ -450,7 +458,8 @@ typedef struct ampc_finding {
   const char *source; /* "file:line" */
   double magnitude;   /* the largest in fp32, times the scale for a gradient */
   /* The pipeline option that mends it when given `name`, if one does: "widen"
-   * or "widen-result". In a policy's report it may also be "scale". */
+   * or "widen-result". In a policy's report it may be any `kind` of a repair.
+   */
   const char *repair;
 } ampc_finding;
 
@@ -489,7 +498,8 @@ typedef struct ampc_repair {
   /* A matrix op's name, such as "head#0". For a scale, the exponent of its
    * power of two follows, as in "head#0:20". */
   const char *op;
-  /* The pipeline option: "widen", "widen-result" or "scale". */
+  /* The pipeline option: "widen", "widen-result", "scale", "row-scales" or
+   * "no-fp8". */
   const char *kind;
 } ampc_repair;
 

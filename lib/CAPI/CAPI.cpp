@@ -185,10 +185,16 @@ size_t ampc_program_arena_bytes(const ampc_program *program) {
   return program ? program->program.arenaBytes : 0;
 }
 
+static const char *textAt(const std::vector<std::string> &texts, size_t index) {
+  return index < texts.size() ? texts[index].c_str() : nullptr;
+}
+
 const char *ampc_program_narrow_op(const ampc_program *program, size_t index) {
-  return program && index < program->program.narrowOps.size()
-             ? program->program.narrowOps[index].c_str()
-             : nullptr;
+  return program ? textAt(program->program.narrowOps, index) : nullptr;
+}
+
+const char *ampc_program_fp8_op(const ampc_program *program, size_t index) {
+  return program ? textAt(program->program.fp8Ops, index) : nullptr;
 }
 
 ampc_kernel_counts ampc_program_kernel_counts(const ampc_program *program) {
@@ -206,6 +212,10 @@ ampc_error *ampc_trainer_create(const char *device, ampc_trainer **trainer) {
 }
 
 void ampc_trainer_destroy(ampc_trainer *trainer) { delete trainer; }
+
+const char *ampc_trainer_target(const ampc_trainer *trainer) {
+  return trainer ? trainer->getTargetName().c_str() : nullptr;
+}
 
 ampc_error *ampc_trainer_set_stream(ampc_trainer *trainer, void *stream) {
   return guarded([&] { required(trainer, "trainer")->setStream(stream); });

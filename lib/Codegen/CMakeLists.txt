@@ -20,6 +20,7 @@ ampc_compiler_library(ampc-codegen
   CPU/LowerToVector.cpp
   CPU/RowBuffers.cpp
   CUDA/Collectives.cpp
+  CUDA/Fp8ToNVVM.cpp
   CUDA/GridSchedule.cpp
   CUDA/Layout.cpp
   CUDA/LowerToGPU.cpp

@@ -15,13 +15,14 @@ namespace {
 struct Options : PassPipelineOptions<Options> {
   Target target() const { return Target::parse(targetName).value_or(Target()); }
   ListOption<std::string> &subjectsOf(Repair kind) {
-    return kind == Repair::Scale   ? scale
-           : kind == Repair::Widen ? widen
-                                   : widenResult;
+    std::array lists{std::ref(rowScales), std::ref(noFp8),
+                     std::ref(widenResult), std::ref(widen), std::ref(scale)};
+    return lists.at(llvm::find(kRepairs, kind) - kRepairs.begin());
   }
+  int64_t leastFp8Size() const { return fp8 ? fp8Size.getValue() : 0; }
 
   Option<std::string> targetName{*this, "target",
-                                 llvm::cl::desc("cpu, sm_80 or sm_90"),
+                                 llvm::cl::desc("cpu, sm_80, sm_89 or sm_90"),
                                  llvm::cl::init("cpu")};
   Option<std::string> level{*this, "opt-level",
                             llvm::cl::desc("O0, O1, O2 or O3"),
@@ -97,19 +98,31 @@ struct Options : PassPipelineOptions<Options> {
   ListOption<std::string> scale{
       *this, "scale",
       llvm::cl::desc("The matrix ops whose gradients have their own scale")};
+  Option<bool> fp8{*this, "fp8",
+                   llvm::cl::desc("Give large products 8-bit operands")};
+  Option<int64_t> fp8Size{
+      *this, "fp8-size",
+      llvm::cl::desc("The least harmonic mean of such a product's sizes"),
+      llvm::cl::init(ChooseFp8Options().size)};
+  ListOption<std::string> rowScales{
+      *this, "row-scales",
+      llvm::cl::desc(
+          "The FP8 products whose every operand has a scale for each row")};
+  ListOption<std::string> noFp8{
+      *this, "no-fp8", llvm::cl::desc("The products that stay 16-bit")};
   Option<std::string> probes{
       *this, "probes",
       llvm::cl::desc("For a replay: none, matrix, samples, every, rounding, "
-                     "total-rounding or gradients"),
+                     "total-rounding, gradients or fp8"),
       llvm::cl::init("none")};
   Option<bool> probeInF32{*this, "probe-in-f32",
                           llvm::cl::desc("For a replay: narrow nothing")};
 };
 
 /// In the order of `Probes`.
-constexpr std::array<StringRef, 7> kProbeNames{
-    "none",     "matrix",         "samples",  "every",
-    "rounding", "total-rounding", "gradients"};
+constexpr std::array<StringRef, 8> kProbeNames{
+    "none",     "matrix",         "samples",   "every",
+    "rounding", "total-rounding", "gradients", "fp8"};
 
 using Passes = SmallVector<std::unique_ptr<Pass>>;
 } // namespace
@@ -125,6 +138,7 @@ static void addTraining(Passes &passes, const Options &options, OptLevel level,
     passes.push_back(createCheckOverflow());
   passes.push_back(createDifferentiate({llvm::to_vector(options.scale)}));
   passes.push_back(createCenterLogits({options.target()}));
+  passes.push_back(createQuantizeProducts());
   passes.push_back(createInsertLossScaling());
   // Ranks sum whole gradients.
   if (options.ranks == 1)
@@ -148,6 +162,12 @@ static void addProbing(Passes &passes, const Options &options, OptLevel level,
       inherits || options.probes == "rounding") {
     passes.push_back(createProbeRounding({dtype, target, inherits}));
     passes.push_back(createAssignPrecision({level, dtype, target}));
+    passes.push_back(createCenterLogits({target}));
+    return;
+  }
+  if (options.probes == "fp8") {
+    passes.push_back(createAssignPrecision({level, NarrowType::BF16, target}));
+    passes.push_back(createProbeFp8({unused}));
     passes.push_back(createCenterLogits({target}));
     return;
   }
@@ -213,13 +233,18 @@ static Passes graphPasses(const Options &options) {
   passes.push_back(createChoosePrecision(
       {level, dtype, options.target(), llvm::to_vector(options.widen),
        llvm::to_vector(options.widenResult)}));
+  passes.push_back(createChooseFp8({options.target(), options.leastFp8Size(),
+                                    llvm::to_vector(options.rowScales),
+                                    llvm::to_vector(options.noFp8)}));
   (options.probes == "none" ? addTraining : addProbing)(passes, options, level,
                                                         dtype);
   passes.push_back(createChunkRows({options.chunkRows, options.target()}));
   passes.push_back(createLowerAttention(
       {options.attention == "generated", options.target()}));
-  if (!options.target().isGPU())
+  if (!options.target().isGPU()) {
+    passes.push_back(createEmulateFp8());
     passes.push_back(createLowerSort());
+  }
   passes.push_back(createDecompose());
   passes.push_back(createSimplify());
   if (options.target().isGPU()) {
@@ -254,10 +279,11 @@ static void applyVariant(const Variant &variant, Options &options) {
 }
 
 static PipelineChoices choicesOf(Options &options) {
-  PipelineChoices choices{options.target(),
-                          {options.level, options.dtype, {}},
-                          options.memoryBudget};
-  for (Repair kind : {Repair::Widen, Repair::WidenResult, Repair::Scale})
+  PipelineChoices choices{
+      options.target(),
+      {options.level, options.dtype, {}, options.leastFp8Size()},
+      options.memoryBudget};
+  for (Repair kind : kRepairs)
     for (const std::string &subject : options.subjectsOf(kind))
       choices.precision.repairs.add({subject, kind});
   return choices;
@@ -274,7 +300,8 @@ ampc::buildPipeline(OpPassManager &passes, StringRef text,
     return onError("cannot read the options \"" + text +
                    "\": expected NAME=VALUE, with the names target, opt-level, "
                    "dtype, sizes, attention, epilogues, checks, fusion, widen, "
-                   "widen-result, scale, weight-copies, stage-buffers, "
+                   "widen-result, scale, fp8, fp8-size, row-scales, no-fp8, "
+                   "weight-copies, stage-buffers, "
                    "memory-budget, saved-share, chunk-rows, ranks, rank, "
                    "shard, unsharded, bucket-bytes, stop-after, "
                    "unused-outputs, keep-gradients "
@@ -287,7 +314,7 @@ ampc::buildPipeline(OpPassManager &passes, StringRef text,
                    llvm::join(choices, ", ") + ", found \"" +
                    option.getValue() + "\"");
   };
-  if (failed(check(options.targetName, {"cpu", "sm_80", "sm_90"})) ||
+  if (failed(check(options.targetName, {"cpu", "sm_80", "sm_89", "sm_90"})) ||
       failed(check(options.level, {"O0", "O1", "O2", "O3"})) ||
       failed(check(options.dtype, {"f16", "bf16"})) ||
       failed(check(options.attention, {"library", "generated"})) ||
@@ -296,9 +323,11 @@ ampc::buildPipeline(OpPassManager &passes, StringRef text,
   if (options.rank < 0 || options.rank >= options.ranks)
     return onError("expected rank to be from 0 to below ranks, found rank=" +
                    Twine(options.rank) + " ranks=" + Twine(options.ranks));
-  if (options.bucketBytes < 1)
-    return onError("expected bucket-bytes to be positive, found " +
-                   Twine(options.bucketBytes));
+  for (const Options::Option<int64_t> *count :
+       {&options.bucketBytes, &options.fp8Size})
+    if (*count < 1)
+      return onError("expected " + count->ArgStr + " to be positive, found " +
+                     Twine(*count));
   for (const Options::Option<int64_t> *count :
        {&options.memoryBudget, &options.chunkRows})
     if (*count < 0)

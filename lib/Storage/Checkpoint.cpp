@@ -126,6 +126,7 @@ void saveCheckpoint(runtime::Trainer &trainer, const runtime::Program &program,
                     {"shard", program.shard},
                     {"opt-level", precision.optLevel},
                     {"dtype", precision.dtype},
+                    {"fp8-size", std::to_string(precision.fp8Size)},
                     {"repairs", repairsToJson(precision.repairs)}});
 }
 
@@ -166,6 +167,11 @@ std::string optionsOfCheckpoint(const std::string &path) {
   if (!repairs)
     throw Error(path + " has damaged repairs in its metadata");
   std::string options = "opt-level=" + level + " dtype=" + dtype;
+  const std::string &size = file.metadata["fp8-size"];
+  if (!llvm::all_of(size, llvm::isDigit))
+    throw Error(path + " has a damaged fp8-size in its metadata");
+  if (!size.empty() && size != "0")
+    options += " fp8=true fp8-size=" + size;
   for (const auto &[subject, kind] : repairs->entries())
     options += llvm::formatv(" {0}={1}", nameOf(kind), subject);
   return options;

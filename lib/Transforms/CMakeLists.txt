@@ -42,12 +42,17 @@ ampc_compiler_library(ampc-transforms
   Precision/AssignPrecision.cpp
   Precision/CenterLogits.cpp
   Precision/CheckOverflow.cpp
+  Precision/ChooseFp8.cpp
   Precision/ChoosePrecision.cpp
   Precision/CollectProbes.cpp
+  Precision/EmulateFp8.cpp
   Precision/InsertProbes.cpp
   Precision/Measurements.cpp
+  Precision/ProbeFp8.cpp
   Precision/ProbeGradients.cpp
   Precision/ProbeRounding.cpp
+  Precision/Quantize.cpp
+  Precision/QuantizeProducts.cpp
   Precision/ZeroIgnoredRows.cpp
   Simplify/MultiplyTable.cpp
   Simplify/PropagateLayout.cpp

@@ -122,6 +122,15 @@ void ampc::changeStream(Operation *op, uint64_t bits) {
         [&](auto random) { random.setStream(random.getStream() ^ bits); });
 }
 
+void ampc::addFallback(ModuleOp module, const Twine &text) {
+  SetVector<Attribute> fallbacks;
+  if (auto earlier = module->getAttrOfType<ArrayAttr>(names::kFallbacks))
+    fallbacks.insert_range(earlier);
+  Builder b(module);
+  fallbacks.insert(b.getStringAttr(text));
+  module->setAttr(names::kFallbacks, b.getArrayAttr(fallbacks.getArrayRef()));
+}
+
 void ampc::eraseDeadOps(Block &block) {
   for (Operation &op : llvm::make_early_inc_range(llvm::reverse(block)))
     if (isOpTriviallyDead(&op))

@@ -68,6 +68,9 @@ void changeStream(mlir::Operation *op, uint64_t bits);
 /// The module's `names::kLiveLimit`, if it has one.
 std::optional<int64_t> liveLimitOf(mlir::ModuleOp module);
 
+/// Tells the user, once for each text, of a slower path that was taken.
+void addFallback(mlir::ModuleOp module, const llvm::Twine &text);
+
 /// Erases each op whose results nothing needs.
 void eraseDeadOps(mlir::Block &block);
 

@@ -39,6 +39,11 @@ def require_budget(budget: Any) -> None:
     require(is_bytes, "memory_budget", "a number of bytes, such as 8 * 2**30", budget)
 
 
+def require_fp8(fp8: Any) -> None:
+    is_size = isinstance(fp8, numbers.Integral) and _is_positive(fp8) and fp8 < 2**63
+    require(isinstance(fp8, bool) or is_size, "fp8", "True, False, or the least size of a product, such as 256", fp8)
+
+
 def _require_count(name: str, number: Any) -> None:
     require(_is_positive(number) and isinstance(number, numbers.Integral), name, "a positive integer", number)
 
@@ -91,6 +96,7 @@ class Settings:
     keep_gradients: bool = False
     memory_budget: float | None = None
     shard: bool = False
+    fp8: bool | int = False
 
     def __post_init__(self) -> None:
         require_level(self.opt_level)
@@ -106,7 +112,9 @@ class Settings:
         require(isinstance(self.precision, Mapping), "precision", "a dict from globs to types", self.precision)
         for glob, dtype in self.precision.items():
             require(isinstance(glob, str), "a key of precision", "a glob of module names", glob)
-            require(dtype == torch.float32, f"precision[{glob!r}]", "torch.float32", dtype)
+            allowed = torch.float32, self.dtype, torch.float8_e4m3fn
+            require(dtype in allowed, f"precision[{glob!r}]", "{}, {} or {}".format(*allowed), dtype)
+        require_fp8(self.fp8)
         for name in ("repair", "fullgraph", "keep_gradients", "shard"):
             require(isinstance(getattr(self, name), bool), name, "True or False", getattr(self, name))
         object.__setattr__(self, "precision", dict(self.precision))
@@ -131,6 +139,10 @@ class Settings:
         return self.dtype == torch.float16 and self.opt_level != "O0"
 
     @property
+    def asks_for_fp8(self) -> bool:
+        return bool(self.fp8) or torch.float8_e4m3fn in self.precision.values()
+
+    @property
     def keeps_f16_weights(self) -> bool:
         return self.dtype == torch.float16 and self.opt_level == "O3"
 
@@ -140,7 +152,8 @@ class Settings:
 
     def pipeline_options(self, target: str) -> str:
         budget = "" if self.memory_budget is None else f" memory-budget={int(self.memory_budget)}"
-        return f"target={target} opt-level={self.opt_level} dtype={text.ELEMENTS[self.dtype]}{budget}"
+        fp8 = " fp8=true" * bool(self.fp8) + ("" if isinstance(self.fp8, bool) else f" fp8-size={int(self.fp8)}")
+        return f"target={target} opt-level={self.opt_level} dtype={text.ELEMENTS[self.dtype]}{budget}{fp8}"
 
     def declarations(self) -> list[str]:
         clips = self.max_grad_norm is not None and math.isfinite(self.max_grad_norm)

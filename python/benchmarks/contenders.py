@@ -14,15 +14,21 @@ from torch import Tensor, nn
 from benchmarks.workloads import Workload
 
 Step = Callable[[], SupportsFloat]  # Runs one step, and returns its loss without waiting for the device.
+_FP8_MULTIPLE = 16
 
 
-def ampc_step(workload: Workload, budget: float | None = None) -> Step:
+def ampc_step(workload: Workload, budget: float | None = None, fp8: bool | int = False) -> Step:
     import ampc  # Only here, so that the peers' processes hold none of it.
 
     optimizer = workload.make_optimizer(workload.model.parameters())
-    options: dict[str, Any] = {"max_grad_norm": workload.max_grad_norm, "memory_budget": budget}
+    options: dict[str, Any] = {"max_grad_norm": workload.max_grad_norm, "memory_budget": budget, "fp8": fp8}
     step = ampc.compile_step(workload.loss_fn, workload.model, optimizer, dtype=torch.bfloat16, **options)
     return lambda: step(*workload.batch).loss
+
+
+def ampc_step_in_fp8(workload: Workload) -> Step:
+    """Without a card the workloads are small, and the run is only a trial. So it takes in small products too."""
+    return ampc_step(workload, fp8=workload.batch[0].is_cuda or _FP8_MULTIPLE)
 
 
 def ampc_step_in_half(workload: Workload) -> Step:
@@ -121,6 +127,20 @@ def pytorch_step(
     return step
 
 
+def torchao_step(workload: Workload) -> Step:
+    """Its fastest recipe, under torch.compile. As its guide advises, the output layer stays in bf16."""
+    from torchao import float8
+
+    model = workload.model
+    head = model.get_output_embeddings() if isinstance(model, transformers.PreTrainedModel) else None
+    float8.convert_to_float8_training(
+        model,
+        config=float8.Float8LinearConfig(emulate=not workload.batch[0].is_cuda),
+        module_filter_fn=lambda x, _: x is not head and not any(size % _FP8_MULTIPLE for size in x.weight.shape),
+    )
+    return pytorch_step(workload, inductor={})
+
+
 CONTENDERS: dict[str, Callable[[Workload], Step]] = {
     "eager": partial(pytorch_step, autocast=False),
     "autocast": pytorch_step,
@@ -131,6 +151,8 @@ CONTENDERS: dict[str, Callable[[Workload], Step]] = {
     "compile-graphs": partial(pytorch_step, inductor={"triton.cudagraphs": True}),
     "eager-checkpoints": partial(pytorch_step, autocast=False, checkpoints=True),
     "compile-checkpoints": partial(pytorch_step, autocast=False, inductor={}, checkpoints=True),
+    "torchao-fp8": torchao_step,
+    "ampc-fp8": ampc_step_in_fp8,
     "ampc-half": ampc_step_in_half,
     "ampc-least": ampc_step_in_least,
     "ampc-backend": partial(pytorch_step, backend="ampc"),
@@ -141,7 +163,7 @@ CONTENDERS: dict[str, Callable[[Workload], Step]] = {
 
 def usual_contenders(device: str) -> list[str]:
     """Where PyTorch has no bf16 kernels, its autocast is many times slower than fp32, and fails on an LSTM."""
-    usual = [name for name in CONTENDERS if not name.endswith(("-checkpoints", "-half", "-least"))]
+    usual = [name for name in CONTENDERS if not name.endswith(("-checkpoints", "-half", "-least", "-fp8"))]
     if device == "cuda":
         return usual
     if torch.ops.mkldnn._is_mkldnn_bf16_supported():

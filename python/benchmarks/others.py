@@ -1,4 +1,4 @@
-"""Workloads beside the nine: one that is all overhead, four that nothing was tuned on, and two for their memory."""
+"""Workloads beside the nine: one that is all overhead, four that nothing was tuned on, and three for memory or FP8."""
 
 import dataclasses
 from functools import partial
@@ -10,7 +10,7 @@ import torchvision
 import transformers
 from torch import Tensor, nn
 
-from benchmarks.stock import STOCK_WORKLOADS, model_loss, next_token_labels, padded_tokens, smollm
+from benchmarks.stock import STOCK_WORKLOADS, llama1b, model_loss, next_token_labels, padded_tokens, smollm
 from benchmarks.workloads import WORKLOADS, Workload
 
 _adamw = partial(torch.optim.AdamW, lr=3e-4)
@@ -84,7 +84,9 @@ def mobilenet(size: str, dropout: float) -> Workload:
 
 
 USUAL_WORKLOADS = WORKLOADS | STOCK_WORKLOADS
-EVERY_WORKLOAD = USUAL_WORKLOADS | {build.__name__: build for build in (mlp, llama, t5, vit, mobilenet, smollm, flan)}
+EVERY_WORKLOAD = USUAL_WORKLOADS | {
+    build.__name__: build for build in (mlp, llama, t5, vit, mobilenet, smollm, flan, llama1b)
+}
 
 
 def build(name: str, size: str, dropout: float, device: str, batches: int = 1) -> Workload:

@@ -110,4 +110,16 @@ def smollm(size: str, dropout: float) -> Workload:
     return Workload(transformers.LlamaForCausalLM(config), adamw, model_loss, (tokens, tokens), 1.0)
 
 
+def llama1b(size: str, dropout: float) -> Workload:
+    """All of Llama 3.2 1B, with no padding. At size "cpu" it has two of its layers."""
+    changes, rows, steps = {
+        "tiny": (_TINY | {"intermediate_size": 64, "num_key_value_heads": 2}, 2, 16),
+        "cpu": ({"num_hidden_layers": 2}, 1, 1024),
+        "gpu": ({}, 4, 2048),
+    }[size]
+    config = llama_config(use_cache=False, **changes)
+    tokens = torch.randint(config.vocab_size, (rows, steps))
+    return Workload(transformers.LlamaForCausalLM(config), adamw, model_loss, (tokens, tokens), 1.0)
+
+
 STOCK_WORKLOADS = {build.__name__: build for build in (gpt2, bert, lora)}

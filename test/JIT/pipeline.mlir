@@ -14,7 +14,7 @@
 // LOCATION: amp.launch @rows_{{.*}} [16, 8] {{.*}}"model.py":7:0
 
 // RUN: not amp-opt %s --amp-pipeline="target=sm_50" 2>&1 | FileCheck %s --check-prefix=TARGET
-// TARGET: expected target to be one of cpu, sm_80, sm_90, found "sm_50"
+// TARGET: expected target to be one of cpu, sm_80, sm_89, sm_90, found "sm_50"
 
 // RUN: not amp-opt %s --amp-pipeline="opt-level=02" 2>&1 | FileCheck %s --check-prefix=LEVEL
 // LEVEL: expected opt-level to be one of O0, O1, O2, O3, found "02"

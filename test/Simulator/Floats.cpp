@@ -5,6 +5,7 @@
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#include <cuda_fp8.h>
 
 using namespace sim;
 
@@ -22,6 +23,15 @@ uint16_t sim::roundToBrain(double value) {
   return __nv_bfloat16_raw(__double2bfloat16(value)).x;
 }
 
+uint16_t sim::fp8ToHalf(uint8_t bits, bool isE5M2) {
+  return __nv_cvt_fp8_to_halfraw(bits, isE5M2 ? __NV_E5M2 : __NV_E4M3).x;
+}
+
+uint8_t sim::roundToFp8(float value, bool isE5M2) {
+  return __nv_cvt_float_to_fp8(value, __NV_SATFINITE,
+                               isE5M2 ? __NV_E5M2 : __NV_E4M3);
+}
+
 static std::byte *locate(cudaDataType type, const void *base, int64_t index) {
   if (addressOf(base) % widthOf(type))
     throw Fault("misaligned elements at " + hex(addressOf(base)),
@@ -36,7 +46,9 @@ float sim::readElement(cudaDataType type, const void *base, int64_t index) {
     return value;
   }
   uint16_t bits = 0;
-  read(&bits, locate(type, base, index), sizeof(bits));
+  read(&bits, locate(type, base, index), widthOf(type));
+  if (isFp8(type))
+    return widenHalf(fp8ToHalf(bits, type == CUDA_R_8F_E5M2));
   return type == CUDA_R_16F ? widenHalf(bits) : widenBrain(bits);
 }
 

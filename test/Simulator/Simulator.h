@@ -81,7 +81,12 @@ void write(void *to, const void *from, size_t bytes);
 void clobber(void *memory, size_t bytes);
 
 /// Elements are CUDA_R_32F, CUDA_R_16F or CUDA_R_16BF, aligned to their width.
-inline size_t widthOf(cudaDataType type) { return type == CUDA_R_32F ? 4 : 2; }
+inline bool isFp8(cudaDataType type) {
+  return type == CUDA_R_8F_E4M3 || type == CUDA_R_8F_E5M2;
+}
+inline size_t widthOf(cudaDataType type) {
+  return type == CUDA_R_32F ? 4 : isFp8(type) ? 1 : 2;
+}
 float readElement(cudaDataType type, const void *base, int64_t index);
 void writeElement(cudaDataType type, void *base, int64_t index, float value);
 

@@ -107,7 +107,7 @@ class Card:
     def backend_of(self, device, real=_backend.backend_of):
         if device.type != "cpu":
             return real(device)
-        target = "sm_90" if self["capability"] >= 90 else "sm_80"
+        target = _backend.target_for(self["capability"])
         return _backend.Backend(f"cuda:{_DEVICE}", target, 16, lambda: 0, self.library.allocate)
 
 

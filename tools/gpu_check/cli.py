@@ -19,14 +19,14 @@ from functools import partial
 from pathlib import Path
 
 from gpu_check import parity, stages
-from gpu_check.figures import BENCH_STAGES, PEERS
+from gpu_check.figures import BENCH_STAGES, FP8_STAGES, PEERS
 from gpu_check.host import ROOT, Host
 from gpu_check.report import Report, Result
 
 Stage = Callable[[Host, float], Result]  # Takes a deadline, on the monotonic clock.
 
 # The stages of a phase run side by side. Those that time things run alone.
-PHASES = [("tests", "sanitizer"), ("profile",), *((name,) for name in BENCH_STAGES)]
+PHASES = [("tests", "sanitizer"), ("profile",), *((name,) for name in (*BENCH_STAGES, *FP8_STAGES))]
 STAGES = [name for phase in PHASES for name in phase]
 # With the set-up and the report, a run of one phase stays under ten minutes.
 PHASE_SECONDS = 560
@@ -115,7 +115,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         parser.error(f"--wheel must name a file, and {options.wheel} does not")
     if options.simulator and not (options.simulator / "libcuda.so.1").exists():
         parser.error(f"{options.simulator} has no libcuda.so.1; tools/dev build puts one in build/test/simulator")
-    only = options.only or (["tests", "sanitizer", "profile", "bench-gpt"] if options.simulator else STAGES)
+    only = options.only or (["tests", "sanitizer", "profile", "bench-gpt", "fp8-bf16"] if options.simulator else STAGES)
     options.only = [name for name in STAGES if name in only or (name in BENCH_STAGES and "bench" in only)]
     if options.seconds is None:
         options.seconds = (
@@ -144,6 +144,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         "sanitizer": stages.sanitize,
         "profile": stages.profile,
         **{name: partial(stages.bench, workload=each, peers=options.peers) for name, each in BENCH_STAGES.items()},
+        **{name: partial(stages.bench_fp8, stage=name) for name in FP8_STAGES},
     }
     report, chosen = options.report, {name: available[name] for name in ("setup", *options.only)}
     # A dump of a process that holds a model would take much of the time and the disk.

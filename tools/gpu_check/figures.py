@@ -11,6 +11,9 @@ PEERS = ("autocast", "compile-graphs", "compile")
 WORKLOADS = ("gpt", "gpt2", "bert", "lora", "resnet", "text", "acoustic", "detector", "parser")
 BENCH_STAGES = {f"bench-{workload}": workload for workload in WORKLOADS}
 SPEEDUP_TARGET, MEAN_SPEEDUP_TARGET = 1.15, 1.3
+# Each has FP8's rival, and the least ratio to it. A card has room for only two of these steps at once.
+FP8_STAGES = {"fp8-bf16": ("ampc", 1.2), "fp8-torchao": ("torchao-fp8", 1.0)}
+FP8_WORKLOAD, FP8_CONTENDER = "llama1b", "ampc-fp8"
 BANDWIDTH_TARGET = 0.85
 # Twice an H100's cache, and long enough that the gap between two events adds little.
 LARGE_BYTES = 100_000_000
@@ -97,6 +100,16 @@ def mean_speed_target(speedups: Collection[Speedup | None]) -> Target:
     verdict = _verdict(mean, MEAN_SPEEDUP_TARGET, all(speedup.is_final for speedup in measured))
     figure = f"{mean:.3f}, over {len(measured)} of {len(speedups)} workloads"
     return Target(name, figure, verdict if len(measured) == len(speedups) else None)
+
+
+def fp8_target(stage: str, bench: dict[str, Any], passed: bool) -> Target:
+    rival, least = FP8_STAGES[stage]
+    name = f"`{FP8_WORKLOAD}` in FP8 at least {least} times as fast as `{rival}`"
+    medians = {timing["contender"]: timing["median_ms"] for timing in bench.get("timings", ())}
+    if not {rival, FP8_CONTENDER} <= medians.keys():
+        return Target(name, "not measured", None)
+    ratio = medians[rival] / medians[FP8_CONTENDER]
+    return Target(name, f"{ratio:.3f} times as fast", _verdict(ratio, least, passed))
 
 
 def bandwidth_target(profile: dict[str, Any]) -> Target:

@@ -9,9 +9,11 @@ from typing import Any, Literal
 
 from gpu_check.figures import (
     BENCH_STAGES,
+    FP8_STAGES,
     Speedup,
     Target,
     bandwidth_target,
+    fp8_target,
     group_commands,
     mean_speed_target,
     speed_target,
@@ -83,6 +85,7 @@ class Report:
         return [
             *(speed_target(name, speedup) for name, speedup in speedups.items()),
             mean_speed_target(speedups.values()),
+            *(fp8_target(name, self.stages[name].data, self.stages[name].status == "passed") for name in FP8_STAGES),
             bandwidth_target(self.stages["profile"].data),
         ]
 
@@ -115,7 +118,7 @@ class Report:
         sections = {
             "Problems": self.problems(MAX_DETAILS),
             "Host": _table(("", ""), list(facts.items())),
-            "Benchmark": _benchmark(self._benches()),
+            "Benchmark": _benchmark(self._benches() | {name: self.stages[name] for name in FP8_STAGES}),
             "Profile": _profile(self.stages["profile"].data),
         }
         parts = [self.overview(), *(f"## {title}\n\n{text}" for title, text in sections.items() if text)]

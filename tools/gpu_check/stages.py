@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from gpu_check.figures import FP8_CONTENDER, FP8_STAGES, FP8_WORKLOAD
 from gpu_check.host import ROOT, Host, Run
 from gpu_check.report import Result
 
@@ -17,7 +18,7 @@ from gpu_check.report import Result
 OUR_KERNELS = "^amp[0-9]+_"
 SANITIZER_TOOLS = ("memcheck", "racecheck")
 # Their losses are means over thousands of tokens, which dropout and rounding hardly move.
-_LANGUAGE_MODELS = ("gpt", "gpt2", "lora")
+_LANGUAGE_MODELS = ("gpt", "gpt2", "lora", FP8_WORKLOAD)
 
 
 def set_up(host: Host, deadline: float, wheel: Path) -> Result:
@@ -99,9 +100,20 @@ def profile(host: Host, deadline: float) -> Result:
 def bench(host: Host, deadline: float, workload: str, peers: Sequence[str]) -> Result:
     if workload == "lora" and importlib.util.find_spec("peft") is None:
         return Result("not run", "peft is not installed")
-    workers = {name: host.python("benchmarks.worker", simulate=name == "ampc") for name in ("ampc", *peers)}
+    return _time(host, deadline, f"bench-{workload}", workload, ("ampc", *peers))
+
+
+def bench_fp8(host: Host, deadline: float, stage: str) -> Result:
+    rival = FP8_STAGES[stage][0]
+    if "torchao" in rival and importlib.util.find_spec("torchao") is None:
+        return Result("not run", "torchao is not installed")
+    return _time(host, deadline, stage, FP8_WORKLOAD, (FP8_CONTENDER, rival))
+
+
+def _time(host: Host, deadline: float, stage: str, workload: str, contenders: Sequence[str]) -> Result:
+    workers = {name: host.python("benchmarks.worker", simulate=name.startswith("ampc")) for name in contenders}
     command, arguments = host.python("gpu_check.jobs.bench"), [workload, json.dumps(workers)]
-    run = host.run_job(f"bench-{workload}", command, deadline, arguments=arguments)
+    run = host.run_job(stage, command, deadline, arguments=arguments)
     problems = run.explain("the benchmark")
     if errors := run.data.get("errors"):
         problems.append("; ".join(errors) + f"\n{run.output[-3000:]}")

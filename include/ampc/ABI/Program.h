@@ -100,6 +100,23 @@ struct Matmul {
   bool accumulates = false;
 };
 
+/// out[m, n] = lhs[m, k] x rhs[n, k]^T in FP8, times the operands' scales, on
+/// CUDA only. All are dense, and `n`, `k` and each address are multiples of 16.
+struct ScaledMatmul {
+  struct Operand {
+    Address address;
+    /// Otherwise it is E4M3.
+    bool isE5M2 = false;
+    /// Of one f32.
+    std::optional<Address> scale{};
+  };
+
+  int64_t m = 1, n = 1, k = 1;
+  Operand lhs, rhs;
+  Address out;
+  ampc_type outType = AMPC_F32;
+};
+
 /// The operands that both directions of attention take. `query`, `key` and
 /// `value` are [batch, position, head, feature] with a last stride of one and
 /// one type. `out` is dense, of that type or f32.
@@ -254,9 +271,10 @@ struct ExchangePhase {
   bool finishes = false;
 };
 
-using Command = std::variant<Launch, LaunchBatch, Matmul, Attention,
-                             AttentionGradient, Convolution, Sort, Copy, Loop,
-                             LoopPair, Publish, SumPhase, ExchangePhase>;
+using Command =
+    std::variant<Launch, LaunchBatch, Matmul, ScaledMatmul, Attention,
+                 AttentionGradient, Convolution, Sort, Copy, Loop, LoopPair,
+                 Publish, SumPhase, ExchangePhase>;
 
 /// What a profile says of a command. `ampc_timing` explains the fields.
 struct Note {
@@ -357,14 +375,14 @@ struct CudaKernel : CudaShares {
 
 /// A value that a replay measures. It has two outputs, and then a sample if
 /// `sampleSize` is not zero. The two are its least and greatest element, unless
-/// --amp-probe-rounding or --amp-probe-gradients made it.
+/// --amp-probe-rounding, --amp-probe-gradients or --amp-probe-fp8 made it.
 struct Probe {
   /// As `ampc::ProbeRole`, which the op reference explains under `amp.probe`.
   enum class Role { Given, Constant, Computed, Operand, Product, Outcome };
 
   Role role = Role::Computed;
   bool isGradient = false;
-  /// Whether the step itself stores it in 16 bits.
+  /// Whether the step itself stores it in 16 bits. For FP8: whether it may.
   bool isNarrow = false;
   /// `name` is that of a matrix op, an input or a state, or else empty.
   std::string op, name, module, source;
@@ -380,6 +398,8 @@ struct PrecisionOptions {
   /// Such as "O2" and "f16".
   std::string optLevel, dtype;
   Repairs repairs;
+  /// The option `fp8-size`, or zero without `fp8`.
+  int64_t fp8Size = 0;
 };
 
 struct Program {
@@ -387,6 +407,8 @@ struct Program {
   PrecisionOptions precision;
   /// The names of the matrix ops that the compiler gave 16-bit operands.
   std::vector<std::string> narrowOps;
+  /// Those of them that are FP8, or would be but for a repair.
+  std::vector<std::string> fp8Ops;
   /// The floor of a dynamic loss scale. A fixed scale has none.
   std::optional<double> minScale;
   /// The inputs in order, then the outputs in order, then the state.

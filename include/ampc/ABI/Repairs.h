@@ -1,8 +1,10 @@
-// The matrix ops that are widened or rescaled because they failed in 16 bits.
+// The matrix ops that are widened or rescaled because they failed in 16 bits
+// or in 8.
 
 #ifndef AMPC_ABI_REPAIRS_H
 #define AMPC_ABI_REPAIRS_H
 
+#include <array>
 #include <charconv>
 #include <compare>
 #include <cstdint>
@@ -15,19 +17,22 @@ namespace ampc {
 
 /// Each widening includes the one before it. `Scale` stands apart: it gives the
 /// op's gradients a power of two on top of the loss scale.
-enum class Repair { None, WidenResult, Widen, Scale };
+enum class Repair { None, RowScales, NoFp8, WidenResult, Widen, Scale };
+
+inline constexpr std::array kRepairs{Repair::RowScales, Repair::NoFp8,
+                                     Repair::WidenResult, Repair::Widen,
+                                     Repair::Scale};
 
 /// The pipeline option that makes the repair, which is also its stored name.
 constexpr const char *nameOf(Repair repair) {
-  return repair == Repair::Widen         ? "widen"
-         : repair == Repair::WidenResult ? "widen-result"
-         : repair == Repair::Scale       ? "scale"
-                                         : "";
+  constexpr std::array kNames{"",      "row-scales", "no-fp8", "widen-result",
+                              "widen", "scale"};
+  return kNames.at(size_t(repair));
 }
 
 /// Gives `None` for any other name.
 constexpr Repair repairNamed(std::string_view name) {
-  for (Repair repair : {Repair::Widen, Repair::WidenResult, Repair::Scale})
+  for (Repair repair : kRepairs)
     if (name == nameOf(repair))
       return repair;
   return Repair::None;

@@ -10,14 +10,21 @@
 namespace ampc {
 
 struct Target {
-  /// Reads "cpu", "sm_80" or "sm_90".
+  /// Reads "cpu", "sm_80", "sm_89" or "sm_90".
   static std::optional<Target> parse(std::string_view name) {
-    for (Target target : {Target{0}, Target{80}, Target{90}})
+    for (Target target : {Target{0}, Target{80}, Target{89}, Target{90}})
       if (target.name() == name)
         return target;
     return std::nullopt;
   }
 
+  /// The one that makes the most of a card with that compute capability.
+  static Target forCard(int capability) {
+    return {capability >= 90 ? 90 : capability == 89 ? 89 : 80};
+  }
+
+  /// The CPU emulates it.
+  bool hasFp8() const { return !isGPU() || computeCapability >= 89; }
   bool isGPU() const { return computeCapability > 0; }
   std::string name() const {
     return isGPU() ? "sm_" + std::to_string(computeCapability) : "cpu";

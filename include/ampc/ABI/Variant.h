@@ -23,7 +23,7 @@ constexpr const char *optionAvoiding(FusedCall call) {
 /// What a replay measures. The first three give ranges: of the matrix ops'
 /// values, of those with a sample of their elements, or of every op's. The
 /// others give the errors that each op's rounding causes, those that all ops'
-/// does together, and the gradients' sizes.
+/// does together, the gradients' sizes, and the errors that FP8 would cause.
 enum class Probes {
   None,
   Matrix,
@@ -31,7 +31,8 @@ enum class Probes {
   Every,
   Rounding,
   TotalRounding,
-  Gradients
+  Gradients,
+  Fp8
 };
 
 /// How a program differs from the one that the host compiled. Each field

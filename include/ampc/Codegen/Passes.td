@@ -71,7 +71,7 @@ def LowerToGPU : Pass<"amp-lower-to-gpu", "::mlir::ModuleOp"> {
   }];
   let options = [
     Option<"target", "target", "::ampc::Target", "::ampc::Target{80}",
-           "sm_80 or sm_90">
+           "sm_80, sm_89 or sm_90">
   ];
   let dependentDialects = ScheduleDialects # ["::mlir::gpu::GPUDialect"];
 }

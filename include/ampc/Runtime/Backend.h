@@ -71,6 +71,7 @@ public:
 class Backend {
 public:
   virtual ~Backend() = default;
+  virtual Target target() const { return {}; }
   /// Memory aligned to 256 bytes.
   virtual std::byte *allocate(size_t bytes) = 0;
   virtual void release(std::byte *memory) noexcept = 0;

@@ -32,6 +32,7 @@ public:
   explicit Device(std::string_view name);
 
   Backend &backend() { return *implementation; }
+  const std::string &getTargetName() const { return targetName; }
 
   void setAllocator(const ampc_allocator &given) { allocator = given; }
   Memory allocate(size_t bytes);
@@ -56,7 +57,7 @@ private:
   /// Why the device cannot use the memory, or nothing.
   std::string findProblem(const void *data, size_t alignment);
 
-  std::string name;
+  std::string name, targetName;
   std::unique_ptr<Backend> implementation;
   ampc_allocator allocator{};
 };

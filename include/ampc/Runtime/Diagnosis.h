@@ -18,12 +18,16 @@ struct Reading {
   std::vector<float> sample{};
 };
 
+/// Relative errors, by an op's name and whether they are its gradients'.
+using Fp8Errors = std::map<std::pair<std::string, bool>, double>;
+
 /// The program lives as long as the one that was replayed.
 struct Readings {
   const Program *program = nullptr;
   std::vector<Reading> all;
   /// For a report: the relative error of each 16-bit op's result, by its name.
   std::map<std::string, double> errors{};
+  Fp8Errors fp8Errors{};
 };
 
 inline Finding findingAt(const Probe &probe, ampc_cause cause, double magnitude,

@@ -5,6 +5,7 @@
 
 #include "ampc/Runtime/Diagnosis.h"
 
+#include <set>
 #include <span>
 
 namespace ampc::runtime {
@@ -35,6 +36,12 @@ std::map<std::string, double> measureOwnErrors(const RunProbes &run);
 /// The ops whose own rounding or underflow spoils the forward pass, each with
 /// the least widening that mends it.
 std::vector<Finding> findForwardErrors(const RunProbes &run);
+
+/// Those of the FP8 `ops` whose users cannot bear FP8's errors, to judge by
+/// what they make of the errors of 16 bits.
+std::vector<Finding> findSwampedByFp8(const RunProbes &run,
+                                      const Repairs &repairs,
+                                      const std::set<std::string> &ops);
 
 /// Describes the gradients of every f16 op that has any, as an underflow that a
 /// scale would mend. `magnitude` is their mean, without the op's own scale. The

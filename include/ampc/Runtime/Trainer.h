@@ -37,6 +37,7 @@ public:
   void setStream(void *stream) { device.backend().setStream(stream); }
   void setAllocator(const ampc_allocator &given) { device.setAllocator(given); }
   const Fallbacks &fallbacks() { return device.backend().fallbacks; }
+  const std::string &getTargetName() const { return device.getTargetName(); }
   void setRanks(const ampc_ranks &given) {
     device.backend().ranks.sums = given;
   }

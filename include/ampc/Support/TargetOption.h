@@ -22,8 +22,8 @@ public:
                     ampc::Target &target) {
     std::optional<ampc::Target> found = ampc::Target::parse(text);
     if (!found)
-      return option.error("expected cpu, sm_80 or sm_90, found \"" + text +
-                          "\"");
+      return option.error("expected cpu, sm_80, sm_89 or sm_90, found \"" +
+                          text + "\"");
     target = *found;
     return false;
   }

@@ -18,7 +18,7 @@ defvar PrecisionOptions = [
 
 defvar TargetOption =
   Option<"target", "target", "::ampc::Target", "::ampc::Target()",
-         "cpu, sm_80 or sm_90">;
+         "cpu, sm_80, sm_89 or sm_90">;
 
 include "ampc/Transforms/Input/Passes.td"
 include "ampc/Transforms/Simplify/Passes.td"

@@ -220,7 +220,7 @@ struct LowerToGPU : ampc::impl::LowerToGPUBase<LowerToGPU> {
     ModuleOp module = getOperation();
     if (!target.isGPU()) {
       emitError(module.getLoc())
-          << "expected the target sm_80 or sm_90, but found cpu";
+          << "expected the target sm_80, sm_89 or sm_90, but found cpu";
       return signalPassFailure();
     }
     startLowering(module, target);

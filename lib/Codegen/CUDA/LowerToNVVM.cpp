@@ -1,6 +1,7 @@
 // Upstream's conversion is not used: it passes buffers as descriptors, and
 // turns arithmetic into calls to libdevice.
 
+#include "CUDA/Fp8ToNVVM.h"
 #include "CUDA/Layout.h"
 #include "Common/Lowered.h"
 #include "Common/ToLLVM.h"
@@ -190,7 +191,10 @@ void convertSignature(gpu::GPUFuncOp source, ModuleOp code,
         source.getName().str() + "_shared" + std::to_string(shared.size());
     shared.push_back(LLVM::GlobalOp::create(
         builder,
-        LLVM::LLVMArrayType::get(type.getElementType(), type.getNumElements()),
+        LLVM::LLVMArrayType::get(ampc::isFp8(type.getElementType())
+                                     ? builder.getI8Type()
+                                     : type.getElementType(),
+                                 type.getNumElements()),
         /*isConstant=*/false, LLVM::Linkage::Internal, name, Attribute(),
         kAccessBytes, type.getMemorySpaceAsInt()));
   }
@@ -237,6 +241,7 @@ struct LowerToNVVM : ampc::impl::LowerToNVVMBase<LowerToNVVM> {
 
     RewritePatternSet patterns(&getContext());
     populateFloatPatterns(converter, patterns, /*nativeBF16Lanes=*/1);
+    populateFp8Patterns(converter, patterns);
     patterns.add<FlushingLowering<math::Exp2Op>>(converter,
                                                  "llvm.nvvm.ex2.approx.ftz");
     patterns.add<FlushingLowering<arith::DivFOp>>(converter,

@@ -22,9 +22,11 @@ static FailureOr<std::vector<std::string>>
 compileAll(ArrayRef<ModuleOp> modules, Target target) {
   llvm::Triple triple("nvptx64-nvidia-cuda");
   static const llvm::Target *nvptx = findNVPTX(triple);
+  // LLVM offers the conversions of FP8 from this version on.
+  StringRef features = target.hasFp8() ? "+ptx81" : "";
   auto makeMachine = [&] {
     return std::unique_ptr<llvm::TargetMachine>(nvptx->createTargetMachine(
-        triple, target.name(), /*Features=*/"", {}, std::nullopt));
+        triple, target.name(), features, {}, std::nullopt));
   };
   return compile(modules, makeMachine, llvm::CodeGenFileType::AssemblyFile);
 }

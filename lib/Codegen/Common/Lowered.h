@@ -10,7 +10,7 @@ namespace ampc::codegen {
 
 /// The nested module's name. Its functions follow `entriesToLower`.
 inline constexpr llvm::StringLiteral kCode = "amp:code";
-/// On the outer module: "cpu", "sm_80" or "sm_90".
+/// On the outer module: the name of a `Target`.
 inline constexpr llvm::StringLiteral kTarget = "amp.target";
 /// On the outer module: the entries that need code, if not all do.
 inline constexpr llvm::StringLiteral kMissing = "amp.missing";

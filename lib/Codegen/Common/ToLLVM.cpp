@@ -16,7 +16,9 @@ KernelTypeConverter::KernelTypeConverter(MLIRContext *context)
     return LLVM::LLVMPointerType::get(context, type.getMemorySpaceAsInt());
   });
   addConversion([context](FloatType type) -> Type {
-    return type.getWidth() == 16 ? Type(IntegerType::get(context, 16)) : type;
+    return type.getWidth() < 32
+               ? Type(IntegerType::get(context, type.getWidth()))
+               : type;
   });
   addConversion([this](VectorType type) -> Type {
     return type.clone(convertType(type.getElementType()));

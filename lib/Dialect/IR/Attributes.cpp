@@ -80,6 +80,9 @@ LogicalResult AmpDialect::verifyOperationAttribute(Operation *op,
     return expect(width && symbolizeWidth(width),
                   "narrow, wide_result or wide");
   }
+  if (name == names::kUseFp8)
+    return expect(isa<BoolAttr>(value) && isa<MatmulOp>(op),
+                  "true or false, on an amp.matmul");
   if (name == names::kOpName || name == names::kReason)
     return expect(isa<StringAttr>(value), "a string");
   if (name == names::kBatchSize)

@@ -58,6 +58,18 @@ LogicalResult AddProductOp::verify() {
   return expectShape(*this, "a base", getBase(), {1, lhs[1], rhs[2]});
 }
 
+LogicalResult ScaledMatmulOp::verify() {
+  ArrayRef<int64_t> lhs = shapeOf(getLhs()), rhs = shapeOf(getRhs());
+  if (lhs.size() != 2 || rhs.size() != 2)
+    return emitOpError("expected operands that are matrices");
+  if (isa<Float8E5M2Type>(elementOf(getLhs())) &&
+      isa<Float8E5M2Type>(elementOf(getRhs())))
+    return emitOpError("expected at most one operand of E5M2");
+  if (failed(expectShape(*this, "a right operand", getRhs(), {rhs[0], lhs[1]})))
+    return failure();
+  return expectShape(*this, "a result", getResult(), {lhs[0], rhs[0]});
+}
+
 static Shape scoresOf(Value query, Value key) {
   ArrayRef<int64_t> q = shapeOf(query);
   return {q[0], q[2], q[1], shapeOf(key)[1]};

@@ -64,7 +64,7 @@ void Adjoints::addToRunningSum(Value value, Value contribution) {
   if (Tensor earlier = total(value)) {
     auto sum = arith::AddFOp::create(builder, earlier.widened(),
                                      builder(contribution).widened());
-    sum->setDiscardableAttr(names::kRunningSum, builder.getUnitAttr());
+    sum->setDiscardableAttr(names::kStored, builder.getUnitAttr());
     contribution = sum;
   }
   contributions[value] = {contribution};

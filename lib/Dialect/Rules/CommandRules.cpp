@@ -19,6 +19,11 @@ OperandLayout AddProductOp::getOperandLayout(OpOperand &operand) {
 }
 bool AddProductOp::mayBePostponed() { return false; }
 
+OperandLayout ScaledMatmulOp::getOperandLayout(OpOperand &) {
+  return {Dense, /*alignment=*/16};
+}
+bool ScaledMatmulOp::mayBePostponed() { return true; }
+
 template <typename FlashOp>
 static OperandLayout layoutInAttention(FlashOp op, OpOperand &operand,
                                        Value outGradient) {

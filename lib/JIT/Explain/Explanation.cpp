@@ -62,13 +62,17 @@ static Explanation::MatrixOp describeMatrixOp(MatrixOp op,
       exponent > 0 && elementOf(op->getOperand(0)).isF16())
     reason += "; repaired with a scale of 2^" + std::to_string(exponent) +
               " on its gradients";
+  std::string fp8 = op->hasAttr(names::kFp8) ? text(names::kFp8) : "";
   return {.name = text(names::kOpName),
           .op = plainNameOf(op).str(),
           .module = moduleOf(op->getLoc()).str(),
           .source = sourceOf(op->getLoc()),
-          .operandType = typeName(op->getOperand(0)),
+          .operandType = fp8.empty() || fp8 == names::kFp8Off
+                             ? typeName(op->getOperand(0))
+                             : "fp8",
           .resultType = typeName(op->getResult(0)),
           .reason = reason,
+          .fp8 = fp8,
           .flops = 2 * multiplyAddsOf(op)};
 }
 

@@ -11,6 +11,8 @@ namespace ampc {
 struct Explanation {
   struct MatrixOp {
     std::string name, op, module, source, operandType, resultType, reason;
+    /// Its `names::kFp8`, or empty.
+    std::string fp8;
     /// Of the forward pass.
     int64_t flops = 0;
   };

@@ -27,6 +27,7 @@ std::string toJson(const Explanation &explanation) {
                                      {"operand_type", op.operandType},
                                      {"result_type", op.resultType},
                                      {"reason", op.reason},
+                                     {"fp8", op.fp8},
                                      {"flops", op.flops}});
   for (const runtime::Note &command : explanation.commands)
     commands.push_back(json::Object{{"kind", command.kind},
@@ -88,6 +89,9 @@ std::string toJson(const runtime::Readings &readings) {
     if (auto error = readings.errors.find(probe->name);
         error != readings.errors.end() && !sample.empty() && !probe->isGradient)
       value["error"] = numberOrText(error->second);
+    if (auto errors = readings.fp8Errors.find({probe->name, probe->isGradient});
+        errors != readings.fp8Errors.end() && !sample.empty())
+      value["fp8_error"] = numberOrText(errors->second);
     values.push_back(std::move(value));
   }
   return print(json::Object{{"values", std::move(values)}});

@@ -32,6 +32,7 @@ private:
   void add(MatmulOp op);
   void add(LinearOp op);
   void add(AddProductOp op);
+  void add(ScaledMatmulOp op);
   void add(FlashAttentionOp op);
   void add(FlashAttentionGradOp op);
   void add(ConvolutionOp op);
@@ -237,6 +238,23 @@ void EntryBuilder::add(AddProductOp op) {
   runtime::Matmul product = getProduct(op.getLhs(), op.getRhs(), op);
   product.accumulates = true;
   commands.emplace_back(product);
+}
+
+void EntryBuilder::add(ScaledMatmulOp op) {
+  placeResults(op);
+  auto getOperand = [&](Value bytes, Value scale) {
+    return runtime::ScaledMatmul::Operand{
+        getDense(bytes), isa<Float8E5M2Type>(elementOf(bytes)),
+        scale ? std::optional(getDense(scale)) : std::nullopt};
+  };
+  commands.emplace_back(runtime::ScaledMatmul{
+      .m = shapeOf(op)[0],
+      .n = shapeOf(op)[1],
+      .k = shapeOf(op.getLhs())[1],
+      .lhs = getOperand(op.getLhs(), op.getLhsScale()),
+      .rhs = getOperand(op.getRhs(), op.getRhsScale()),
+      .out = getDense(op),
+      .outType = convertElementType(elementOf(op)).value_or(AMPC_F32)});
 }
 
 template <typename FlashOp>
@@ -470,10 +488,10 @@ void EntryBuilder::translate(Operation *op) {
   current = op;
   llvm::TypeSwitch<Operation *>(op)
       .Case<LoadOp, StridedOp, LaunchOp, MatmulOp, LinearOp, AddProductOp,
-            FlashAttentionOp, FlashAttentionGradOp, ConvolutionOp, SortRowsOp,
-            LoopOp, YieldOp, PublishOp, StartSumOp, FinishSumOp,
-            StartExchangeOp, FinishExchangeOp, StoreOp, func::ReturnOp>(
-          [&](auto known) { add(known); })
+            ScaledMatmulOp, FlashAttentionOp, FlashAttentionGradOp,
+            ConvolutionOp, SortRowsOp, LoopOp, YieldOp, PublishOp, StartSumOp,
+            FinishSumOp, StartExchangeOp, FinishExchangeOp, StoreOp,
+            func::ReturnOp>([&](auto known) { add(known); })
       .Default([&](Operation *) { reject("has no runtime command"); });
 }
 

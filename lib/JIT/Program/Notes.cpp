@@ -143,6 +143,9 @@ Note describeCommand(const runtime::Command &command, Operation *op,
   } else if (const auto *product = std::get_if<runtime::Matmul>(&command)) {
     note.kind = "matmul";
     note.flops = flopsOf(*product);
+  } else if (const auto *fp8 = std::get_if<runtime::ScaledMatmul>(&command)) {
+    note.kind = "matmul";
+    note.flops = 2 * fp8->m * fp8->n * fp8->k;
   } else if (const auto *shape = std::get_if<runtime::Convolution>(&command)) {
     note.kind = "convolution";
     note.flops = int64_t(2 * runtime::multiplyAddsOf(*shape));

@@ -235,14 +235,18 @@ LogicalResult buildProgram(ModuleOp module, Program &program) {
   if (auto limit = module->getAttrOfType<FloatAttr>(names::kNarrowLimit))
     program.narrowLimit = limit.getValueAsDouble();
 
-  if (auto narrowOps = module->getAttrOfType<ArrayAttr>(names::kNarrowOps))
-    for (StringRef name : narrowOps.getAsValueRange<StringAttr>())
-      program.narrowOps.push_back(name.str());
+  auto textsOf = [&](StringRef name) {
+    std::vector<std::string> texts;
+    if (auto listed = module->getAttrOfType<ArrayAttr>(name))
+      for (StringRef text : listed.getAsValueRange<StringAttr>())
+        texts.push_back(text.str());
+    return texts;
+  };
+  program.narrowOps = textsOf(names::kNarrowOps);
+  program.fp8Ops = textsOf(names::kFp8Ops);
+  program.fallbacks = textsOf(names::kFallbacks);
   if (auto shard = module->getAttrOfType<StringAttr>(names::kShard))
     program.shard = shard.str();
-  if (auto fallbacks = module->getAttrOfType<ArrayAttr>(names::kFallbacks))
-    for (StringRef reason : fallbacks.getAsValueRange<StringAttr>())
-      program.fallbacks.push_back(reason.str());
 
   Numbering numbering;
   for (auto [index, entry] : llvm::enumerate(listEntries(module)))

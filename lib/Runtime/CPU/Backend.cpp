@@ -66,6 +66,9 @@ struct Preparer {
   Result operator()(const Matmul &matmul) const {
     return prepareMatmul(matmul, cache);
   }
+  Result operator()(const ScaledMatmul &) const {
+    throw Error("only CUDA multiplies in FP8");
+  }
   Result operator()(const Attention &attention) const {
     return prepareAttention(attention, cache);
   }

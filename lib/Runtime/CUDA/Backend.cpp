@@ -28,6 +28,8 @@ public:
     card.destroy(driver().cuMemFree, onDevice(memory));
   }
 
+  Target target() const override { return Target::forCard(card.capability); }
+
   void drain() noexcept override { card.drain(); }
 
   bool reaches(const void *memory) override {
@@ -65,7 +67,8 @@ public:
     if (program.target.computeCapability > card.capability)
       throw Error("the program was compiled with target=" +
                   program.target.name() + ", but " + card.name + " is an sm_" +
-                  std::to_string(card.capability) + " card; use target=sm_80");
+                  std::to_string(card.capability) +
+                  " card; use target=" + target().name());
     Context::Scope scope(card);
     return entry.isDirect ? createDirectExecutable(card, program, entry)
                           : createExecutable(card, program, entry);

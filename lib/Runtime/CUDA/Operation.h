@@ -46,6 +46,8 @@ std::unique_ptr<Operation> prepare(Card &, const Program &, const Launch &);
 std::unique_ptr<Operation> prepare(Card &, const Program &,
                                    const LaunchBatch &);
 std::unique_ptr<Operation> prepare(Card &, const Program &, const Matmul &);
+std::unique_ptr<Operation> prepare(Card &, const Program &,
+                                   const ScaledMatmul &);
 std::unique_ptr<Operation> prepare(Card &, const Program &, const Attention &);
 std::unique_ptr<Operation> prepare(Card &, const Program &,
                                    const AttentionGradient &);

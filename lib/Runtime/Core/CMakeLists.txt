@@ -1,6 +1,7 @@
 ampc_plain_library(ampc-runtime
   Device.cpp
   Diagnosis.cpp
+  Fp8Errors.cpp
   Gather.cpp
   HandleOverflow.cpp
   Overflow.cpp

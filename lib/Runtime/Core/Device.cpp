@@ -46,6 +46,7 @@ Device::Device(std::string_view deviceName) : name(deviceName) {
   else
     throw Error("unknown device \"" + name +
                 "\"; expected cpu, cuda or cuda:N");
+  targetName = implementation->target().name();
 }
 
 void Release::operator()(std::byte *memory) const {

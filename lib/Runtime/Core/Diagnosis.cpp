@@ -277,11 +277,27 @@ private:
     return findings;
   }
 
+  /// A region with no 16-bit op has no check, and fails by its outputs alone.
+  Finding blameOutputs(const Readings &every) const {
+    if (!failure.isRegion || failure.isInGradient)
+      return undecided();
+    for (size_t index = every.all.size(); index-- > 0;) {
+      if (every.all[index].probe->isNarrow)
+        break;
+      if (every.all[index].probe->isGradient || isFinite(every.all[index]))
+        continue;
+      const Reading &culprit = every.all[findCulprit(every, index)];
+      return findingAt(*culprit.probe, AMPC_NOT_FINITE_IN_FP32,
+                       magnitudeOf(culprit));
+    }
+    return undecided();
+  }
+
   Findings blameRounding() const {
     Readings narrow = replay({.probes = Probes::Every}, failure.scale);
     std::optional<size_t> last = findFailure(narrow, /*isInF32=*/false);
     if (!last)
-      return {undecided()};
+      return {blameOutputs(narrow)};
     size_t index = findCulprit(narrow, *last);
     const Probe &culprit = *narrow.all[index].probe;
     double magnitude = magnitudeOf(narrow.all[index]);

@@ -12,7 +12,8 @@ OverflowPolicy::OverflowPolicy(const ampc_overflow_settings &settings)
   for (auto [op, kind] : std::span(settings.repairs, settings.repair_count)) {
     if (!op || !kind || !repairs.add({op, repairNamed(kind)}))
       throw Error("a repair needs a matrix op's name, such as \"head#0\", and "
-                  "the kind \"widen\" or \"widen-result\"; or the name with an "
+                  "the kind \"widen\", \"widen-result\", \"no-fp8\" or "
+                  "\"row-scales\"; or the name with an "
                   "exponent, such as \"head#0:20\", and the kind \"scale\"");
   }
 }
@@ -126,16 +127,26 @@ void OverflowPolicy::replay(const FailedCall &call,
        leading.op.empty() ? -1 : rankToName(ranks, leader)});
 }
 
+static const char *describeWidening(Repair repair) {
+  switch (repair) {
+  case Repair::RowScales:
+    return "gave each row of its operands a scale";
+  case Repair::NoFp8:
+    return "returned the op to 16 bits";
+  case Repair::WidenResult:
+    return "widened its result to f32";
+  default:
+    return "widened the op to f32";
+  }
+}
+
 void OverflowPolicy::repair(const Finding &finding, const Repairs &compiled,
                             int64_t step, int32_t rank) {
   if (finding.repair != Repair::Scale) {
     if (!compiled.covers(finding.name, finding.repair) &&
         repairs.widen(finding.name, finding.repair))
-      overflows.push_back({finding, step,
-                           finding.repair == Repair::Widen
-                               ? "widened the op to f32"
-                               : "widened its result to f32",
-                           rank});
+      overflows.push_back(
+          {finding, step, describeWidening(finding.repair), rank});
     return;
   }
   int exponent = std::max(finding.exponent, 0),
@@ -176,7 +187,7 @@ void OverflowPolicy::handleProbe(
   std::set<std::string_view> names;
   for (size_t rank = 0; rank < ranks.size(); ++rank) {
     for (const Finding &finding : ranks[rank].findings) {
-      if (!finding.inGradient) {
+      if (finding.repair != Repair::Scale) {
         repair(finding, compiled, context.step, rankToName(ranks, rank));
         continue;
       }
@@ -255,7 +266,8 @@ std::string OverflowPolicy::actionWithoutRepair(const FailedCall &call,
 static std::string listOtherRepairs(std::span<const Overflow> repaired) {
   constexpr size_t kMostNamed = 3;
   bool onlyWidens = std::ranges::none_of(repaired, [](const Overflow &each) {
-    return each.finding.repair == Repair::Scale;
+    return each.finding.repair == Repair::Scale ||
+           each.finding.repair == Repair::RowScales;
   });
   std::set<std::string_view> places;
   std::string text;

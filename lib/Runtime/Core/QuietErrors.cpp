@@ -27,9 +27,11 @@ using Ops = std::set<uint32_t>;
 /// The most that one op may put its users off by. An op of a healthy model
 /// makes a tenth of that in bf16.
 constexpr double kMostError = 0.04;
-/// Likewise through f32 matrix ops, and for all ops together. This is larger so
-/// that a close fit, which magnifies every layer's error, widens more than the
-/// last only when it must.
+/// The same for an op in FP8, of which a healthy one makes a quarter.
+constexpr double kMostFp8Error = 0.25;
+/// As `kMostError` through f32 matrix ops, and for all ops together. This is
+/// larger so that a close fit, which magnifies every layer's error, widens more
+/// than the last only when it must.
 constexpr double kMostDistantError = 0.25;
 /// Unless the ops nearest to the loss put it off by this much, it magnifies no
 /// error, and what a deep network of ReLUs makes of one is no cause to widen.
@@ -135,6 +137,49 @@ public:
         std::ranges::count(probes, Role::Computed, &Probe::role) > 0)
       blame(narrow, /*isDistant=*/true);
 
+    return takeFindings();
+  }
+
+  /// E4M3 has 4 bits fewer than bf16, and 7 fewer than f16.
+  std::vector<Finding> findForFp8(const std::set<std::string> &names) {
+    constexpr double kOverBf16 = 16, kOverF16 = 128;
+    double gain =
+        whole.program->precision.dtype == "f16" ? kOverF16 : kOverBf16;
+    Ops suspects;
+    for (uint32_t index = 0; index < probes.size(); ++index)
+      if (probes[index].role == Role::Product &&
+          names.contains(probes[index].name))
+        suspects.insert(index);
+    if (std::optional<size_t> end = findMagnifyingEnd(gain / kOverBf16)) {
+      for (uint32_t op : suspects)
+        convict(op, probes[*end], errorOf(probes[*end], whole.all[*end]),
+                "may put ");
+    } else {
+      strictness = gain * kMostError / kMostFp8Error;
+      if (anyExceeds(/*isDistant=*/false))
+        blame(suspects, /*isDistant=*/false);
+    }
+    std::vector<Finding> findings = takeFindings();
+    for (Finding &finding : findings) {
+      finding.repair = Repair::NoFp8;
+      finding.magnitude *= gain;
+      finding.effect = "in FP8 " + finding.effect;
+    }
+    return findings;
+  }
+
+  /// `gain` multiplies the errors first.
+  std::optional<size_t> findMagnifyingEnd(double gain = 1) const {
+    for (size_t index = 0; index < probes.size(); ++index)
+      if (isEnd(probes[index]) &&
+          gain * errorOf(probes[index], whole.all[index]) >
+              (isSlope(probes[index]) ? kMagnifiedSlopeError : kMagnifiedError))
+        return index;
+    return std::nullopt;
+  }
+
+private:
+  std::vector<Finding> takeFindings() {
     std::vector<Finding> findings;
     findings.reserve(guilty.size());
     for (auto &[index, finding] : guilty)
@@ -142,21 +187,11 @@ public:
     return findings;
   }
 
-  bool magnifiesErrors() const {
-    for (size_t index = 0; index < probes.size(); ++index)
-      if (isEnd(probes[index]) &&
-          errorOf(probes[index], whole.all[index]) >
-              (isSlope(probes[index]) ? kMagnifiedSlopeError : kMagnifiedError))
-        return true;
-    return false;
-  }
-
-private:
   bool anyExceeds(bool isDistant) const {
     for (size_t index = 0; index < probes.size(); ++index)
       if (probes[index].role == Role::Outcome &&
           errorOf(probes[index], whole.all[index]) >
-              limitOf(probes[index], isDistant))
+              limitOf(probes[index], isDistant) / strictness)
         return true;
     return false;
   }
@@ -196,7 +231,8 @@ private:
     return idle.empty() ? whole : run(probing, idle);
   }
 
-  void convict(uint32_t index, const Probe &outcome, double error) {
+  void convict(uint32_t index, const Probe &outcome, double error,
+               const char *verb = "alone puts ") {
     // An error that the rounding of the result can account for may go with it.
     double ofResultAlone =
         whole.program->precision.dtype == "f16" ? 0x1p-12 : 0x1p-9;
@@ -206,7 +242,7 @@ private:
     Finding finding =
         findingAt(probe, AMPC_ROUNDING, error,
                   triesResult ? Repair::WidenResult : Repair::Widen);
-    finding.effect = "alone puts " + describeUser(outcome);
+    finding.effect = verb + describeUser(outcome);
     guilty.try_emplace(index, std::move(finding));
   }
 
@@ -218,7 +254,8 @@ private:
     for (size_t index = 0; index < probes.size(); ++index) {
       const Probe &outcome = probes[index];
       double error = errorOf(outcome, measured.all[index]);
-      if (outcome.role != Role::Outcome || error <= limitOf(outcome, isDistant))
+      if (outcome.role != Role::Outcome ||
+          error <= limitOf(outcome, isDistant) / strictness)
         continue;
       Ops sources = sourcesOf(outcome, probes, isDistant);
       std::erase_if(sources,
@@ -243,6 +280,8 @@ private:
   Measurements whole;
   const std::vector<Probe> &probes;
   std::map<uint32_t, Finding> guilty;
+  /// Divides the limits.
+  double strictness = 1;
   int runs = 0;
 };
 
@@ -286,11 +325,17 @@ std::vector<Finding> findForwardErrors(const RunProbes &run) {
     Search search(run, repairs);
     if (widen(search.find()) && round < kMostRounds)
       continue;
-    if (search.magnifiesErrors())
+    if (search.findMagnifyingEnd())
       widen(findSharedErrors(run, repairs));
     break;
   }
   return findings;
+}
+
+std::vector<Finding> findSwampedByFp8(const RunProbes &run,
+                                      const Repairs &repairs,
+                                      const std::set<std::string> &ops) {
+  return Search(run, repairs).findForFp8(ops);
 }
 
 std::vector<Finding> measureGradients(const RunProbes &run,

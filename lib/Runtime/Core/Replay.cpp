@@ -8,6 +8,7 @@
 
 #include "Tensors.h"
 #include "ampc/ABI/StateNames.h"
+#include "ampc/Runtime/Fp8Errors.h"
 #include "ampc/Runtime/Trainer.h"
 
 #include <cstring>
@@ -99,7 +100,8 @@ Measurements Trainer::runProbes(const Rerun &rerun, const Variant &probing,
   }
 
   // A healthy run may have no room for two arenas. `restoreArena` follows.
-  bool isProbe = hasSwitches || variant.probes == Probes::Gradients;
+  bool isProbe = hasSwitches || variant.probes == Probes::Gradients ||
+                 variant.probes == Probes::Fp8;
   nextStage = {};
   if (size_t(program.arenaBytes) > capacityOf(arena) &&
       (isProbe || program.memoryBudget > 0 ||
@@ -194,10 +196,13 @@ Readings Trainer::measure(const Program &program, const ampc_batch *batch,
       rerun,
       {.probes = everyOp ? Probes::Every : Probes::Samples, .probeInF32 = true},
       1);
+  RunProbes run = [&](const Variant &probing, auto idle) {
+    return runProbes(rerun, probing, 1, idle);
+  };
   if (!everyOp && !rerun.loaded.program->narrowOps.empty())
-    readings.errors = measureOwnErrors([&](const Variant &probing, auto idle) {
-      return runProbes(rerun, probing, 1, idle);
-    });
+    readings.errors = measureOwnErrors(run);
+  if (!everyOp && !rerun.loaded.program->fp8Ops.empty())
+    readings.fp8Errors = measureFp8Errors(run);
   restoreArena();
   return readings;
 }
@@ -227,12 +232,15 @@ Trainer::findQuietErrors(const Rerun &rerun,
   }
   std::vector<Finding> found =
       isBackward ? std::vector<Finding>() : findForwardErrors(run);
-  if (!measuresGradients)
-    return found;
-
   Repairs widened;
   for (const Finding &finding : found)
     widened.widen(finding.name, finding.repair);
+  if (!findFp8Ops(program).empty())
+    std::ranges::move(findFp8Errors(program, run, widened, !isBackward),
+                      std::back_inserter(found));
+  if (!measuresGradients)
+    return found;
+
   double mostBackoff = program.minScale ? scale / *program.minScale : 1;
   if (program.region && context.scale_level != AMPC_SCALE_AT_FLOOR)
     mostBackoff = INFINITY;

@@ -114,9 +114,7 @@ static Session::Settings chooseSettings(const Options &options,
   auto source = llvm::MemoryBuffer::getFile(name);
   if (!source)
     throw Error("cannot read " + name + ": " + source.getError().message());
-  // A later card runs that target too.
-  std::string pipeline =
-      options.device.starts_with("cuda") ? "target=sm_80 " : "";
+  std::string pipeline;
   if (!state.empty()) {
     char *saved = nullptr;
     check(ampc_checkpoint_options(state.c_str(), &saved));

@@ -28,10 +28,12 @@ Session::Session(Settings given) : settings(std::move(given)) {
   check(ampc_trainer_create(settings.device.c_str(), &created));
   trainer.reset(created);
 
+  std::string options =
+      "target=" + std::string(ampc_trainer_target(trainer.get())) + " " +
+      settings.options;
   ampc_program *compiled = nullptr;
   check(ampc_compile(settings.source.data(), settings.source.size(),
-                     settings.name.c_str(), settings.options.c_str(),
-                     &compiled));
+                     settings.name.c_str(), options.c_str(), &compiled));
   program.reset(compiled);
   check(ampc_trainer_load(trainer.get(), program.get()));
 

@@ -9,7 +9,7 @@ using namespace ampc;
 
 namespace {
 /// Builds a kernel's scalar body. Every float in the body is f32, but for an
-/// update rule's f64 scalars. An element of a 16-bit tensor is rounded and
+/// update rule's f64 scalars. An element of a narrower tensor is rounded and
 /// widened again, so it equals what a later kernel would read from memory.
 class BodyBuilder {
 public:
@@ -66,7 +66,7 @@ private:
 } // namespace
 
 static Type inRegisters(Type element) {
-  return isa<Float16Type, BFloat16Type>(element)
+  return isa<Float16Type, BFloat16Type>(element) || isFp8(element)
              ? Float32Type::get(element.getContext())
              : element;
 }

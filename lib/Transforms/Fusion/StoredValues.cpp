@@ -339,7 +339,7 @@ bool StoredValues::isWorthStoring(Value value) const {
         return !isa<arith::BitcastOp>(user) || !isF64(user->getResult(0));
       }))
     return true;
-  if (isUnfused || value.getDefiningOp()->hasAttr(names::kRunningSum))
+  if (isUnfused || value.getDefiningOp()->hasAttr(names::kStored))
     return true;
   Recipe recipe(*this, value);
   Demand demand(*this, value);

@@ -59,9 +59,10 @@ static WalkResult rejectUnknownSettings(Operation *op) {
   for (NamedAttribute attribute : op->getDiscardableAttrs()) {
     StringRef name = attribute.getName();
     bool isForeign = name.contains('.') && !name.starts_with("amp.");
-    if (isForeign || llvm::is_contained({names::kVersion, names::kFixedSizes,
-                                         names::kVaryingNumbers},
-                                        name))
+    if (isForeign ||
+        llvm::is_contained({names::kUseFp8, names::kVersion, names::kFixedSizes,
+                            names::kVaryingNumbers},
+                           name))
       continue;
     InFlightDiagnostic error = emitError(op->getLoc())
                                << op->getName() << " has no setting named \""

@@ -85,6 +85,26 @@ static void padProduct(MatmulOp op) {
   op.erase();
 }
 
+/// For FP8, cuBLASLt insists on rows that are multiples of 16 bytes.
+static void padScaledProduct(ScaledMatmulOp op) {
+  auto missing = [](int64_t size) {
+    return int64_t(llvm::alignTo(size, 16)) - size;
+  };
+  RankedTensorType type = op.getType();
+  int64_t depth = missing(shapeOf(op.getLhs())[1]),
+          columns = missing(type.getDimSize(1));
+  if (depth + columns == 0)
+    return;
+  TensorBuilder b(op);
+  Value lhs = b(op.getLhs()).pad(1, 0, depth);
+  Value rhs = b(op.getRhs()).pad(1, 0, depth).pad(0, 0, columns);
+  Value wide =
+      ScaledMatmulOp::create(b, type.clone({shapeOf(lhs)[0], shapeOf(rhs)[0]}),
+                             lhs, op.getLhsScale(), rhs, op.getRhsScale());
+  op.replaceAllUsesWith(Value(b(wide).slice(1, 0, type.getDimSize(1))));
+  op.erase();
+}
+
 static void padChannels(ConvolutionOp op) {
   // cuDNN has kernels for a network's first layer that take four channels.
   constexpr int64_t kImageChannels = 4;
@@ -138,6 +158,7 @@ namespace {
 struct AssignLayoutPass : impl::AssignLayoutBase<AssignLayoutPass> {
   void runOnOperation() override {
     getOperation().walk(padProduct);
+    getOperation().walk(padScaledProduct);
     getOperation().walk(padChannels);
     getOperation().walk(narrowResult);
   }

@@ -25,7 +25,7 @@ using llvm::BitVector;
 
 static int64_t multiplyAddsOf(Operation *op) {
   return llvm::TypeSwitch<Operation *, int64_t>(op)
-      .Case<MatmulOp, LinearOp, AddProductOp>([](auto product) {
+      .Case<MatmulOp, LinearOp, AddProductOp, ScaledMatmulOp>([](auto product) {
         return sizeOf(product->getResult(0)) * shapeOf(product.getLhs()).back();
       })
       .Case([](ConvolutionOp convolution) {

@@ -25,6 +25,14 @@ std::optional<Width> widthOf(Operation *op) {
   return width ? symbolizeWidth(width) : std::nullopt;
 }
 
+static constexpr StringLiteral kO1Reason =
+    "matrix operands are 16-bit, and O1 stores f32";
+
+bool isAsNarrowAsItsLevel(MatrixOp op) {
+  auto reason = op->getAttrOfType<StringAttr>(names::kReason);
+  return widthOf(op) == Width::Narrow || (reason && reason == kO1Reason);
+}
+
 double overflowLimitOf(FloatType type) {
   const llvm::fltSemantics &semantics = type.getFloatSemantics();
   return std::ldexp(2 - std::exp2(-double(type.getFPMantissaWidth())),
@@ -259,8 +267,7 @@ std::optional<Choice> Chooser::required(MatrixOp op, StringRef name) const {
 
 Choice Chooser::usual(MatrixOp op) const {
   if (options.level == OptLevel::O1 && !writesOperandType(op, options.target))
-    return {Width::Wide_Result,
-            "matrix operands are 16-bit, and O1 stores f32"};
+    return {Width::Wide_Result, kO1Reason.str()};
   return {Width::Narrow, "matrix operands and results are 16-bit"};
 }
 

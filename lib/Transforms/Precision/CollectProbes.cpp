@@ -9,32 +9,6 @@ namespace ampc {
 #define GEN_PASS_DEF_COLLECTPROBES
 #include "ampc/Transforms/Passes.h.inc"
 
-/// Prepares the backward pass for a replay: the update goes, and the gradients
-/// of outputs become ordinary inputs. The loss scale becomes a state that the
-/// replay sets, or with `keepsFixedScale` may be the module's constant.
-static void takeOverGradients(func::FuncOp function, bool keepsFixedScale) {
-  Block &body = function.front();
-  if (auto seed = findOp<SeedOp>(body)) {
-    TensorBuilder b(seed);
-    auto module = function->getParentOfType<ModuleOp>();
-    auto settings = findOp<LossScaleOp>(*module.getBody());
-    Tensor scale =
-        keepsFixedScale && settings && settings.getFixed()
-            ? b.scalar(b.getF32Type(), settings.getFixed()->convertToDouble())
-            : b.load(StateTable(module).declareScalar(
-                  Role::Control, control::kScale, b.getF32FloatAttr(1)));
-    seed.replaceAllUsesWith(Value(scale * seedBoostOf(module)));
-  }
-  if (auto update = findOp<UpdateOp>(body))
-    update.erase();
-  auto builder = OpBuilder::atBlockBegin(&body);
-  for (BlockArgument input : body.getArguments())
-    if (function.removeArgAttr(input.getArgNumber(), names::kGradientOf))
-      ProbeOp::create(builder, input.getLoc(), input, ProbeRole::Given,
-                      "output", "", /*narrow=*/false, /*gradient=*/true,
-                      /*range=*/nullptr);
-}
-
 /// The greatest magnitude, and the mean of those that are not zero.
 static SmallVector<Value> sizesOf(Tensor elements) {
   Tensor sizes = elements.apply<math::AbsFOp>();

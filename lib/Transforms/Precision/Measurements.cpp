@@ -2,6 +2,7 @@
 #include "ModuleUtils.h"
 #include "ampc/Dialect/IR/Names.h"
 #include "ampc/Dialect/IR/Origin.h"
+#include "ampc/Transforms/Precision/Widths.h"
 
 #include <numeric>
 
@@ -23,6 +24,29 @@ void detachOutputs(func::FuncOp function, ArrayRef<int64_t> numbers) {
       output.set(DetachOp::create(b, output.get()));
 }
 
+void takeOverGradients(func::FuncOp function, bool keepsFixedScale) {
+  Block &body = function.front();
+  if (auto seed = findOp<SeedOp>(body)) {
+    TensorBuilder b(seed);
+    auto module = function->getParentOfType<ModuleOp>();
+    auto settings = findOp<LossScaleOp>(*module.getBody());
+    Tensor scale =
+        keepsFixedScale && settings && settings.getFixed()
+            ? b.scalar(b.getF32Type(), settings.getFixed()->convertToDouble())
+            : b.load(StateTable(module).declareScalar(
+                  Role::Control, control::kScale, b.getF32FloatAttr(1)));
+    seed.replaceAllUsesWith(Value(scale * seedBoostOf(module)));
+  }
+  if (auto update = findOp<UpdateOp>(body))
+    update.erase();
+  auto builder = OpBuilder::atBlockBegin(&body);
+  for (BlockArgument input : body.getArguments())
+    if (function.removeArgAttr(input.getArgNumber(), names::kGradientOf))
+      ProbeOp::create(builder, input.getLoc(), input, ProbeRole::Given,
+                      "output", "", /*narrow=*/false, /*gradient=*/true,
+                      /*range=*/nullptr);
+}
+
 bool onlyMovesElements(Operation *op) {
   return isa_and_present<ReshapeOp, TransposeOp, BroadcastOp>(op);
 }
@@ -34,20 +58,26 @@ Tensor elementsOf(Tensor value) {
   return value.widened();
 }
 
-Tensor sampleOf(Tensor elements) {
-  constexpr int64_t kSampleSize = 16384;
-  int64_t size = sizeOf(elements), stride = size / kSampleSize;
-  elements = elements.reshape({size});
-  if (size <= kSampleSize)
-    return elements;
+Tensor sampleAlong(Tensor source, int64_t dim, int64_t count) {
+  Shape shape(shapeOf(source));
+  int64_t size = std::exchange(shape[dim], count), stride = size / count;
+  if (size <= count)
+    return source;
   // A stride that is coprime with the size favours no row or column.
   while (std::gcd(stride, size) != 1)
     ++stride;
-  TensorBuilder &b = elements.getBuilder();
-  Tensor places = b.iota({kSampleSize}, 0, b.getI64Type()) * double(stride);
+  TensorBuilder &b = source.getBuilder();
+  Shape line(shape.size(), 1);
+  line[dim] = count;
+  Tensor places = b.iota(line, dim, b.getI64Type()) * double(stride);
   places = b.make<arith::RemSIOp>(places, places.filled(double(size)));
-  return b.make<GatherOp>(typeOf(elements).clone({kSampleSize}), elements,
-                          places, 0);
+  return b.make<GatherOp>(typeOf(source).clone(shape), source,
+                          places.broadcast(shape), dim);
+}
+
+Tensor sampleOf(Tensor elements) {
+  constexpr int64_t kSampleSize = 16384;
+  return sampleAlong(elements.reshape({sizeOf(elements)}), 0, kSampleSize);
 }
 
 int64_t Measurements::add(NamedAttrList label, Location loc,

@@ -14,6 +14,11 @@ void eraseEffects(mlir::func::FuncOp function);
 void detachOutputs(mlir::func::FuncOp function,
                    llvm::ArrayRef<int64_t> numbers);
 
+/// Prepares the backward pass for a replay: the update goes, and the gradients
+/// of outputs become ordinary inputs. The loss scale becomes a state that the
+/// replay sets, or with `keepsFixedScale` may be the module's constant.
+void takeOverGradients(mlir::func::FuncOp function, bool keepsFixedScale);
+
 /// Whether the op's result has all the elements of its operand, and no others.
 bool onlyMovesElements(mlir::Operation *op);
 
@@ -21,7 +26,10 @@ bool onlyMovesElements(mlir::Operation *op);
 /// move or repeat elements are skipped.
 Tensor elementsOf(Tensor value);
 
-/// An evenly spaced sample of a vector.
+/// At most `count` evenly spaced positions of a dimension.
+Tensor sampleAlong(Tensor source, int64_t dim, int64_t count);
+
+/// An evenly spaced sample of all elements, as a vector.
 Tensor sampleOf(Tensor elements);
 
 class Measurements {

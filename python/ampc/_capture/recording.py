@@ -42,7 +42,7 @@ class Results:
 class Recording:
     def __init__(self, device: torch.device, symbols: Symbols, adopt: Callable[[Tensor], Block]) -> None:
         self.graph, self._device = Graph(takes_tables=True), device
-        sites = Sites(nn.Module(), (), device.type, self.call.__code__)
+        sites = Sites(nn.Module(), {}, device.type, self.call.__code__)
         self.tracer = Tracer(self.graph, sites, adopt, symbols.environment)
 
     def argument(self, name: str, tensor: Tensor, shape: Shape, what: str, differentiable: bool = False) -> Value:

@@ -3,7 +3,7 @@
 import contextlib
 import fnmatch
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from types import CodeType
 
@@ -50,17 +50,17 @@ def is_autocast_narrow(device_type: str) -> bool:
     return torch.is_autocast_enabled(device_type) and torch.get_autocast_dtype(device_type) != torch.float32
 
 
-def pinned_modules(model: nn.Module, globs: Iterable[str]) -> set[int]:
-    """The identities of the modules that the globs name, and of all modules within those."""
-    pinned: set[int] = set()
+def module_types(model: nn.Module, precision: Mapping[str, torch.dtype]) -> dict[int, torch.dtype]:
+    """By their identities, those of the modules that the globs name, and of all within. The last glob holds."""
+    types: dict[int, torch.dtype] = {}
     named = dict(model.named_modules(remove_duplicate=False))
-    for glob in globs:
+    for glob, dtype in precision.items():
         matches = [module for name, module in named.items() if fnmatch.fnmatchcase(name, glob)]
         if not matches:
             examples = ", ".join(repr(name) for name in list(named)[1:6])
             raise error_at_user_line(f"precision: {glob!r} matches no module. The model's names begin: {examples}")
-        pinned.update(id(inner) for module in matches for inner in module.modules())
-    return pinned
+        types |= {id(inner): dtype for module in matches for inner in module.modules()}
+    return types
 
 
 def _running_modules(root: CodeType | None = None) -> Iterator[nn.Module]:
@@ -74,10 +74,12 @@ def _running_modules(root: CodeType | None = None) -> Iterator[nn.Module]:
 
 
 class Sites:
-    def __init__(self, model: nn.Module, pinned_globs: Iterable[str], device_type: str, root: CodeType) -> None:
+    def __init__(
+        self, model: nn.Module, precision: Mapping[str, torch.dtype], device_type: str, root: CodeType
+    ) -> None:
         """`root` is the code that calls the loss function."""
         self._paths = {id(module): name for name, module in model.named_modules()}
-        self._pinned = pinned_modules(model, pinned_globs)
+        self._types = module_types(model, precision)
         self._device_type = device_type
         self._root = root
         # The lines of the user's own that led to each line of an installed package.
@@ -90,9 +92,11 @@ class Sites:
         place, own = user_line(), own_line()
         if own != place:
             self.origins[f"{place[0]}:{place[1]}"].add(f"{own[0]}:{own[1]}")
-        pinned = module in self._pinned or not is_autocast_narrow(self._device_type)
+        dtype = None if module is None else self._types.get(module)
+        pinned = dtype == torch.float32 or not is_autocast_narrow(self._device_type)
         path = _GIVEN_MODULE.get() if module is None else self._paths[module]
-        return Site(path, *place, pinned, torch.is_grad_enabled())
+        fp8 = None if dtype in (None, torch.float32) else dtype == torch.float8_e4m3fn
+        return Site(path, *place, pinned, torch.is_grad_enabled(), fp8=fp8)
 
 
 def data_dependence_error(shape: bool) -> Error:

@@ -16,6 +16,7 @@ from ampc._check.backends import FULL_PRECISION, WITHOUT_ONEDNN
 from ampc._check.eager import Arithmetic, leave_to_pytorch
 from ampc._check.report import (
     AUTOCAST,
+    FP8_TOLERANCE,
     FP32_TOLERANCE,
     MIXED_TOLERANCE,
     CheckReport,
@@ -32,6 +33,7 @@ from ampc._model.inventory import Inventory
 from ampc._native.library import Role, StepStatus, Symptom
 from ampc._native.runtime import Batch, Program, Trainer, dense_copy, is_dense
 from ampc._overflows.policy import Occasion
+from ampc._overflows.probes import subjects_of
 from ampc._settings import Settings
 from ampc._step.controls import COUNTER, SCALE, SEED
 from ampc._step.gradients import differentiate
@@ -85,7 +87,7 @@ def _load(loop: Loop, inventory: Inventory, program: Program) -> tuple[Trainer, 
 def _as_probed(loop: Loop, inventory: Inventory, program: Program, standalone: Standalone) -> Program:
     """With the repairs that the step's next call would begin with, if it has yet to probe these ops."""
     policy = lone_policy(loop, may_repair=loop.settings.repair)
-    if not policy.wants_probe(program, program.narrow_ops, None):
+    if not policy.wants_probe(program, subjects_of(program, has_gradients=True), None):
         return program
     trainer, _bound = _load(loop, inventory, program)
     batch = Batch(program, inventory.device, standalone.forward.inputs(standalone.loose))
@@ -257,8 +259,11 @@ def _report(passes: _Passes, settings: Settings, inventory: Inventory) -> CheckR
     if settings.opt_level == "O0":
         return CheckReport.of(found, judge.exact, scale, judge.in_32_bits(found), None)
     judgement = judge.in_16_bits(found, settings.dtype)
-    # A tolerance that autocast has widened could hide a fault, which the same step in f32 would show.
-    at_o0 = judge.in_32_bits(passes.compiled_at_o0()) if judgement.is_lenient else None
+    if settings.asks_for_fp8:
+        judgement = dataclasses.replace(judgement, least_tolerance=FP8_TOLERANCE)
+    # A tolerance that autocast or FP8 has widened could hide a fault, which the same step in f32 would show.
+    needs_o0 = judgement.is_lenient or settings.asks_for_fp8
+    at_o0 = judge.in_32_bits(passes.compiled_at_o0()) if needs_o0 else None
     return CheckReport.of(found, judge.exact, scale, judgement, at_o0)
 
 

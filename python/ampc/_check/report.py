@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 AUTOCAST = "autocast"
-FP32_TOLERANCE, MIXED_TOLERANCE = 1e-4, 3e-2
+FP32_TOLERANCE, MIXED_TOLERANCE, FP8_TOLERANCE = 1e-4, 3e-2, 0.35
 # Two runs that round equally often still differ in their errors.
 _TIMES_PYTORCHS = 2
 # A parameter with less than this share of the gradient's norm holds only rounding noise, as a key's bias does.
@@ -167,7 +167,8 @@ class CheckReport:
     """How far a step is from eager fp32. Each error is a relative L2 error.
 
     The report is true if the loss, the whole gradient and every buffer are within 1e-4 at O0 and 3% at other levels,
-    or else within twice PyTorch's own error on the batch. `tolerance` is what that comes to for the gradient.
+    or else within twice PyTorch's own error on the batch. `tolerance` is what that comes to for the gradient. A step
+    with FP8 may be 35% off, if the same step holds at O0.
     """
 
     loss: float

@@ -11,10 +11,10 @@ from ampc._capture.ir.text import SIXTEEN_BITS
 from ampc._capture.sites import is_autocast_narrow
 from ampc._dynamo.shared import SharedRegion
 from ampc._region.region import Region
-from ampc._settings import require, require_budget, require_level
+from ampc._settings import require, require_budget, require_fp8, require_level
 from ampc._torch_private.autograd import is_within_autocast
 
-_KEYS = ("opt_level", "dtype", "repair", "verbose", "memory_budget")
+_KEYS = ("opt_level", "dtype", "repair", "verbose", "memory_budget", "fp8")
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class Options:
     verbose: bool = False
     repair: bool = True
     memory_budget: float | None = None
+    fp8: bool | int = False
     # PyTorch's `activation_memory_budget`, which is no key of `options`.
     saved_share: float = 1
 
@@ -39,11 +40,12 @@ class Options:
         require(options.dtype in (None, *SIXTEEN_BITS), "dtype", "torch.bfloat16 or torch.float16", options.dtype)
         require(isinstance(options.repair, bool), "repair", "True or False", options.repair)
         require_budget(options.memory_budget)
+        require_fp8(options.fp8)
         return options
 
     @property
     def overrides(self) -> bool:
-        return self.opt_level is not None or self.dtype is not None
+        return self.opt_level is not None or self.dtype is not None or bool(self.fp8)
 
     def current_dtype(self, device_type: str) -> torch.dtype:
         """The type of the operands of a matrix op that is called now."""
@@ -62,7 +64,9 @@ class Options:
         if dtype == torch.float32:
             return SharedRegion(Region(function, in_pytorch, "O0", **limits))
         level = self.opt_level or "O2"
-        return SharedRegion(Region(function, in_pytorch, level, dtype, repair=self.repair, key=key, **limits))
+        return SharedRegion(
+            Region(function, in_pytorch, level, dtype, repair=self.repair, key=key, fp8=self.fp8, **limits)
+        )
 
 
 # The options of the compiled call that is running.

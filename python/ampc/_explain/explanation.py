@@ -20,14 +20,18 @@ class Explanation:
 
     Attributes:
         matrix_ops, commands, memory: The rows behind the tables.
-        narrow_share: The share of the matrix FLOPs whose operands have 16 bits.
+        narrow_share: The share of the matrix FLOPs whose operands have 16 bits or fewer.
+        fp8_share: The share whose operands have 8.
         compiled_share: The share of the matrix FLOPs that ran in ampc. The other attributes describe those alone.
     """
 
     def __init__(self, facts: Facts, measure: Callable[[], list[Histogram]], full: bool = False) -> None:
+        self._facts, self._measure, self._is_full = facts, measure, full
+        if any(op.fp8 for op in facts.matrix_ops) and not isinstance(self._histograms, str):
+            facts.add_fp8_errors(self._histograms)
         self.matrix_ops, self.commands, self.memory = facts.matrix_ops, facts.commands, facts.memory
         self.narrow_share, self.compiled_share = facts.narrow_share, facts.compiled_share
-        self._facts, self._measure, self._is_full = facts, measure, full
+        self.fp8_share = facts.fp8_share
 
     @functools.cached_property
     def _histograms(self) -> list[Histogram] | str:

@@ -4,7 +4,7 @@ import functools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from ampc._native.runtime import explain, users_line
@@ -34,6 +34,11 @@ class MatrixOp:
     result_type: str
     reason: str
     flops: int
+    # For a product that is large enough for FP8: "tensor" or "rows" by its scales, or "off" after a repair.
+    fp8: str = ""
+    # The relative errors that FP8 gives its result and its gradients on the latest batch, where they were measured.
+    fp8_error: float | None = None
+    fp8_gradient_error: float | None = None
 
 
 @dataclass(frozen=True)
@@ -81,6 +86,8 @@ class Histogram:
     counts: Mapping[int, int]
     # The relative error that the op's own rounding gives its result. None for a gradient, or an op in f32.
     error: float | None
+    # Likewise for FP8, and for the gradients too.
+    fp8_error: float | None = None
 
 
 def read_histograms(values: Iterable[Mapping[str, Any]], scale: float = 1) -> list[Histogram]:
@@ -94,7 +101,8 @@ def read_histograms(values: Iterable[Mapping[str, Any]], scale: float = 1) -> li
         top = math.log2(largest) + shift if 0 < largest < math.inf else None
         counts = {exponent + round(shift): count for exponent, count in value["exponents"]}
         labels = value["name"], value["module"], value["op"], value["is_gradient"], value["is_narrow"]
-        histograms.append(Histogram(*labels, top, counts, float(value["error"]) if "error" in value else None))
+        errors = (float(value[key]) if key in value else None for key in ("error", "fp8_error"))
+        histograms.append(Histogram(*labels, top, counts, *errors))
     return histograms
 
 
@@ -143,10 +151,26 @@ class Facts:
             sizes = combine((earlier.bytes, fields["bytes"])), combine((earlier.fp32_bytes, fields["fp32_bytes"]))
             self.memory.append(Memory(fields["part"], *sizes))
 
+    def add_fp8_errors(self, histograms: Iterable[Histogram]) -> None:
+        """Layers that share a program share their ops' names, and the worst error stands for all."""
+        measured = sorted((x.fp8_error, x.name, x.is_gradient) for x in histograms if x.fp8_error is not None)
+        worst = {(name, is_gradient): error for error, name, is_gradient in measured}
+        self.matrix_ops = [
+            replace(op, fp8_error=worst.get((op.name, False)), fp8_gradient_error=worst.get((op.name, True)))
+            for op in self.matrix_ops
+        ]
+
+    def _share(self, *types: str) -> float:
+        total = sum(op.flops for op in self.matrix_ops)
+        return sum(op.flops for op in self.matrix_ops if op.operand_type in types) / total if total else 0.0
+
     @property
     def narrow_share(self) -> float:
-        total = sum(op.flops for op in self.matrix_ops)
-        return sum(op.flops for op in self.matrix_ops if op.operand_type != "f32") / total if total else 0.0
+        return self._share("f16", "bf16", "fp8")
+
+    @property
+    def fp8_share(self) -> float:
+        return self._share("fp8")
 
     @property
     def recomputed(self) -> list[Command]:

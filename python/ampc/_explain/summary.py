@@ -14,7 +14,7 @@ _NOTABLE_SHARE = 0.01
 _PLACES_NAMED, _REASONS_NAMED = 3, 2
 _PINNED = "pinned to f32"
 # How the remedy of each repair begins.
-_REPAIRS = "widened", "gave", "lowered"
+_REPAIRS = "widened", "gave", "lowered", "returned"
 _ADVICE = {
     Cause.FP32: "Precision is not the cause: look at the data and the model",
     Cause.UNDECIDED: "step.check(*batch) may show more, and bfloat16 has f32's range",
@@ -70,6 +70,9 @@ def figures_of(facts: Facts) -> list[Figure]:
     if ops := facts.matrix_ops:
         narrow = f"{sum(op.operand_type != 'f32' for op in ops)} of {counted(len(ops), 'matrix op')}"
         figures.append(Figure("16-bit", percent(facts.narrow_share), f"of the compiled matrix FLOPs, in {narrow}"))
+    if large := [op for op in facts.matrix_ops if op.fp8]:
+        taken = f"{sum(op.fp8 != 'off' for op in large)} of {counted(len(large), 'product')} that could take it"
+        figures.append(Figure("FP8", percent(facts.fp8_share), f"of the compiled matrix FLOPs, in {taken}"))
     if facts.memory:
         figures.append(_memory(facts))
     if facts.peak:

@@ -9,6 +9,7 @@ from ampc._explain.words import family, folded, percent, size, without_folders
 from ampc._overflows.overflow import Overflow
 
 _ABOUT_TYPES = "Matrix ops are products, convolutions, attention and recurrent layers. All other arithmetic is f32."
+_FP8_CHOICES = {"tensor": "FP8", "rows": "FP8, row scales", "off": "16 bits"}
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,35 @@ def brief_types(facts: Facts) -> Table:
         remarks=remarks,
         ranking=sorted(range(len(rows)), key=lambda row: (row not in remarks, -shares[row])),
     )
+
+
+def _fp8_table(groups: list[list[MatrixOp]]) -> Table:
+    def worst(errors: Iterable[float | None]) -> str:
+        return max(((error, f"{error:.1%}") for error in errors if error is not None), default=(0, ""))[1]
+
+    rows: list[tuple[str, ...]] = [
+        (
+            folded(op.module for op in ops) or without_folders(ops[0].source),
+            str(len(ops)),
+            _FP8_CHOICES[ops[0].fp8],
+            worst(op.fp8_error for op in ops),
+            worst(op.fp8_gradient_error for op in ops),
+        )
+        for ops in groups
+    ]
+    repaired = {row for row, ops in enumerate(groups) if ops[0].fp8 != "tensor"}
+    note = "The errors that FP8 gives each product on the latest batch, or would give."
+    ranking = sorted(range(len(rows)), key=lambda row: row not in repaired)
+    headings = "module", "count", "choice", "result's error", "gradients' error"
+    return Table("FP8", note, headings, rows, (1, 3, 4), repaired, ranking=ranking)
+
+
+def _fp8(facts: Facts) -> Table:
+    return _fp8_table([[op] for op in facts.matrix_ops if op.fp8])
+
+
+def brief_fp8(facts: Facts) -> Table:
+    return _fp8_table(grouped((op for op in facts.matrix_ops if op.fp8), lambda x: (family(x.module), x.source, x.fp8)))
 
 
 def _count_calls(commands: Iterable[Command]) -> str:
@@ -183,4 +213,8 @@ def brief_overflows(facts: Facts) -> Table:
 
 
 def tables_of(facts: Facts) -> list[Table]:
-    return [table for make in (_types, _overflows, _kernels, memory, _peak, _recomputed) if (table := make(facts)).rows]
+    return [
+        table
+        for make in (_types, _fp8, _overflows, _kernels, memory, _peak, _recomputed)
+        if (table := make(facts)).rows
+    ]

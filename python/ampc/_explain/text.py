@@ -12,7 +12,7 @@ from ampc._explain.words import counted
 _WIDTH, _HEIGHT = 120, 80
 _NARROWEST_COLUMN = 12
 _LINES_OF_AN_ACTION, _LINES_OF_A_REMARK = 3, 2
-_LINES_OF_OVERFLOWS, _LINES_OF_KERNELS = 10, 9
+_LINES_OF_OVERFLOWS, _LINES_OF_FP8, _LINES_OF_KERNELS = 10, 14, 9
 _FOOTER = 'Pass full=True for every layer and kernel, or call .save("report.html") on the result for a page.'
 
 
@@ -75,6 +75,7 @@ def _summary(facts: Facts, most_lines: int | None) -> list[str]:
 
 def brief_text(facts: Facts) -> str:
     head = _summary(facts, _LINES_OF_AN_ACTION) + _fitted(tables.brief_overflows(facts), _LINES_OF_OVERFLOWS)
+    head += _fitted(tables.brief_fp8(facts), _LINES_OF_FP8)
     tail = _fitted(tables.brief_kernels(facts), _LINES_OF_KERNELS) + _fitted(tables.memory(facts), _HEIGHT)
     tail += ["", _FOOTER]
     return "\n".join(head + _fitted(tables.brief_types(facts), _HEIGHT - len(head) - len(tail)) + tail)

@@ -95,7 +95,7 @@ def _works_in_float64(function: Function, metas: Sequence[Meta]) -> bool:
 class _Probe:
     def __init__(self, device: torch.device) -> None:
         self._graph, self._device = Graph(), device
-        self._tracer = Tracer(self._graph, Sites(nn.Module(), (), device.type, self.run.__code__), _adopt_nothing, None)
+        self._tracer = Tracer(self._graph, Sites(nn.Module(), {}, device.type, self.run.__code__), _adopt_nothing, None)
 
     def _operand(self, meta: Meta, index: int) -> Tensor:
         if not _is_within_reach(meta, self._device):

@@ -171,7 +171,7 @@ class PieceRun(abc.ABC):
                 self.has_overflowed |= fault is None and report.cause is not Cause.FP32
             if fault is not None:
                 raise fault
-            if self.pieces.is_watched and has_gradients:
+            if has_gradients and (self.pieces.is_watched or passes.program.fp8_ops):
                 call = dataclasses.replace(call, probe=probes.watch_gradients(probed, passes, current, inputs))
             return captured, call, outputs, kept
 

@@ -23,6 +23,10 @@ class Backend:
     allocate: Callable[[int], Tensor] | None = None
 
 
+def target_for(capability: int) -> str:
+    return "sm_90" if capability >= 90 else "sm_89" if capability == 89 else "sm_80"
+
+
 @functools.cache
 def backend_of(device: torch.device) -> Backend:
     if device.type == "cpu":
@@ -34,7 +38,7 @@ def backend_of(device: torch.device) -> Backend:
         raise Error(f"{device} has compute capability {major}.{minor}, but ampc needs 8.0 or later")
     return Backend(
         name=str(device),
-        target="sm_80" if major == 8 else "sm_90",
+        target=target_for(10 * major + minor),
         alignment=16,
         current_stream=lambda: torch.cuda.current_stream(device).cuda_stream,
         allocate=lambda size: torch.empty(size, dtype=torch.uint8, device=device),

@@ -239,6 +239,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "ampc_program_slot_count": (c_size_t, c_void_p),
     "ampc_program_slot": (POINTER(CSlot), c_void_p, c_size_t),
     "ampc_program_narrow_op": (c_char_p, c_void_p, c_size_t),
+    "ampc_program_fp8_op": (c_char_p, c_void_p, c_size_t),
     "ampc_program_kernel_counts": (KernelCounts, c_void_p),
     "ampc_program_sum_signature": (ctypes.c_uint64, c_void_p),
     "ampc_trainer_create": (_FALLIBLE, c_char_p, POINTER(c_void_p)),

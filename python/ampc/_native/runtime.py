@@ -175,8 +175,8 @@ class Program:
             slot = Slot(raw.name.decode(), Role(raw.role), DTYPES[raw.type], shape, bool(raw.written))
             self.slots[slot.role].append(slot)
         self.names = {role: {slot.name for slot in slots} for role, slots in self.slots.items()}
-        names = (library().ampc_program_narrow_op(self.handle, index) for index in itertools.count())
-        self.narrow_ops = frozenset(name.decode() for name in itertools.takewhile(bool, names))
+        self.narrow_ops = self._listed(library().ampc_program_narrow_op)
+        self.fp8_ops = self._listed(library().ampc_program_fp8_op)
         self.sum_signature: int = library().ampc_program_sum_signature(self.handle)
         self.inputs, self.outputs = self._descriptors(Role.INPUT), self._descriptors(Role.OUTPUT)
 
@@ -184,6 +184,10 @@ class Program:
     def kernel_counts(self) -> KernelCounts:
         counts: KernelCounts = library().ampc_program_kernel_counts(self.handle)
         return counts
+
+    def _listed(self, name_at: Callable[[Any, int], bytes]) -> frozenset[str]:
+        names = (name_at(self.handle, index) for index in itertools.count())
+        return frozenset(name.decode() for name in itertools.takewhile(bool, names))
 
     def _descriptors(self, role: Role) -> ctypes.Array[CTensor]:
         slots = self.slots[role]

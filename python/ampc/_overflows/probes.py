@@ -8,9 +8,15 @@ from ampc._native import library as native
 from ampc._native.runtime import Program
 
 
+def with_fp8_ops(subjects: Set[str], program: Program) -> Set[str]:
+    """A larger batch may bring a product that has been probed before up to FP8's size."""
+    return subjects | {f"{name}:fp8" for name in program.fp8_ops} if program.fp8_ops else subjects
+
+
 def subjects_of(program: Program, has_gradients: bool) -> Set[str]:
     """What a probe of the program covers. One that saw no gradients does not stand in for one that would."""
-    return program.narrow_ops if has_gradients else {f"{name}:forward" for name in program.narrow_ops}
+    names = with_fp8_ops(program.narrow_ops, program)
+    return names if has_gradients else {f"{name}:forward" for name in names}
 
 
 class ProbeSchedule:

@@ -7,9 +7,11 @@ from typing import Any
 from ampc._errors import error_at_user_line
 
 Repairs = Mapping[str, str]
-_WIDEN, _SCALE = "widen", "scale"
+# Each includes those before it.
+_WIDENINGS = "row-scales", "no-fp8", "widen-result", "widen"
+_SCALE = "scale"
 _OP_NAME = r"[\w.%]*#\d+"
-_SUBJECTS = {_WIDEN: _OP_NAME, "widen-result": _OP_NAME, _SCALE: rf"{_OP_NAME}:(1[01]\d|120|\d\d?)"}
+_SUBJECTS = dict.fromkeys(_WIDENINGS, _OP_NAME) | {_SCALE: rf"{_OP_NAME}:(1[01]\d|120|\d\d?)"}
 
 
 def as_options(repairs: Repairs) -> str:
@@ -25,7 +27,7 @@ def merged(several: Iterable[Repairs]) -> Repairs:
     """Where two differ on an op, the wider repair holds, and the smaller scale."""
     pairs = [pair for repairs in several for pair in repairs.items()]
     scales = sorted((subject.split(":") for subject, kind in pairs if kind == _SCALE), key=lambda x: -int(x[1]))
-    widenings = {op: kind for op, kind in pairs if kind != _SCALE} | {op: kind for op, kind in pairs if kind == _WIDEN}
+    widenings = {op: kind for widening in _WIDENINGS for op, kind in pairs if kind == widening}
     return widenings | {f"{op}:{exponent}": _SCALE for op, exponent in dict(scales).items()}
 
 

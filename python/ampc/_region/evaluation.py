@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ampc._capture.sites import pinned_modules
+from ampc._capture.sites import module_types
 from ampc._errors import error_at_user_line
 from ampc._lazy.report import ShareReport
 from ampc._region.forward import Forward
@@ -35,7 +35,7 @@ def compile_forward(
     if not isinstance(model, nn.Module) or not (function is None or callable(function)):
         raise error_at_user_line("compile_forward takes a torch.nn.Module, and then perhaps a function of it")
     settings = Settings(opt_level, dtype, None, None, 1, precision or {}, repair)
-    pinned_modules(model, settings.precision)
+    module_types(model, settings.precision)
     forward = Forward(model, settings, ShareReport("the forward pass"))
     called = model if function is None else functools.partial(function, model)
 

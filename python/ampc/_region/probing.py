@@ -61,7 +61,7 @@ class Round:
     def watch_gradients(
         self, key: Hashable | None, passes: Passes, current: Callable[[], Passes], inputs: Sequence[Tensor]
     ) -> "GradientWatch | None":
-        """For an f16 pass with gradients. `current` gives the passes again, with any later repairs."""
+        """For a pass in f16 or FP8 with gradients. `current` gives the passes again, with any later repairs."""
         has_scales = not passes.program.narrow_ops.isdisjoint(self.policy.scaled_ops)
         return GradientWatch(self, key, current, [*map(_snapshot, inputs)]) if key or has_scales else None
 

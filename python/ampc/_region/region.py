@@ -68,7 +68,7 @@ class _Node(torch.autograd.Function):
         ctx.passes, ctx.devices = call.passes, [tensor.device for tensor in inputs]
         ctx.rerun, ctx.seed, ctx.dtypes = rerun, call.seed, [tensor.dtype for tensor in inputs]
         # A replay needs every input, which a checkpoint would otherwise free.
-        ctx.watch, ctx.call = watch, call if watch or PROCESS.observer else None
+        ctx.watch, ctx.call = watch, call if watch or call.probe or PROCESS.observer else None
         _save(ctx, kept, inputs)
         ctx.set_materialize_grads(False)
         flags = zip(outputs, rerun.captured.differentiable_outputs, strict=True)
@@ -146,6 +146,7 @@ class Region:
         key: str = "",
         memory_budget: float | None = None,
         saved_share: float = 1,
+        fp8: bool | int = False,
     ) -> None:
         """`in_pytorch` does the same on tensors with data. `key` names the region's repairs in a checkpoint.
 
@@ -153,7 +154,7 @@ class Region:
         """
         self._in_pytorch = in_pytorch
         self._function = function
-        self._settings = Settings(opt_level, dtype, None, None, 1, {}, repair, memory_budget=memory_budget)
+        self._settings = Settings(opt_level, dtype, None, None, 1, {}, repair, memory_budget=memory_budget, fp8=fp8)
         self._saving = f" saved-share={saved_share}" if saved_share < 1 else ""
         self._watch = RegionWatch(key, repair)
         self._is_watched = self._settings.can_overflow
@@ -210,7 +211,9 @@ class Region:
         probed = probes.probe_forward(passes, inputs, seed, has_gradients, number)
         if not self._is_watched:
             self._latest_passes[layer] = passes = current() if probed else passes
-            return *passes.forward(inputs, seed)[:2], Call(number, passes, inputs, seed)
+            probes_fp8 = has_gradients and passes.program.fp8_ops
+            watch = probes.watch_gradients(probed, passes, current, inputs) if probes_fp8 else None
+            return *passes.forward(inputs, seed)[:2], Call(number, passes, inputs, seed, probe=watch)
         while True:
             call = Call(number, current(), inputs, seed)
             self._latest_passes[layer] = call.passes

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from ampc._capture.ir.text import SIXTEEN_BITS
-from ampc._capture.sites import pinned_modules
+from ampc._capture.sites import module_types
 from ampc._distributed import fsdp
 from ampc._distributed.replica import unwrap
 from ampc._errors import error_at_user_line
@@ -46,6 +46,7 @@ def compile_step(
     keep_gradients: bool = False,
     memory_budget: float | None = None,
     shard: bool = False,
+    fp8: bool | int = False,
     process_group: "dist.ProcessGroup | None" = None,
 ) -> Step:
     """Turns an fp32 model, its loss and its optimizer into one mixed-precision training step.
@@ -64,12 +65,14 @@ def compile_step(
         max_grad_norm: Clips the norm of the whole gradient, in unscaled units.
         accumulate: Every n-th call updates, with the mean gradient.
         scheduler: A learning rate scheduler, or a list of them. Each advances after each update that is applied.
-        precision: Globs of module names whose matrix ops stay in fp32, as in `{"head": torch.float32}`.
+        precision: Globs of module names whose matrix ops stay in fp32, as in `{"head": torch.float32}`. The step's
+            `dtype` keeps them out of FP8, and `torch.float8_e4m3fn` puts them in it.
         repair: Whether an op that fails only because of 16 bits is widened.
         fullgraph: Whether what cannot be compiled as one program is an error. Otherwise it runs in pieces.
         keep_gradients: Whether an updating call leaves the unscaled, unclipped gradient in `.grad`, until the next.
         memory_budget: The bytes for activations and gradients. The step recomputes what it must to fit.
         shard: Whether the ranks split the optimizer's state and the gradients. They are all ranks, unless given.
+        fp8: Whether large products take 8-bit operands where a probe finds that safe. A number is their least size.
         process_group: The ranks to average gradients over. All call `compile_step` together, and take the first
             one's weights. A `DistributedDataParallel` model brings its own group.
     """
@@ -86,7 +89,7 @@ def compile_step(
         optim.check_scheduler(each, optimizers)
     switches = repair, fullgraph, keep_gradients
     settings = Settings(
-        opt_level, dtype, loss_scale, max_grad_norm, accumulate, precision or {}, *switches, memory_budget, shard
+        opt_level, dtype, loss_scale, max_grad_norm, accumulate, precision or {}, *switches, memory_budget, shard, fp8
     )
     if fullgraph and (reason := optim.refusal(optimizers)):
         raise error_at_user_line(reason)
@@ -101,5 +104,5 @@ def compile_step(
     loss_fn, model, replica = unwrap(loss_fn, model, process_group, shard)
     if fullgraph and replica and replica.fsdp:
         raise error_at_user_line(f"{fsdp.REASON}, so the step cannot be one program")
-    pinned_modules(model, settings.precision)
+    module_types(model, settings.precision)
     return Step(Loop(loss_fn, model, optimizers, schedulers, settings, replica))

@@ -5,13 +5,15 @@ from collections.abc import Set
 from ampc._model.inventory import Inventory
 from ampc._native.runtime import Batch, Program
 from ampc._overflows.policy import Occasion
+from ampc._overflows.probes import with_fp8_ops
 from ampc._step.loop import Loop
 from ampc._step.whole import Planned
 
 
 def _subjects_of(program: Program) -> Set[str]:
     # Ranks must all probe or none, and may differ in their ops. Those that step together have one signature.
-    return {f"sums {program.sum_signature}"} if program.sum_signature else program.narrow_ops
+    # If one alone comes to FP8, that call runs in pieces, where each probes for itself.
+    return with_fp8_ops({f"sums {program.sum_signature}"} if program.sum_signature else program.narrow_ops, program)
 
 
 def is_probe_due(loop: Loop, program: Program) -> bool:

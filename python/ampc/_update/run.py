@@ -63,7 +63,7 @@ class Run:
         # The holder on whose values the step has last branched.
         self._deciding = next(iter(self._errors), "")
         scalars.graph.streams.clear()
-        sites = Sites(nn.Module(), (), subject.device.type, self.step.__code__)
+        sites = Sites(nn.Module(), {}, subject.device.type, self.step.__code__)
         self._tracer = RuleTracer(scalars.graph, sites, inference)
         self._stand_ins = StandIns(subject, layouts, self._tracer, scalars, surroundings)
 

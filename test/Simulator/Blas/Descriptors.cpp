@@ -131,6 +131,8 @@ cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t handle,
         given.assign(CUBLASLT_MATMUL_DESC_TRANSA, operation.transposeA) ||
         given.assign(CUBLASLT_MATMUL_DESC_TRANSB, operation.transposeB) ||
         given.assign(CUBLASLT_MATMUL_DESC_EPILOGUE, operation.epilogue) ||
+        given.assign(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, operation.scaleA) ||
+        given.assign(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, operation.scaleB) ||
         given.assign(CUBLASLT_MATMUL_DESC_BIAS_POINTER, operation.bias) ||
         given.assign(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER,
                      operation.auxiliary) ||

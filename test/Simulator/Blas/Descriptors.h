@@ -35,6 +35,7 @@ struct Operation {
   const void *bias = nullptr;
   void *auxiliary = nullptr;
   int64_t auxiliaryLeading = 0;
+  const void *scaleA = nullptr, *scaleB = nullptr;
 
   // An epilogue's number is a sum of these.
   bool addsBias() const { return epilogue & CUBLASLT_EPILOGUE_BIAS; }

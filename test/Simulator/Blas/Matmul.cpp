@@ -62,6 +62,30 @@ static uintptr_t addressOf(const void *memory) {
   return reinterpret_cast<uintptr_t>(memory);
 }
 
+static void checkFp8(const Problem &problem) {
+  const auto &[operation, a, b, c, d] = problem;
+  auto supported = [](bool condition, const char *rule) {
+    require(condition, rule, CUBLAS_STATUS_NOT_SUPPORTED);
+  };
+  supported(variable("capability") >= 89, "FP8 needs sm_89 or later");
+  supported(isFp8(a.type) && isFp8(b.type) &&
+                (a.type == CUDA_R_8F_E4M3 || b.type == CUDA_R_8F_E4M3) &&
+                c.type == d.type && !isFp8(d.type),
+            "no algorithm has these types");
+  supported(problem.flipsA() && !problem.flipsB(),
+            "for FP8, A must be transposed and B not");
+  for (const Layout &layout : {a, b, c, d})
+    supported(layout.rows * widthOf(layout.type) % 16 == 0 &&
+                  layout.leading * widthOf(layout.type) % 16 == 0,
+              "for FP8, columns and leading dimensions must be multiples of 16 "
+              "bytes");
+  for (const void *scale : {operation.scaleA, operation.scaleB})
+    supported(addressOf(scale) % 16 == 0,
+              "a scale must be aligned to 16 bytes");
+  supported(operation.epilogue == CUBLASLT_EPILOGUE_DEFAULT,
+            "epilogues with FP8 are not simulated");
+}
+
 static void checkProblem(cublasLtHandle_t library, const Problem &problem) {
   const auto &[operation, a, b, c, d] = problem;
   require(as<Library>(library).device == currentDevice(),
@@ -79,6 +103,10 @@ static void checkProblem(cublasLtHandle_t library, const Problem &problem) {
               (problem.flipsB() ? b.columns : b.rows) == problem.depth() &&
               c.rows == d.rows && c.columns == d.columns,
           "the shapes do not match");
+  if (isFp8(a.type) || isFp8(b.type))
+    return checkFp8(problem);
+  require(!operation.scaleA && !operation.scaleB, "only FP8 takes scales",
+          CUBLAS_STATUS_NOT_SUPPORTED);
   require(
       (a.type == CUDA_R_16F || a.type == CUDA_R_16BF || a.type == CUDA_R_32F) &&
           b.type == a.type && c.type == d.type &&
@@ -177,6 +205,9 @@ void Product::check() const {
     require(alignment && addressOf(data) % alignment == 0,
             "an operand is less aligned than its algorithm was promised",
             CUBLAS_STATUS_NOT_SUPPORTED);
+    require(!isFp8(a.type) || addressOf(data) % 16 == 0,
+            "for FP8, every operand must be aligned to 16 bytes",
+            CUBLAS_STATUS_NOT_SUPPORTED);
     bool isApart = addressOf(data) + extentOf(layout) <= addressOf(dataD) ||
                    addressOf(dataD) + extentOf(d) <= addressOf(data);
     require(isApart || &layout == &d ||
@@ -189,6 +220,9 @@ void Product::check() const {
   checkOperand(b, dataB, algorithm.alignments[1]);
   if (dataC || beta != 0)
     checkOperand(c, dataC, algorithm.alignments[2]);
+  for (const void *scale : {operation.scaleA, operation.scaleB})
+    if (scale)
+      checkOperand({CUDA_R_32F, 1, 1, 1}, scale, 16);
   if (operation.addsBias())
     checkOperand(bias(), operation.bias, algorithm.alignments[4]);
   if (operation.storesAuxiliary())
@@ -216,6 +250,9 @@ static float gelu(double x) {
 
 void Product::run() const {
   clobber(workspace, algorithm.workspace);
+  float factor = alpha;
+  for (const void *scale : {operation.scaleA, operation.scaleB})
+    factor *= scale ? readElement(CUDA_R_32F, scale, 0) : 1;
   int64_t split = algorithm.roundsPartialSums ? depth() / 2 : 0;
   int64_t summed = depth() - depth() % algorithm.splits;
   for (int64_t matrix = 0; matrix < d.batch; ++matrix) {
@@ -230,12 +267,12 @@ void Product::run() const {
           value =
               beta * readElement(c.type, dataC, c.index(matrix, row, column));
         if (split) {
-          value += alpha * std::inner_product(x, x + split, y, 0.0F);
+          value += factor * std::inner_product(x, x + split, y, 0.0F);
           writeElement(d.type, dataD, index, value);
           value = readElement(d.type, dataD, index);
         }
         value +=
-            alpha * std::inner_product(x + split, x + summed, y + split, 0.0F);
+            factor * std::inner_product(x + split, x + summed, y + split, 0.0F);
         if (operation.addsBias())
           value += readElement(d.type, operation.bias, row);
         if (operation.storesAuxiliary())

@@ -146,6 +146,19 @@ static void addNarrowType(Opcodes &opcodes, const string &type) {
       });
 }
 
+template <bool IsE5M2>
+static void addFp8Conversions(Opcodes &opcodes, const string &pair) {
+  opcodes.define<uint16_t, float, float>(
+      "cvt.rn.satfinite." + pair + ".f32", [](float a, float b) {
+        return sim::roundToFp8(a, IsE5M2) << 8 | sim::roundToFp8(b, IsE5M2);
+      });
+  opcodes.define<uint32_t, uint16_t>(
+      "cvt.rn.f16x2." + pair, [](uint16_t bytes) {
+        return uint32_t(sim::fp8ToHalf(bytes >> 8, IsE5M2)) << 16 |
+               sim::fp8ToHalf(bytes, IsE5M2);
+      });
+}
+
 void sim::ptx::addFloatOpcodes(Opcodes &opcodes) {
   addType<float>(opcodes, "f32");
   addArithmetic<Flushed>(opcodes, "ftz.f32");
@@ -155,4 +168,6 @@ void sim::ptx::addFloatOpcodes(Opcodes &opcodes) {
   opcodes.define<float, double>("cvt.rn.f32.f64", std::identity());
   addNarrowType<Half>(opcodes, "f16");
   addNarrowType<Brain>(opcodes, "bf16");
+  addFp8Conversions<false>(opcodes, "e4m3x2");
+  addFp8Conversions<true>(opcodes, "e5m2x2");
 }

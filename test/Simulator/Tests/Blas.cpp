@@ -4,6 +4,7 @@
 #include "Check.h"
 
 #include <cmath>
+#include <utility>
 
 using namespace sim::blas;
 
@@ -109,7 +110,60 @@ static void testLimits() {
   checkFails(roomy.run(), "aligned to 256");
 }
 
+/// Each byte is 1.5 in E4M3 and 1 in E5M2.
+static Call fp8Call() {
+  auto filled = [](size_t bytes) {
+    return peek<void>(upload(std::vector<uint8_t>(bytes, 0x3c)));
+  };
+  return {.operation = {.transposeA = CUBLAS_OP_T, .scaleA = floats({0.5, 0})},
+          .a = {CUDA_R_8F_E4M3, 16, 4, 16},
+          .b = {CUDA_R_8F_E5M2, 16, 1, 16},
+          .d = {CUDA_R_32F, 4, 1, 4},
+          .dataA = filled(128),
+          .dataB = filled(32)};
+}
+
+static void testFp8() {
+  auto failsWith = [](auto change, const char *message) {
+    Call call = fp8Call();
+    change(call);
+    checkFails(call.run(), message);
+  };
+  int64_t capability = std::exchange(sim::variable("capability"), 86);
+  failsWith([](Call &) {}, "sm_89");
+  sim::variable("capability") = 89;
+  Call plain = fp8Call();
+  check(!plain.run() && plain.result(3) == 12);
+
+  failsWith([](Call &call) { call.a.type = CUDA_R_8F_E5M2; }, "these types");
+  failsWith([](Call &call) { call.a.rows = call.b.rows = 8; },
+            "multiples of 16");
+  failsWith([](Call &call) { call.a.leading = 24; }, "multiples of 16");
+  failsWith([](Call &call) { call.d.type = CUDA_R_16BF; }, "multiples of 16");
+  failsWith(
+      [](Call &call) {
+        call.operation.transposeB = CUBLAS_OP_T;
+        call.b = {CUDA_R_8F_E5M2, 1, 16, 1};
+      },
+      "must be transposed");
+  failsWith(
+      [](Call &call) {
+        call.operation.scaleA =
+            static_cast<const float *>(call.operation.scaleA) + 1;
+      },
+      "a scale must be aligned");
+  failsWith(
+      [](Call &call) {
+        call.dataB = static_cast<char *>(call.dataB) + 8;
+        call.preference.alignments[1] = 8;
+      },
+      "every operand must be aligned");
+  checkFails(Call{.operation = {.scaleA = floats({1})}}.run(), "only FP8");
+  sim::variable("capability") = capability;
+}
+
 void testBlas() {
+  testFp8();
   testProducts();
   testLimits();
 }

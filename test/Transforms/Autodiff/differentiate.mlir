@@ -71,7 +71,7 @@ amp.state parameter @bias trained_by @opt : !bias
 // CHECK-NEXT: amp.reduce sum %mask_gradient [0]
 // CHECK: amp.attention_grad
 // CHECK-NEXT: amp.reduce sum %mask_gradient{{.*}} [0]
-// CHECK-NEXT: %[[SUM:.*]] = arith.addf {{.*}} {amp.running_sum}
+// CHECK-NEXT: %[[SUM:.*]] = arith.addf {{.*}} {amp.stored}
 // CHECK: amp.update [@bias] with %[[SUM]] loss
 func.func @train(%x: !heads, %padding: !scores) -> tensor<f32> {
   %bias = amp.load @bias : !bias

@@ -50,6 +50,14 @@ def test_no_kernel_spills(size, target, dtype, tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("ptxas"), reason="needs ptxas")
+@pytest.mark.parametrize("target", ["sm_89", "sm_90"])
+def test_no_kernel_spills_in_fp8(target, tmp_path):
+    compiled = compile_gpt("gpu", "bf16", f"target={target} fp8=true fp8-size=256")
+    assert "amp.scaled_matmul" in compiled
+    assert spills_of(compiled, target, tmp_path) == {}
+
+
+@pytest.mark.skipif(not shutil.which("ptxas"), reason="needs ptxas")
 @pytest.mark.parametrize("name", ["text", "acoustic", "detector", "parser"])
 def test_the_other_workloads_with_sizes_that_vary(name, tmp_path):
     workload = WORKLOADS[name]("cpu", dropout=0.1)

@@ -208,6 +208,19 @@ def test_the_mean_is_judged_only_over_every_workload(ratios, figure, met):
     assert target.met is met
 
 
+@pytest.mark.parametrize(
+    ("stage", "medians", "met"),
+    [
+        ("fp8-bf16", {"ampc-fp8": 40, "ampc": 50}, True),
+        ("fp8-bf16", {"ampc-fp8": 40, "ampc": 45}, False),
+        ("fp8-torchao", {"ampc-fp8": 40, "torchao-fp8": 45}, True),
+        ("fp8-torchao", {"ampc-fp8": 40}, None),
+    ],
+)
+def test_fp8_is_judged_against_each_of_its_rivals(stage, medians, met):
+    assert figures.fp8_target(stage, bench_of(medians), passed=True).met is met
+
+
 def test_each_usual_workload_has_a_stage_that_fits_in_ten_minutes(tmp_path):
     def parsed(*only):
         return cli.parse(["--wheel", __file__, "--out", str(tmp_path), "--only", *only])

@@ -37,7 +37,9 @@ class Amp_Op<string mnemonic, list<Trait> traits = []>
 class Amp_InputOp<string mnemonic, list<Trait> traits = []>
     : Amp_Op<mnemonic, traits # [InputPhase]>;
 
-def Amp_Tensor : StaticShapeTensorOf<[F32, F16, BF16, I64, I32, I1]>;
+def Amp_Tensor : StaticShapeTensorOf<[F32, F16, BF16, F8E4M3FN, F8E5M2, I64,
+                                      I32, I1]>;
+def Amp_Fp8Tensor : StaticShapeTensorOf<[F8E4M3FN, F8E5M2]>;
 def Amp_FloatTensor : StaticShapeTensorOf<[F32, F16, BF16]>;
 def Amp_WideTensor : StaticShapeTensorOf<[F32]>;
 def Amp_NumberTensor : StaticShapeTensorOf<[F32, I64, I32]>;

@@ -1,7 +1,8 @@
 // Fused kernels: a scalar body plus indexing, which every target shares.
 
-def Amp_Buffer : MemRefRankOf<[F32, F16, BF16, I64, I32, I8], [1]>;
-def Amp_Element : AnyTypeOf<[F32, F16, BF16, I64, I32, I8]>;
+defvar Amp_StoredTypes = [F32, F16, BF16, F8E4M3FN, F8E5M2, I64, I32, I8];
+def Amp_Buffer : MemRefRankOf<Amp_StoredTypes, [1]>;
+def Amp_Element : AnyTypeOf<Amp_StoredTypes>;
 defvar InKernel = HasParent<"KernelOp">;
 
 def Amp_KernelOp : Amp_Op<"kernel",

@@ -46,6 +46,18 @@ inline constexpr llvm::StringLiteral kUnscaled = "amp.unscaled";
 inline constexpr llvm::StringLiteral kOpName = "amp.op";
 inline constexpr llvm::StringLiteral kWidth = "amp.width";
 inline constexpr llvm::StringLiteral kReason = "amp.reason";
+/// Attribute of a product in the input: whether it must be FP8, or must not.
+inline constexpr llvm::StringLiteral kUseFp8 = "amp.use_fp8";
+/// Attribute of a product, from --amp-choose-fp8: how many scales the
+/// transposed copies of its operands have, or that a repair has turned FP8 off.
+inline constexpr llvm::StringLiteral kFp8 = "amp.fp8", kFp8Tensor = "tensor",
+                                     kFp8Rows = "rows", kFp8Off = "off";
+/// Attributes of such a product's gradient, which has `kFp8` and `kUseFp8` too:
+/// that product's name, and the number of the operand that is a gradient.
+inline constexpr llvm::StringLiteral kFp8Of = "amp.fp8_of";
+inline constexpr llvm::StringLiteral kFp8Gradient = "amp.fp8_gradient";
+/// Module attribute, from --amp-choose-fp8: `runtime::Program::fp8Ops`.
+inline constexpr llvm::StringLiteral kFp8Ops = "amp.fp8_ops";
 /// Module attribute, from --amp-assign-precision:
 /// `runtime::Program::narrowOps`.
 inline constexpr llvm::StringLiteral kNarrowOps = "amp.narrow_ops";
@@ -56,12 +68,12 @@ inline constexpr llvm::StringLiteral kSeedBoost = "amp.seed_boost";
 /// Attribute of a gather, from --amp-compact-gradients: it picks each element
 /// that is not zero exactly once.
 inline constexpr llvm::StringLiteral kSparseGradient = "amp.sparse_gradient";
-/// Attribute of a sum, from --amp-differentiate: it is stored at once, so that
-/// its terms need not be.
-inline constexpr llvm::StringLiteral kRunningSum = "amp.running_sum";
+/// Attribute of an elementwise op: fusion stores its result, and does not
+/// compute it again in each reader.
+inline constexpr llvm::StringLiteral kStored = "amp.stored";
 /// Module attribute, from --amp-expand-optimizer: `runtime::Program::shard`.
 inline constexpr llvm::StringLiteral kShard = "amp.shard";
-/// Module attribute, from --amp-lower-attention: `runtime::Program::fallbacks`.
+/// Module attribute, from `addFallback`: `runtime::Program::fallbacks`.
 inline constexpr llvm::StringLiteral kFallbacks = "amp.fallbacks";
 /// Module attributes, from the probing passes: `runtime::Program::narrowLimit`,
 /// and a dictionary for each `runtime::Probe`.

@@ -5,7 +5,9 @@ def Amp_MatmulOp : Amp_InputOp<"matmul", [IsCommand,
     AllElementTypesMatch<["lhs", "rhs"]>]> {
   let summary = "Matrix product, over equal leading batch dimensions";
   let description = [{
-    The attribute `pinned` keeps the op in f32 at every level.
+    The attribute `pinned` keeps the op in f32 at every level. With
+    `amp.use_fp8 = true` or `false`, a product of plain matrices is FP8 or is
+    not, whatever its size and its measured error.
 
     ```mlir
     %y = amp.matmul %x, %w : tensor<16x4xf32>, tensor<4x8xf32> -> tensor<16x8xf32>
@@ -53,6 +55,29 @@ def Amp_AddProductOp : Amp_Op<"add_product",
   let results = (outs Amp_WideTensor:$result);
   let assemblyFormat = [{
     $base `,` $lhs `,` $rhs attr-dict `:` type($base) `,` type($lhs) `,` type($rhs)
+  }];
+  let hasVerifier = 1;
+}
+
+def Amp_ScaledMatmulOp : Amp_Op<"scaled_matmul",
+    [IsCommand, Pure, AttrSizedOperandSegments]> {
+  let summary = "Internal: a product of FP8 matrices, times their scales";
+  let description = [{
+    Both operands have the summed dimension last, as cuBLASLt needs, so this is
+    `lhs` times the transpose of `rhs`. They are not both E5M2. The sum is f32,
+    and is multiplied by each scale that is given before it is rounded.
+
+    ```mlir
+    %y = amp.scaled_matmul %x, %w times %w_scale
+        : (tensor<16x32xf8E4M3FN>, tensor<8x32xf8E4M3FN>, tensor<f32>) -> tensor<16x8xbf16>
+    ```
+  }];
+  let arguments = (ins Amp_Fp8Tensor:$lhs, Optional<Amp_ScalarOf<F32>>:$lhs_scale,
+                       Amp_Fp8Tensor:$rhs, Optional<Amp_ScalarOf<F32>>:$rhs_scale);
+  let results = (outs Amp_FloatTensor:$result);
+  let assemblyFormat = [{
+    $lhs (`times` $lhs_scale^)? `,` $rhs (`times` $rhs_scale^)? attr-dict `:`
+    functional-type(operands, results)
   }];
   let hasVerifier = 1;
 }

@@ -62,6 +62,9 @@ inline mlir::Type elementOf(mlir::Value tensor) {
 inline int64_t sizeOf(mlir::Value tensor) {
   return typeOf(tensor).getNumElements();
 }
+inline bool isFp8(mlir::Type element) {
+  return llvm::isa<mlir::Float8E4M3FNType, mlir::Float8E5M2Type>(element);
+}
 /// A boolean takes one byte.
 inline int64_t bytesOf(mlir::Value tensor) {
   return sizeOf(tensor) * ((typeOf(tensor).getElementTypeBitWidth() + 7) / 8);

@@ -30,6 +30,33 @@ def ChoosePrecision : Amp_Pass<"amp-choose-precision"> {
   ];
 }
 
+def ChooseFp8 : Amp_Pass<"amp-choose-fp8"> {
+  let summary = "Marks the products that are to have FP8 operands";
+  let description = [{
+    Follows `--amp-choose-precision`, and changes no type. It takes each product of
+    plain matrices that nothing has widened, that gives no logits, and whose three
+    sizes have a harmonic mean of at least `size`. That mean is in proportion to the
+    arithmetic for each byte moved. `amp.use_fp8` overrides the size, the logits and
+    `no-fp8`. A target without FP8 gets no marks, and a fallback that says so.
+
+    ```mlir
+    %y = amp.matmul %x, %w : ... -> tensor<4096x2048xf32>
+    ```
+    gains
+    ```mlir
+    {amp.fp8 = "tensor"}
+    ```
+  }];
+  let options = [
+    TargetOption,
+    Option<"size", "size", "int64_t", "1024",
+           "The least mean of a product's sizes, or 0 to take none by its size">,
+    ListOption<"rowScales", "row-scales", "std::string",
+               "The ops whose transposed copies have a scale for each row">,
+    ListOption<"noFp8", "no-fp8", "std::string", "The ops that stay 16-bit">
+  ];
+}
+
 def AssignPrecision : Amp_Pass<"amp-assign-precision"> {
   let summary = "Stores values in 16 bits where that is safe";
   let description = [{
@@ -225,6 +252,70 @@ def ProbeGradients : Amp_Pass<"amp-probe-gradients"> {
   }];
   let options = [
     TargetOption,
+    ListOption<"unusedOutputs", "unused-outputs", "int64_t",
+               "The outputs of `@forward` that get no gradient">
+  ];
+}
+
+def QuantizeProducts : Amp_Pass<"amp-quantize-products"> {
+  let summary = "Gives the marked products and their gradients FP8 operands";
+  let description = [{
+    Follows `--amp-differentiate`. A gradient becomes E5M2, and any other operand
+    E4M3. Each is rounded once, with a power of two for each row as it lies in
+    memory, so that fusion can join that to the kernel which makes it. A product that
+    sums across those rows gets a transposed copy. Under `tensor` that has one scale
+    and is made of the 8 bits, and under `rows` it is rounded afresh by its own rows.
+    The library applies a tensor's scale, and the result's readers those of rows.
+
+    ```mlir
+    %y = amp.matmul %x, %w_transposed {amp.fp8 = "tensor"}
+    ```
+    becomes
+    ```mlir
+    %x8 = arith.truncf %x_over_its_scales
+    %w8 = arith.truncf %w_over_its_scales
+    %sums = amp.scaled_matmul %x8, %w8
+    %y = arith.mulf %sums_times_x_scales, %w_scales
+    ```
+  }];
+}
+
+def EmulateFp8 : Amp_Pass<"amp-emulate-fp8"> {
+  let summary = "Multiplies FP8 operands in bf16, which holds them exactly";
+  let description = [{
+    For the CPU, which has no FP8 arithmetic. Afterwards there is no
+    `amp.scaled_matmul`.
+
+    ```mlir
+    %y = amp.scaled_matmul %x8, %w8 times %scale
+    ```
+    becomes
+    ```mlir
+    %sums = amp.matmul %x16, %w16_transposed
+    %y = arith.mulf %sums, %scale
+    ```
+  }];
+}
+
+def ProbeFp8 : Amp_Pass<"amp-probe-fp8"> {
+  let summary = "Measures what FP8 does to each marked product and its gradients";
+  let description = [{
+    Follows `--amp-assign-precision`, and differentiates the function itself.
+    Afterwards it is a lone `@forward` that returns two relative errors for each
+    product: under `tensor`, and under `rows`. They are those of a sample of the
+    result's rows and columns, each of which counts alike however small it is.
+    Every op still runs in 16 bits, so none inherits another's error.
+
+    ```mlir
+    %y = amp.matmul %x, %w {amp.fp8 = "tensor"}
+    ```
+    gains
+    ```mlir
+    %exact = amp.matmul %some_rows, %some_columns
+    %rounded = amp.matmul %those_rows_through_fp8, %those_columns_through_fp8
+    ```
+  }];
+  let options = [
     ListOption<"unusedOutputs", "unused-outputs", "int64_t",
                "The outputs of `@forward` that get no gradient">
   ];

@@ -19,6 +19,9 @@ void chooseWidths(mlir::ModuleOp module, const ChoosePrecisionOptions &options);
 /// Empty for an op whose width is yet to be chosen.
 std::optional<Width> widthOf(mlir::Operation *op);
 
+/// Whether no pin, analysis or repair has widened the op.
+bool isAsNarrowAsItsLevel(MatrixOp op);
+
 /// Whether --amp-assign-precision will give the op 16-bit operands. One that
 /// has them in the input is beyond its reach, and that of any repair.
 inline bool willBeNarrowed(MatrixOp op) {

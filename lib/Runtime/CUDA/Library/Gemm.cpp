@@ -5,6 +5,17 @@
 
 namespace ampc::runtime::cuda {
 
+static cudaDataType convertType(ampc_type type) {
+  return type == AMPC_F16    ? CUDA_R_16F
+         : type == AMPC_BF16 ? CUDA_R_16BF
+                             : CUDA_R_32F;
+}
+
+/// Products in FP8 have no batch.
+int64_t ColumnMajor::batchBytes() const {
+  return batchStride * (type == CUDA_R_32F ? 4 : 2);
+}
+
 /// The distance between `lines` runs of `length` adjacent elements, if the
 /// strides describe such runs. The stride of a dimension of one means nothing.
 static std::optional<int64_t> findLeadingDimension(int64_t lines,
@@ -29,7 +40,7 @@ static ColumnMajor transposeOf(const Strided<3> &operand, int64_t batch,
                                int64_t height, int64_t width) {
   auto [batchStride, rowStride, columnStride] = operand.strides;
   ColumnMajor stored;
-  stored.type = operand.type;
+  stored.type = convertType(operand.type);
   stored.batchStride = batch == 1 ? 0 : batchStride;
 
   auto rowMajor = findLeadingDimension(height, rowStride, width, columnStride);
@@ -42,8 +53,8 @@ static ColumnMajor transposeOf(const Strided<3> &operand, int64_t batch,
   stored.columns = rowMajor ? height : width;
   stored.leadingDimension = rowMajor ? *rowMajor : *columnMajor;
 
-  int64_t batchBytes = stored.batchStride * int64_t(byteWidth(stored.type));
-  stored.alignment = std::gcd(alignmentOf(operand.address), batchBytes);
+  stored.alignment =
+      std::gcd(alignmentOf(operand.address), stored.batchBytes());
   return stored;
 }
 
@@ -55,6 +66,24 @@ Gemm toGemm(const Matmul &matmul) {
           .biasAlignment = alignmentOf(matmul.bias),
           .beforeGeluAlignment = alignmentOf(matmul.beforeGelu),
           .accumulates = matmul.accumulates};
+}
+
+Gemm toGemm(const ScaledMatmul &matmul) {
+  auto describe = [&](const ScaledMatmul::Operand &operand, int64_t lines,
+                      bool transposed) {
+    return ColumnMajor{.type = operand.isE5M2 ? CUDA_R_8F_E5M2 : CUDA_R_8F_E4M3,
+                       .rows = matmul.k,
+                       .columns = lines,
+                       .leadingDimension = matmul.k,
+                       .transposed = transposed,
+                       .alignment = alignmentOf(operand.address)};
+  };
+  Strided<3> out{matmul.out, matmul.outType, {0, matmul.n, 1}};
+  return {.a = describe(matmul.rhs, matmul.n, /*transposed=*/true),
+          .b = describe(matmul.lhs, matmul.m, /*transposed=*/false),
+          .d = transposeOf(out, 1, matmul.m, matmul.n),
+          .aScaleAlignment = alignmentOf(matmul.rhs.scale),
+          .bScaleAlignment = alignmentOf(matmul.lhs.scale)};
 }
 
 } // namespace ampc::runtime::cuda

@@ -6,19 +6,21 @@
 #include "ampc/ABI/Program.h"
 
 #include <compare>
+#include <library_types.h>
 
 namespace ampc::runtime::cuda {
 
 /// Element (i, j) of matrix b is stored at
 /// `b * batchStride + j * leadingDimension + i`.
 struct ColumnMajor {
-  ampc_type type = AMPC_F32;
+  cudaDataType type = CUDA_R_32F;
   int64_t rows = 1, columns = 1, leadingDimension = 1, batchStride = 0;
   /// Whether the product uses the transpose of what is stored.
   bool transposed = false;
   /// A power of two, in bytes, that divides the address of every matrix.
   uint32_t alignment = 1;
 
+  int64_t batchBytes() const;
   auto operator<=>(const ColumnMajor &) const = default;
 };
 
@@ -28,6 +30,8 @@ struct Gemm {
   ColumnMajor a, b, d;
   /// The alignments of the epilogue's operands. Zero for one that is absent.
   uint32_t biasAlignment = 0, beforeGeluAlignment = 0;
+  /// Likewise, of the scales of FP8 operands.
+  uint32_t aScaleAlignment = 0, bScaleAlignment = 0;
   /// Whether the product is added to `d`.
   bool accumulates = false;
 
@@ -43,6 +47,7 @@ inline constexpr uint32_t kArenaAlignment = 256, kOperandAlignment = 16;
 /// computes out^T = rhs^T x lhs^T: `a` is the command's `rhs`, and `b` its
 /// `lhs`. Throws if an operand is neither row-major nor column-major.
 Gemm toGemm(const Matmul &matmul);
+Gemm toGemm(const ScaledMatmul &matmul);
 
 } // namespace ampc::runtime::cuda
 

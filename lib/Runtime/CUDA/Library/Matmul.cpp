@@ -30,27 +30,41 @@ private:
   WeakCache<Gemm, MatmulPlan> plans;
 };
 
+std::byte *resolve(const Frame &frame, std::optional<Address> address) {
+  return address ? frame[*address] : nullptr;
+}
+
+MatmulPlan::Operands operandsOf(const Matmul &matmul, const Frame &frame) {
+  return {.a = frame[matmul.rhs.address],
+          .b = frame[matmul.lhs.address],
+          .d = frame[matmul.out.address],
+          .bias = resolve(frame, matmul.bias),
+          .beforeGelu = resolve(frame, matmul.beforeGelu)};
+}
+
+MatmulPlan::Operands operandsOf(const ScaledMatmul &matmul,
+                                const Frame &frame) {
+  return {.a = frame[matmul.rhs.address],
+          .b = frame[matmul.lhs.address],
+          .d = frame[matmul.out],
+          .aScale = resolve(frame, matmul.rhs.scale),
+          .bScale = resolve(frame, matmul.lhs.scale)};
+}
+
+template <typename Product>
 class MatmulOperation final : public Operation {
 public:
-  MatmulOperation(Card &card, const Matmul &matmul)
+  MatmulOperation(Card &card, const Product &matmul)
       : matmul(matmul), plan(card.part<Planner>().getPlan(toGemm(matmul))) {}
 
   size_t workspaceBytes() const override { return plan->workspaceBytes(); }
 
   void queue(const Frame &frame) override {
-    auto resolve = [&](std::optional<Address> address) {
-      return address ? frame[*address] : nullptr;
-    };
-    plan->queue({.a = frame[matmul.rhs.address],
-                 .b = frame[matmul.lhs.address],
-                 .d = frame[matmul.out.address],
-                 .bias = resolve(matmul.bias),
-                 .beforeGelu = resolve(matmul.beforeGelu)},
-                frame.workspace, frame.stream);
+    plan->queue(operandsOf(matmul, frame), frame.workspace, frame.stream);
   }
 
 private:
-  const Matmul &matmul;
+  const Product &matmul;
   std::shared_ptr<MatmulPlan> plan;
 };
 
@@ -58,7 +72,12 @@ private:
 
 std::unique_ptr<Operation> prepare(Card &card, const Program &,
                                    const Matmul &matmul) {
-  return std::make_unique<MatmulOperation>(card, matmul);
+  return std::make_unique<MatmulOperation<Matmul>>(card, matmul);
+}
+
+std::unique_ptr<Operation> prepare(Card &card, const Program &,
+                                   const ScaledMatmul &matmul) {
+  return std::make_unique<MatmulOperation<ScaledMatmul>>(card, matmul);
 }
 
 } // namespace ampc::runtime::cuda

@@ -13,12 +13,6 @@ static void set(const Setter &setter, const Descriptor &descriptor, Name name,
   setter(descriptor.get(), name, &value, sizeof(value));
 }
 
-static cudaDataType convertType(ampc_type type) {
-  return type == AMPC_F16    ? CUDA_R_16F
-         : type == AMPC_BF16 ? CUDA_R_16BF
-                             : CUDA_R_32F;
-}
-
 static Owned<cublasLtMatmulDesc_t> createOperation(const Gemm &gemm) {
   // COMPUTE_32F sums in f32, and never rounds f32 operands to TF32.
   cublasLtMatmulDesc_t created = nullptr;
@@ -43,9 +37,8 @@ static Owned<cublasLtMatmulDesc_t> createOperation(const Gemm &gemm) {
 static Owned<cublasLtMatrixLayout_t> createLayout(const ColumnMajor &matrix,
                                                   int32_t batch) {
   cublasLtMatrixLayout_t created = nullptr;
-  blas().cublasLtMatrixLayoutCreate(&created, convertType(matrix.type),
-                                    matrix.rows, matrix.columns,
-                                    matrix.leadingDimension);
+  blas().cublasLtMatrixLayoutCreate(&created, matrix.type, matrix.rows,
+                                    matrix.columns, matrix.leadingDimension);
   auto layout = ownDescriptor(created, blas().cublasLtMatrixLayoutDestroy);
   if (batch > 1) {
     const auto &setter = blas().cublasLtMatrixLayoutSetAttribute;
@@ -108,6 +101,14 @@ void MatmulPlan::setEpilogueOperands(uintptr_t bias, uintptr_t beforeGelu) {
                    beforeGelu);
 }
 
+void MatmulPlan::setScales(uintptr_t a, uintptr_t b) {
+  const auto &setter = blas().cublasLtMatmulDescSetAttribute;
+  if (gemm.aScaleAlignment)
+    set<uintptr_t>(setter, operation, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, a);
+  if (gemm.bScaleAlignment)
+    set<uintptr_t>(setter, operation, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, b);
+}
+
 bool MatmulPlan::choose(int64_t batch) {
   if (batch > std::numeric_limits<int32_t>::max())
     return false;
@@ -161,6 +162,7 @@ MatmulPlan::MatmulPlan(const Context &context, cublasLtHandle_t library,
   // their addresses, which are not known yet. So each gets its alignment as a
   // stand-in address.
   setEpilogueOperands(gemm.biasAlignment, gemm.beforeGeluAlignment);
+  setScales(gemm.aScaleAlignment, gemm.bScaleAlignment);
   // A batch that is refused whole may still run a matrix at a time.
   if (choose(gemm.batch) || (gemm.batch > 1 && choose(1)))
     return;
@@ -172,10 +174,11 @@ void MatmulPlan::queue(const Operands &operands, std::byte *workspace,
                        CUstream stream) {
   static constexpr float kOne = 1, kZero = 0;
   setEpilogueOperands(onDevice(operands.bias), onDevice(operands.beforeGelu));
+  setScales(onDevice(operands.aScale), onDevice(operands.bScale));
   const auto &multiply = blas().cublasLtMatmul;
   for (int64_t first = 0; first < gemm.batch; first += batchPerCall) {
     auto skip = [&](const ColumnMajor &matrix) {
-      return first * matrix.batchStride * int64_t(byteWidth(matrix.type));
+      return first * matrix.batchBytes();
     };
     std::byte *out = operands.d + skip(gemm.d);
     cublasStatus_t status = multiply.unchecked(

@@ -12,7 +12,8 @@ namespace ampc::runtime::cuda {
 class MatmulPlan {
 public:
   struct Operands {
-    std::byte *a, *b, *d, *bias, *beforeGelu;
+    std::byte *a, *b, *d, *bias = nullptr, *beforeGelu = nullptr;
+    std::byte *aScale = nullptr, *bScale = nullptr;
   };
 
   /// Throws `Refusal` if cuBLASLt has no algorithm for an epilogue.
@@ -31,6 +32,7 @@ private:
   /// Looks for an algorithm that takes `batch` matrices in one call.
   bool choose(int64_t batch);
   void setEpilogueOperands(uintptr_t bias, uintptr_t beforeGelu);
+  void setScales(uintptr_t a, uintptr_t b);
   std::string describeRefusal() const;
 
   const Context &context;

@@ -60,10 +60,6 @@ struct LowerAttentionPass : impl::LowerAttentionBase<LowerAttentionPass> {
         eraseDeadOps(body);
       }
     }
-    if (!fallbacks.empty())
-      getOperation()->setAttr(
-          names::kFallbacks,
-          ArrayAttr::get(&getContext(), fallbacks.takeVector()));
   }
 
 private:
@@ -80,9 +76,9 @@ private:
     std::string limit = exceededLimit(op, target);
     if (limit.empty())
       return Way::Cudnn;
-    fallbacks.insert(StringAttr::get(
-        &getContext(), "cuDNN cannot run attention with " + limit +
-                           ". So it is computed in blocks, which is slower"));
+    addFallback(getOperation(),
+                "cuDNN cannot run attention with " + limit +
+                    ". So it is computed in blocks, which is slower");
     return Way::Blocks;
   }
 
@@ -147,7 +143,6 @@ private:
   }
 
   DenseMap<std::tuple<Value, int, int>, MaskStructure> structures;
-  SetVector<Attribute, SmallVector<Attribute>> fallbacks;
 };
 } // namespace
 } // namespace ampc

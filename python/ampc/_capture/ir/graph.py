@@ -20,6 +20,8 @@ class Site:
     tracks_gradients: bool = True
     # Zero outside `torch.utils.checkpoint`. Within, it alternates between 1 and 2 from one checkpoint to the next.
     checkpoint: int = 0
+    # Whether a product must be FP8 or must not, if `precision=` says.
+    fp8: bool | None = None
 
     def location(self) -> str:
         return f"loc({text.string(self.name)}({text.string(self.file)}:{self.line}:0))"

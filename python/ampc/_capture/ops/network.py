@@ -22,7 +22,11 @@ def _matmul(a: Value, b: Value) -> Value:
         a = a.reshape((1, a.count)) if a.rank == 1 else a
         batch = broadcast_shape((a.shape[:-2], b.shape[:-2]))
         a, b = a.broadcast(batch + a.shape[-2:]), b.broadcast(batch + b.shape[-2:])
-    body = f"amp.matmul {a}, {b}{text.attributes({'pinned': a.graph.site.pinned})} : {a.type}, {b.type} -> {{type}}"
+    site = a.graph.site
+    settings = text.attributes({"pinned": site.pinned})
+    if site.fp8 is not None and not site.pinned:
+        settings = f" {{amp.use_fp8 = {text.literal(site.fp8, torch.bool)}}}"
+    body = f"amp.matmul {a}, {b}{settings} : {a.type}, {b.type} -> {{type}}"
     return emit(body, [a, b], (*a.shape[:-1], b.shape[-1]), a.dtype)
 
 
