@@ -211,3 +211,27 @@ func.func @classes(%x: tensor<2147483648xf32>, %y: tensor<i64>) {
   %0 = amp.cross_entropy %x, %y : tensor<2147483648xf32>, tensor<i64> -> tensor<f32>
   return
 }
+
+// -----
+
+func.func @two_gradients(%x: tensor<4x16xf8E5M2>) {
+  // expected-error @+1 {{expected at most one operand of E5M2}}
+  %0 = amp.scaled_matmul %x, %x : (tensor<4x16xf8E5M2>, tensor<4x16xf8E5M2>) -> tensor<4x4xf32>
+  return
+}
+
+// -----
+
+func.func @summed_dimension_first(%x: tensor<4x16xf8E4M3FN>, %w: tensor<16x4xf8E4M3FN>) {
+  // expected-error @+1 {{a right operand}}
+  %0 = amp.scaled_matmul %x, %w : (tensor<4x16xf8E4M3FN>, tensor<16x4xf8E4M3FN>) -> tensor<4x4xf32>
+  return
+}
+
+// -----
+
+func.func @fp8_as_a_number(%x: tensor<4x4xf32>) {
+  // expected-error @+1 {{true or false, on an amp.matmul}}
+  %0 = amp.matmul %x, %x {amp.use_fp8 = 8} : tensor<4x4xf32>, tensor<4x4xf32> -> tensor<4x4xf32>
+  return
+}

@@ -42,3 +42,12 @@ func.func @convolution(%x: tensor<2x9x3xf16>, %w: tensor<10x1x3xf16>) -> tensor<
       : tensor<2x9x3xf16>, tensor<10x1x3xf16> -> tensor<2x9x10xf32>
   return %0 : tensor<2x9x10xf32>
 }
+
+// An FP8 product's depth and columns become multiples of 16.
+// CHECK-LABEL: @fp8
+// CHECK: amp.scaled_matmul {{.*}} (tensor<5x48xf8E4M3FN>, tensor<32x48xf8E5M2>) -> tensor<5x32xbf16>
+// CHECK-NEXT: amp.slice {{.*}} -> tensor<5x24xbf16>
+func.func @fp8(%x: tensor<5x40xf8E4M3FN>, %w: tensor<24x40xf8E5M2>) -> tensor<5x24xbf16> {
+  %y = amp.scaled_matmul %x, %w : (tensor<5x40xf8E4M3FN>, tensor<24x40xf8E5M2>) -> tensor<5x24xbf16>
+  return %y : tensor<5x24xbf16>
+}

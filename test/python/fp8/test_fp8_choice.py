@@ -15,6 +15,7 @@ from command_line import trained
 from torch import nn
 
 import ampc
+from benchmarks.stock import padded_tokens
 from support import (
     DTYPES,
     assert_identical,
@@ -274,17 +275,14 @@ def test_an_export_trains_in_fp8_with_its_repairs(where, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("family", ["Llama", "GPT2"])
-def test_a_stock_transformer_on_a_padded_batch_saves_less_and_stays_near_fp32(family, device):
+def test_a_stock_transformer_on_a_padded_batch_stays_near_fp32(family, device):
     def loss_fn(model, tokens, mask):
         return model(input_ids=tokens, attention_mask=mask, labels=tokens.masked_fill(mask == 0, -100)).loss
 
     sizes = {"num_hidden_layers": 2, "hidden_size": 64, "num_attention_heads": 4, "intermediate_size": 256}
     config = getattr(transformers, f"{family}Config")(vocab_size=97, bos_token_id=0, eos_token_id=0, **sizes)
     model = transformers.AutoModelForCausalLM.from_config(config).to(device).eval()
-    batch = (
-        torch.randint(97, (3, 27)).to(device),
-        (torch.arange(27) < torch.tensor([[27], [20], [9]])).long().to(device),
-    )
+    batch = [x.to(device) for x in padded_tokens(97, 3, 27)]
     expected = eager_gradients(loss_fn, model, batch)[1]
     assert relative_error(compiled_gradients(loss_fn, model, batch, fp8=32)[1], expected) < 0.12
     step = sgd_step(loss_fn, model, fp8=32)
