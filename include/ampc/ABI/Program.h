@@ -382,7 +382,7 @@ struct Probe {
 
   Role role = Role::Computed;
   bool isGradient = false;
-  /// Whether the step itself stores it in 16 bits. For FP8: whether it may.
+  /// Whether the step itself stores it in 16 bits.
   bool isNarrow = false;
   /// `name` is that of a matrix op, an input or a state, or else empty.
   std::string op, name, module, source;
@@ -409,6 +409,8 @@ struct Program {
   std::vector<std::string> narrowOps;
   /// Those of them that are FP8, or would be but for a repair.
   std::vector<std::string> fp8Ops;
+  /// Those of these that stay FP8 whatever their error.
+  std::vector<std::string> forcedFp8Ops;
   /// The floor of a dynamic loss scale. A fixed scale has none.
   std::optional<double> minScale;
   /// The inputs in order, then the outputs in order, then the state.

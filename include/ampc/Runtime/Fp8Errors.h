@@ -10,6 +10,10 @@ namespace ampc::runtime {
 /// The names of the program's products that are FP8 now.
 std::set<std::string> findFp8Ops(const Program &program);
 
+/// For a probe that has failed: takes every product out of FP8 that may leave
+/// it.
+std::vector<Finding> distrustFp8(const Program &program);
+
 /// Each product's error under the recipe that it has, or the last that it had.
 Fp8Errors measureFp8Errors(const RunProbes &run);
 

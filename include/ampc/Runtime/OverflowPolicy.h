@@ -17,6 +17,8 @@
 
 namespace ampc::runtime {
 
+struct Program;
+
 /// Which kinds of non-finite number some tensors hold.
 enum NonFinite : uint8_t { kHasNaN = 1, kHasInfinity = 2 };
 
@@ -46,10 +48,9 @@ public:
     bool isRepaired = false, undoesBackoff = false;
   };
   Decision handle(const FailedCall &call, const ampc_overflow_context &context);
-  /// `probe` gives what QuietErrors.h finds, and may throw. `compiled` are the
-  /// repairs that the program has.
+  /// `probe` gives what QuietErrors.h finds, and may throw.
   void handleProbe(const std::function<std::vector<Finding>()> &probe,
-                   const Repairs &compiled,
+                   const Program &program,
                    const ampc_overflow_context &context);
   /// ampc.h says what these two do.
   void noteFinding(int64_t step, Finding finding);

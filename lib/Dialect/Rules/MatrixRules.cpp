@@ -11,9 +11,7 @@ static void inheritFp8(MatmulOp forward, Value product,
   Operation *op = product.getDefiningOp();
   if (!forward->hasAttr(names::kFp8))
     return;
-  for (StringRef name : {names::kFp8, names::kUseFp8})
-    if (Attribute value = forward->getAttr(name))
-      op->setAttr(name, value);
+  op->setAttr(names::kFp8, forward->getAttr(names::kFp8));
   op->setAttr(names::kFp8Of, forward->getAttr(names::kOpName));
   op->setAttr(names::kFp8Gradient,
               Builder(op).getI64IntegerAttr(gradientOperand));

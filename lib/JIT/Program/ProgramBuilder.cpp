@@ -244,6 +244,7 @@ LogicalResult buildProgram(ModuleOp module, Program &program) {
   };
   program.narrowOps = textsOf(names::kNarrowOps);
   program.fp8Ops = textsOf(names::kFp8Ops);
+  program.forcedFp8Ops = textsOf(names::kForcedFp8Ops);
   program.fallbacks = textsOf(names::kFallbacks);
   if (auto shard = module->getAttrOfType<StringAttr>(names::kShard))
     program.shard = shard.str();

@@ -19,6 +19,25 @@ std::set<std::string> findFp8Ops(const Program &program) {
   return ops;
 }
 
+static std::set<std::string> findFreeFp8Ops(const Program &program) {
+  std::set<std::string> ops = findFp8Ops(program);
+  for (const std::string &op : program.forcedFp8Ops)
+    ops.erase(op);
+  return ops;
+}
+
+std::vector<Finding> distrustFp8(const Program &program) {
+  std::vector<Finding> findings;
+  for (const std::string &op : findFreeFp8Ops(program))
+    findings.push_back({.cause = AMPC_ROUNDING,
+                        .op = "matmul",
+                        .name = op,
+                        .module = op.substr(0, op.rfind('#')),
+                        .repair = Repair::NoFp8,
+                        .effect = "in FP8"});
+  return findings;
+}
+
 Fp8Errors measureFp8Errors(const RunProbes &run) {
   Fp8Errors errors;
   Measurements measured = run({.probes = Probes::Fp8}, {});
@@ -38,32 +57,30 @@ std::vector<Finding> findFp8Errors(const Program &program, const RunProbes &run,
                                    const Repairs &widened,
                                    bool searchesForward) {
   Measurements measured = run({.probes = Probes::Fp8}, {});
-  std::set<std::string> suspects = findFp8Ops(program);
-  std::vector<Finding> findings;
+  std::set<std::string> suspects = findFreeFp8Ops(program);
+  std::vector<Finding> findings, lesser;
   for (size_t index = 0; index < measured.all.size(); ++index) {
     const Probe &probe = measured.program->probes[index];
+    auto found = [&](double error, Repair repair) {
+      Finding finding = findingAt(probe, AMPC_ROUNDING, error, repair);
+      finding.effect = "in FP8 is";
+      return finding;
+    };
     double underTensor = measured.all[index].first,
            underRows = measured.all[index].second;
-    // A batch that is not finite shows nothing, and its step will be skipped.
+    // Such an operand shows nothing, and the step will be skipped.
     if (!std::isfinite(underTensor + underRows))
-      return {};
-    if (!probe.isNarrow)
-      suspects.erase(probe.name);
-    if (underRows > limitOf(probe) && probe.isNarrow)
-      findings.push_back(
-          findingAt(probe, AMPC_ROUNDING, underRows, Repair::NoFp8));
+      continue;
+    if (underRows > limitOf(probe) && suspects.contains(probe.name))
+      findings.push_back(found(underRows, Repair::NoFp8));
     else if (underTensor > limitOf(probe))
-      findings.push_back(
-          findingAt(probe, AMPC_ROUNDING, underTensor, Repair::RowScales));
+      lesser.push_back(found(underTensor, Repair::RowScales));
   }
-  for (Finding &finding : findings)
-    finding.effect = "in FP8 is";
   if (searchesForward && !suspects.empty())
     std::ranges::move(findSwampedByFp8(run, widened, suspects),
                       std::back_inserter(findings));
-  // The policy makes and reports only the first of an op's repairs that
-  // overlap.
-  std::ranges::stable_sort(findings, std::greater(), &Finding::repair);
+  // Of an op's repairs that overlap, the policy makes and reports the first.
+  std::ranges::move(lesser, std::back_inserter(findings));
   return findings;
 }
 

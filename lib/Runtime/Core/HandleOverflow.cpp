@@ -132,8 +132,8 @@ void Trainer::probe(const Program &program, OverflowPolicy &policy,
     return;
   // The probe may overwrite the copies of the latest inputs.
   latestInputs.clear();
-  policy.handleProbe([&] { return findQuietErrors(rerun, context); }, compiled,
-                     context);
+  policy.handleProbe([&] { return findQuietErrors(rerun, context); },
+                     *rerun.loaded.program, context);
   restoreArena();
   if (policy.reloadsPrograms() && !program.region)
     reloadWith(policy.getRepairs());

@@ -49,7 +49,9 @@ static std::string describeSize(const Finding &finding) {
 static std::string describeEvidence(const Finding &finding) {
   std::string percent = formatNumber(100 * finding.magnitude, 3) + "%";
   if (finding.cause == AMPC_ROUNDING)
-    return finding.place() + " " + finding.effect + " off by " + percent;
+    return finding.place() + " " + finding.effect +
+           (std::isnan(finding.magnitude) ? " could not be measured"
+                                          : " off by " + percent);
   if (finding.cause == AMPC_UNDERFLOW)
     return finding.place() +
            (finding.inGradient

@@ -1,6 +1,8 @@
 #include "ampc/Runtime/OverflowPolicy.h"
+
 #include "Gather.h"
 #include "ampc/Runtime/Backend.h"
+#include "ampc/Runtime/Fp8Errors.h"
 #include "ampc/Runtime/QuietErrors.h"
 
 #include <utility>
@@ -165,13 +167,15 @@ void OverflowPolicy::repair(const Finding &finding, const Repairs &compiled,
 }
 
 void OverflowPolicy::handleProbe(
-    const std::function<std::vector<Finding>()> &probe, const Repairs &compiled,
+    const std::function<std::vector<Finding>()> &probe, const Program &program,
     const ampc_overflow_context &context) {
+  const Repairs &compiled = program.precision.repairs;
   RankDiagnosis own;
   try {
     own.findings = probe();
   } catch (const std::exception &error) {
     own.error = error.what();
+    own.findings = distrustFp8(program);
     texts.push_back(
         "step " + std::to_string(context.step) +
         ": the probe failed, so errors that give no NaN may go unnoticed: " +
@@ -265,9 +269,9 @@ std::string OverflowPolicy::actionWithoutRepair(const FailedCall &call,
 /// Such as ". It also widened ops in up, down, head and 2 more".
 static std::string listOtherRepairs(std::span<const Overflow> repaired) {
   constexpr size_t kMostNamed = 3;
-  bool onlyWidens = std::ranges::none_of(repaired, [](const Overflow &each) {
-    return each.finding.repair == Repair::Scale ||
-           each.finding.repair == Repair::RowScales;
+  bool onlyWidens = std::ranges::all_of(repaired, [](const Overflow &each) {
+    return each.finding.repair == Repair::Widen ||
+           each.finding.repair == Repair::WidenResult;
   });
   std::set<std::string_view> places;
   std::string text;

@@ -65,12 +65,17 @@ struct ChooseFp8Pass : impl::ChooseFp8Base<ChooseFp8Pass> {
                                  "an H100, but the target is " +
                                      target.getValue().name() +
                                      ". So every product keeps 16 bits");
-    SmallVector<Attribute> marked;
+    SmallVector<Attribute> marked, forced;
     for (MatmulOp op : candidates) {
       marked.push_back(op->getAttr(names::kOpName));
       mark(op, cast<StringAttr>(marked.back()));
+      if (op->hasAttr(names::kUseFp8))
+        forced.push_back(marked.back());
     }
     module->setAttr(names::kFp8Ops, ArrayAttr::get(&getContext(), marked));
+    if (!forced.empty())
+      module->setAttr(names::kForcedFp8Ops,
+                      ArrayAttr::get(&getContext(), forced));
   }
 };
 } // namespace

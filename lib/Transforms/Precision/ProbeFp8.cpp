@@ -22,20 +22,26 @@ static Tensor dequantized(TensorBuilder &b, Quantized quantized) {
       .to(b.getBF16Type());
 }
 
-/// The mean of the lines' relative errors, by rows or by columns, whichever is
-/// worse. Adam gives a weight's small gradients as much say as its large ones.
+/// The relative error of each line along `dim`. A line of zeros has none.
+static Tensor errorsAlong(int64_t dim, Tensor rounded, Tensor exact) {
+  auto sizesOf = [&](Tensor matrix) {
+    return matrix.apply<math::AbsFOp>().reduce(Combiner::Sum, {dim});
+  };
+  Tensor sizes = sizesOf(exact);
+  return select(equal(sizes, 0), 0,
+                minimum(sizesOf(rounded - exact) / sizes, 1));
+}
+
+/// The mean of the lines' errors, by rows or by columns, whichever is worse.
 static Tensor errorOf(Tensor rounded, Tensor exact) {
-  Tensor differences = (rounded - exact).apply<math::AbsFOp>();
-  Tensor sizes = exact.apply<math::AbsFOp>();
-  auto meanOver = [&](int64_t dim) {
-    Tensor size = sizes.reduce(Combiner::Sum, {dim});
-    Tensor isEmpty = equal(size, 0);
-    Tensor errors = minimum(differences.reduce(Combiner::Sum, {dim}) / size, 1);
+  auto meanAlong = [&](int64_t dim) {
+    Tensor isEmpty =
+        equal(exact.apply<math::AbsFOp>().reduce(Combiner::Sum, {dim}), 0);
     Tensor count = logicalNot(isEmpty).widened().reduceAll(Combiner::Sum);
-    return select(isEmpty, 0, errors).reduceAll(Combiner::Sum) /
+    return errorsAlong(dim, rounded, exact).reduceAll(Combiner::Sum) /
            maximum(count, 1);
   };
-  return maximum(meanOver(0), meanOver(1));
+  return maximum(meanAlong(0), meanAlong(1));
 }
 
 namespace {
@@ -53,14 +59,23 @@ struct Sample {
     exact = rows;
     underTensor = underRows =
         dequantized(b, quantizeRows(rows, operand.format));
-    if (operand.isTransposed)
-      underTensor = dequantized(
-          b, transposeWithOneScale(
-                 b, quantize(lines, rowScalesOf(stored, operand.format),
-                             operand.format)));
+    worstColumn = b.scalar(b.getF32Type(), 0);
+    if (!operand.isTransposed)
+      return;
+    Tensor scales = rowScalesOf(stored, operand.format);
+    auto withOne = [&](Tensor matrix) {
+      return dequantized(
+          b, withOneScale(b, quantize(matrix, scales, operand.format)));
+    };
+    underTensor = withOne(lines).transposeMatrices();
+    worstColumn = errorsAlong(0, withOne(stored).widened(), stored.widened())
+                      .reduceAll(Combiner::Max);
   }
 
   Value exact, underTensor, underRows;
+  /// The worst error that one scale gives any column of the whole operand. Adam
+  /// gives the gradient of one faint feature as much say as any other.
+  Value worstColumn;
 };
 
 struct ProbeFp8Pass : impl::ProbeFp8Base<ProbeFp8Pass> {
@@ -81,10 +96,10 @@ struct ProbeFp8Pass : impl::ProbeFp8Base<ProbeFp8Pass> {
               op->getAttr(isGradient ? names::kFp8Of : names::kOpName));
     if (isGradient)
       label.set("gradient", b.getUnitAttr());
-    if (!op->hasAttr(names::kUseFp8))
-      label.set("narrow", b.getUnitAttr());
     Tensor exact = multiply(&Sample::exact);
-    Value underTensor = errorOf(multiply(&Sample::underTensor), exact);
+    Value underTensor =
+        maximum(errorOf(multiply(&Sample::underTensor), exact),
+                maximum(b(lhs.worstColumn), b(rhs.worstColumn)));
     Value underRows = errorOf(multiply(&Sample::underRows), exact);
     measurements.add(label, op.getLoc(), {}, {underTensor, underRows});
   }

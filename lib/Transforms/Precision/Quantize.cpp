@@ -60,9 +60,9 @@ Quantized ampc::quantize(Tensor matrix, Tensor scale, FloatType format) {
   return {(matrix.widened() * reciprocalOf(scale)).to(format), scale};
 }
 
-Quantized ampc::transposeWithOneScale(TensorBuilder &b, Quantized rows) {
+Quantized ampc::withOneScale(TensorBuilder &b, Quantized rows) {
   Tensor scale = b(rows.scale).reduceAll(Combiner::Max);
   Tensor shifted =
       b(rows.bytes).widened() * (b(rows.scale) * reciprocalOf(scale));
-  return {shifted.to(elementOf(rows.bytes)).transposeMatrices(), scale};
+  return {shifted.to(elementOf(rows.bytes)), scale};
 }

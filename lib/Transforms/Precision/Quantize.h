@@ -41,7 +41,12 @@ inline Quantized quantizeRows(Tensor matrix, mlir::FloatType format) {
 }
 
 /// Only numbers that become subnormal under that scale lose digits.
-Quantized transposeWithOneScale(TensorBuilder &b, Quantized rows);
+Quantized withOneScale(TensorBuilder &b, Quantized rows);
+
+inline Quantized transposeWithOneScale(TensorBuilder &b, Quantized rows) {
+  Quantized whole = withOneScale(b, rows);
+  return {b(whole.bytes).transposeMatrices(), whole.scale};
+}
 
 } // namespace ampc
 

@@ -46,6 +46,8 @@ from ampc._step.whole import obstacle
 _SCALED_NORMS = 2.0**14, 2.0**9, 2.0**4, 2.0**-1
 _NOTHING_TO_COMPARE = "The gradient is not finite in eager fp32, so the batch or the model is at fault."
 
+_ABOUT_FP8 = "If the step holds at O0, its error is FP8's rounding. precision= keeps modules in 16 bits."
+
 
 class _Passes(Protocol):
     """The ways to run the batch."""
@@ -260,7 +262,9 @@ def _report(passes: _Passes, settings: Settings, inventory: Inventory) -> CheckR
         return CheckReport.of(found, judge.exact, scale, judge.in_32_bits(found), None)
     judgement = judge.in_16_bits(found, settings.dtype)
     if settings.asks_for_fp8:
-        judgement = dataclasses.replace(judgement, least_tolerance=FP8_TOLERANCE)
+        judgement = dataclasses.replace(
+            judgement, least_tolerance=FP8_TOLERANCE, note=f"{judgement.note}\n{_ABOUT_FP8}".strip()
+        )
     # A tolerance that autocast or FP8 has widened could hide a fault, which the same step in f32 would show.
     needs_o0 = judgement.is_lenient or settings.asks_for_fp8
     at_o0 = judge.in_32_bits(passes.compiled_at_o0()) if needs_o0 else None

@@ -4,7 +4,7 @@ Every call begins with a comparison. If that shows different programs, all ranks
 """
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Set
 
 import torch
 from torch import Tensor
@@ -32,10 +32,18 @@ class Peers:
         self._sums = None if replica is None else Sums(replica.ranks, model.session.trainer)
         self.has_compared = False
 
-    def _compare(self, replica: Replica, path: object, fits: bool = True, gathers: bool = False) -> Comparison:
+    def _compare(
+        self, replica: Replica, path: object, fits: bool = True, gathers: bool = False, probes: bool = False
+    ) -> Comparison:
         self.has_compared = True
         return replica.compare(
-            path, self._progress(), self._model.inventory, self._model.is_touched() and not gathers, fits, gathers
+            path,
+            self._progress(),
+            self._model.inventory,
+            self._model.is_touched() and not gathers,
+            fits,
+            gathers,
+            probes,
         )
 
     def around(self, program: Program, is_mixed: bool = False) -> contextlib.AbstractContextManager[None]:
@@ -50,10 +58,16 @@ class Peers:
             with contextlib.suppress(Error):
                 self._compare(self._replica, None, fits=False).finish()
 
-    def meet_for_probe(self, program: Program) -> None:
-        """Raises `PathsDifferError` unless every rank is about to probe the same program."""
-        if self._replica is not None and not self._compare(self._replica, (program.sum_signature, "probe")).finish():
+    def meet_for_probe(self, program: Program, is_mixed: bool) -> None:
+        """Raises `PathsDifferError` unless every rank has the same program. Those that run it come to probe."""
+        path = program.sum_signature, is_mixed
+        if self._replica is not None and not self._compare(self._replica, path, probes=True).finish():
             raise PathsDifferError
+
+    def unite(self, names: Set[str]) -> Set[str]:
+        if self._replica is None:
+            return names
+        return set().union(*self._replica.ranks.gather(set(names), self._model.inventory.device))
 
     def meet_to_gather(self) -> None:
         """A rank that came alone would leave the others hanging."""

@@ -130,14 +130,14 @@ class Comparison:
         costly_facts: Callable[[], Facts] = dict,
         doubts: bool = False,
         path: object = None,
+        probes: bool = False,
     ) -> None:
         self._ranks, self._device, self._facts, self._costly_facts = ranks, device, facts, costly_facts
         facts_hash, path_hash = (
             int.from_bytes(hashlib.blake2b(repr(x).encode(), digest_size=7).digest()) for x in (facts, path)
         )
-        hashes = dense_copy(
-            torch.tensor([facts_hash, -facts_hash, doubts, path_hash, -path_hash], device="cpu"), torch.int64, device
-        )
+        numbers = [facts_hash, -facts_hash, doubts, path_hash, -path_hash, probes]
+        hashes = dense_copy(torch.tensor(numbers, device="cpu"), torch.int64, device)
         self._extremes = ranks.maximum(hashes).to("cpu", non_blocking=True)
         self._copied = torch.cuda.current_stream(device).record_event() if hashes.is_cuda else None
 
@@ -148,4 +148,9 @@ class Comparison:
         extremes = self._extremes.tolist()
         if sum(extremes[:3]):
             self._ranks.require_same({**self._facts, **self._costly_facts()}, self._device)
-        return not sum(extremes[3:])
+        return not sum(extremes[3:5])
+
+    @property
+    def has_prober(self) -> bool:
+        """After `finish`: whether any rank `probes`."""
+        return bool(self._extremes[5])

@@ -62,7 +62,14 @@ class Replica:
         return {**controls, SEED: controls[SEED].new_tensor(seed)}
 
     def compare(
-        self, path: object, progress: object, inventory: Inventory, is_touched: bool, fits: bool, gathers: bool
+        self,
+        path: object,
+        progress: object,
+        inventory: Inventory,
+        is_touched: bool,
+        fits: bool,
+        gathers: bool,
+        probes: bool,
     ) -> Comparison:
         facts = {
             "do not gather together. All must call step.gather(), and step.state_dict() between two updates": gathers,
@@ -75,7 +82,7 @@ class Replica:
         }
         meaning = "hold different weights or optimizer state. Load or change them alike on every rank"
         return Comparison(
-            self.ranks, inventory.device, facts, lambda: {meaning: _checksum(inventory)}, is_touched, path
+            self.ranks, inventory.device, facts, lambda: {meaning: _checksum(inventory)}, is_touched, path, probes
         )
 
     def average(self, tensors: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -21,6 +21,10 @@ class PathsDifferError(Exception):
     """The ranks have not recorded the same step, so their sums would not line up. The step has changed nothing."""
 
 
+class ProbeWantedError(Exception):
+    """Another rank is about to probe the same step, and waits for this one. The step has changed nothing."""
+
+
 class Sums:
     """The callbacks through which a trainer sums over the ranks. Keep this alive while the trainer takes steps."""
 
@@ -53,6 +57,8 @@ class Sums:
         comparison, self._comparison = self._comparison, None
         if comparison is not None and not comparison.finish():
             raise PathsDifferError
+        if comparison is not None and comparison.has_prober:
+            raise ProbeWantedError
 
     def _start_sum(self, request: CSum) -> None:
         self._await_comparison()

@@ -22,6 +22,7 @@ def compile_forward(
     dtype: torch.dtype = torch.bfloat16,
     precision: Mapping[str, torch.dtype] | None = None,
     repair: bool = True,
+    fp8: bool | int = False,
 ) -> Callable[..., Any]:
     """Compiles a model's forward pass in mixed precision, with no gradients, for evaluation.
 
@@ -30,11 +31,11 @@ def compile_forward(
     Args:
         model: A module with float32 parameters.
         function: Called as `function(model, *batch, **keywords)` in place of the model, say to add a metric.
-        opt_level: As for `compile_step`. So are `dtype`, `precision` and `repair`.
+        opt_level: As for `compile_step`. So are `dtype`, `precision`, `repair` and `fp8`.
     """
     if not isinstance(model, nn.Module) or not (function is None or callable(function)):
         raise error_at_user_line("compile_forward takes a torch.nn.Module, and then perhaps a function of it")
-    settings = Settings(opt_level, dtype, None, None, 1, precision or {}, repair)
+    settings = Settings(opt_level, dtype, None, None, 1, precision or {}, repair, fp8=fp8)
     module_types(model, settings.precision)
     forward = Forward(model, settings, ShareReport("the forward pass"))
     called = model if function is None else functools.partial(function, model)

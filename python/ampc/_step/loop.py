@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Sequence, Set
 from typing import Any, cast
 
 import torch
@@ -114,6 +114,11 @@ class Loop:
         own, common = self.pieces.policy, self.statuses.policy
         if own is not common and not own.agrees_with(common):
             own.restart(common.repairs, common.schedule.probed)
+
+    def is_mixed(self, trained: Set[str]) -> bool:
+        """Whether this call ends a window that has other parameters than its program's. The host then updates."""
+        window = self.model.window
+        return window.position + 1 == self.settings.accumulate and not window.trained <= trained
 
     def new_call(self, evaluation: int = 0) -> LossCall:
         """`evaluation` counts the calls that an optimizer makes for one update."""

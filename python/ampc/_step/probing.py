@@ -11,8 +11,7 @@ from ampc._step.whole import Planned
 
 
 def _subjects_of(program: Program) -> Set[str]:
-    # Ranks must all probe or none, and may differ in their ops. Those that step together have one signature.
-    # If one alone comes to FP8, that call runs in pieces, where each probes for itself.
+    # Ranks may differ in their ops. Those that step together have one signature.
     return with_fp8_ops({f"sums {program.sum_signature}"} if program.sum_signature else program.narrow_ops, program)
 
 
@@ -20,17 +19,16 @@ def is_probe_due(loop: Loop, program: Program) -> bool:
     return loop.statuses.policy.wants_probe(program, _subjects_of(program), loop.statuses.history.calls)
 
 
-def probe_if_due(loop: Loop, planned: Planned, inventory: Inventory) -> bool:
+def probe(loop: Loop, planned: Planned, inventory: Inventory, has_met: bool = False) -> bool:
     """Returns whether an op has been repaired. It raises `PathsDifferError` unless every rank is here."""
     program, session, statuses = planned.plan.program, loop.session, loop.statuses
-    if not is_probe_due(loop, program):
-        return False
-    loop.peers.meet_for_probe(program)
-    session.prepare(program, inventory, planned.rules)
+    bindings = session.prepare(program, inventory, planned.rules)
+    if not has_met:
+        loop.peers.meet_for_probe(program, loop.is_mixed(bindings.trained))
     session.fill_shadows(program)
     trainer, step = session.trainer, statuses.history.calls
     batch = Batch(program, trainer.device, planned.inputs)
     report = statuses.policy.probe(trainer, program, Occasion(step, gather=statuses.gather(trainer), batch=batch))
-    statuses.policy.schedule.note_probe(_subjects_of(program), step)
+    statuses.policy.schedule.note_probe(loop.peers.unite(_subjects_of(program)), step)
     report.show()
     return report.is_repaired

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ampc._distributed.sums import PathsDifferError
+from ampc._distributed.sums import PathsDifferError, ProbeWantedError
 from ampc._errors import BudgetError, Error
 from ampc._lazy.tape import Tape, Values
 from ampc._native.library import Role
@@ -16,7 +16,7 @@ from ampc._native.signals import DeferredSignals
 from ampc._step.controls import WINDOW
 from ampc._step.loop import Loop
 from ampc._step.loss_call import LossCall
-from ampc._step.probing import probe_if_due
+from ampc._step.probing import is_probe_due, probe
 from ampc._step.result import PendingStatus, StepResult
 from ampc._step.session import Bindings
 from ampc._step.statuses import Replay
@@ -39,8 +39,7 @@ class _WholeCall:
         self._bindings: Bindings = loop.session.prepare(self._program, call.inventory, planned.rules)
         self._window = window = loop.model.window
         is_last = window.position + 1 == loop.settings.accumulate
-        # A program updates only its own parameters. If the window has others, the host makes the update.
-        self._is_mixed = is_last and not window.trained <= self._bindings.trained
+        self._is_mixed = loop.is_mixed(self._bindings.trained)
         self._commits = is_last and not self._is_mixed
 
     def _back_up_buffers(self) -> None:
@@ -155,16 +154,26 @@ def _plan_repaired(loop: Loop, call: LossCall, kept: Sequence[int]) -> tuple[Pla
         raise
 
 
+def _probe_and_run(loop: Loop, call: LossCall, kept: Sequence[int], is_invited: bool) -> StepResult | Error:
+    planned, operands = loop.plan(call, kept)
+    if (
+        isinstance(planned, Planned)
+        and (is_invited or is_probe_due(loop, planned.plan.program))
+        and probe(loop, planned, call.inventory, has_met=is_invited)
+    ):
+        planned, operands = _plan_repaired(loop, call, kept)
+    if isinstance(planned, Error):
+        return planned
+    loop.report.note(call.recorder, [*call.pieces.programs, planned.plan.program], call.recorder.cause)
+    return run_planned(loop, call, planned, operands, kept)
+
+
 def run_whole(loop: Loop, call: LossCall) -> StepResult | Error:
     """Gives the cause if the call must run in pieces after all. Then nothing has changed."""
     kept = kept_bases(call)
-    planned, operands = loop.plan(call, kept)
     try:
-        if isinstance(planned, Planned) and probe_if_due(loop, planned, call.inventory):
-            planned, operands = _plan_repaired(loop, call, kept)
-        if isinstance(planned, Error):
-            return planned
-        loop.report.note(call.recorder, [*call.pieces.programs, planned.plan.program], call.recorder.cause)
-        return run_planned(loop, call, planned, operands, kept)
+        with contextlib.suppress(ProbeWantedError):
+            return _probe_and_run(loop, call, kept, is_invited=False)
+        return _probe_and_run(loop, call, kept, is_invited=True)
     except PathsDifferError:
         return call.recorder.note_cause("the ranks take different paths through the loss function")

@@ -2,7 +2,7 @@
 // RUN:   | FileCheck %s --implicit-check-not=amp.update --implicit-check-not=amp.scaled_matmul
 
 // The product and each of its gradients has two errors.
-// CHECK: amp.probes = [{module = "", narrow, {{[^}]*}} subject = "#0"}, {gradient, {{[^}]*}}}, {gradient, {{[^}]*}}}]
+// CHECK: amp.probes = [{module = "", {{[^}]*}} subject = "#0"}, {gradient, {{[^}]*}}}, {gradient, {{[^}]*}}}]
 // CHECK: func.func @forward() -> ({{(tensor<f32>, ){5}tensor<f32>}})
 
 // Of 320 rows it takes 64, and multiplies them as they are and under each recipe.

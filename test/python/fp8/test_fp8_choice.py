@@ -2,7 +2,6 @@
 
 import copy
 import os
-import warnings
 
 import numpy as np
 import pytest
@@ -146,6 +145,38 @@ def test_faint_features_have_their_gradients_at_the_first_step(way, device):
     assert relative_error(way(model, batch, torch.bfloat16)["first.weight"][:, 32:], expected) < 0.12
 
 
+@pytest.mark.parametrize("column", [0, 101, 299])
+def test_one_faint_feature_among_hundreds_keeps_its_gradient(column, device):
+    def loss_fn(model, x):
+        return model(x).square().mean()
+
+    model, x = nn.Linear(300, 32).to(device), torch.randn(64, 300, device=device)
+    x[:, column] /= 1e6
+    found, expected = compiled_gradients(loss_fn, model, [x], fp8=16)[1], eager_gradients(loss_fn, model, [x])[1]
+    assert 0.02 < relative_error(found["weight"][:, column], expected["weight"][:, column]) < 0.12
+
+
+def test_products_that_the_probe_has_no_room_to_measure_stay_in_16_bits():
+    def loss_fn(model, x):
+        return model(x).square().mean()
+
+    model = nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64), nn.GELU(), nn.Linear(64, 128), nn.Linear(128, 64))
+    x, options = torch.randn(1024, 64), {"fp8": 16, "precision": {"4": E4M3}}
+    with pytest.raises(ampc.Error, match="the least that would do") as refusal:
+        sgd_step(loss_fn, model, memory_budget=2, **options)(x)
+    step = sgd_step(loss_fn, model, memory_budget=int(str(refusal.value).split()[-1]), **options)
+    with pytest.warns(ampc.OverflowWarning) as said:
+        assert not step(x).skipped
+    assert "the probe failed" in str(said[0].message)
+    assert choices(step) == {"0": "off", "3": "off", "4": "tensor"}
+    assert "could not be measured. Remedy: returned the op to 16 bits" in str(step.overflows[0])
+
+
+def test_evaluation_takes_fp8_too(device):
+    model, x = nn.Linear(64, 64).to(device), make_batch(device)[0]
+    assert 0.02 < relative_error(ampc.compile_forward(model, fp8=16)(x), model(x)) < 0.05
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_an_outlier_that_cancels_returns_its_product_alone_to_16_bits(dtype, device):
     model = Network().to(device)
@@ -197,20 +228,18 @@ def test_a_batch_that_brings_a_product_up_to_the_size_is_probed():
     assert step.state_dict()["repairs"] == {"first#0": "row-scales"}
 
 
-def train_where_one_rank_alone_comes_to_fp8(rank, device):
+def train_where_one_rank_alone_comes_to_fp8(rank, device, options):
     model = Network().to(device)
-    step = sgd_step(call, model, fp8=64, process_group=dist.group.WORLD)
-    step(*make_batch(device, 16))
-    with warnings.catch_warnings(action="ignore"):
-        step(*with_faint_features(make_batch(device, 64 if rank else 16)))
-    step(*with_faint_features(make_batch(device, 64 if rank else 16)))
-    is_whole = "as one program" in str(step.explain(quiet=True))
-    return step.state_dict()["repairs"], is_whole, model.first.weight.detach().cpu()
+    step = sgd_step(call, model, fp8=64, process_group=dist.group.WORLD, fullgraph=True, **options)
+    for rows in [(16, 16), (16, 64), (64, 16), (64, 64)]:
+        step(*with_faint_features(make_batch(device, rows[rank])))
+    return {event.step for event in step.overflows}, choices(step), model.first.weight.detach().cpu()
 
 
-def test_ranks_agree_on_a_repair_that_one_of_them_needs(on_both):
-    first, second = on_both(train_where_one_rank_alone_comes_to_fp8)
-    assert first[:2] == second[:2] == ({"first#0": "row-scales"}, True)
+@pytest.mark.parametrize("options", [{}, {"accumulate": 4}, {"shard": True}], ids=str)
+def test_ranks_probe_together_when_one_of_them_must(options, on_both):
+    first, second = on_both(train_where_one_rank_alone_comes_to_fp8, options)
+    assert first[:2] == second[:2] == ({1}, {"first": "rows", "second": "tensor", "head": ""})
     assert_identical(first[2], second[2])
 
 
@@ -255,6 +284,7 @@ def test_a_check_allows_for_fp8():
     assert report
     assert report.gradient_error > 0.03
     assert "the same step at O0" in str(report)
+    assert "FP8" in str(report)
 
 
 @pytest.mark.parametrize("where", ["cpu", "cuda"])

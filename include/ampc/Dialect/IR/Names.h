@@ -52,12 +52,14 @@ inline constexpr llvm::StringLiteral kUseFp8 = "amp.use_fp8";
 /// transposed copies of its operands have, or that a repair has turned FP8 off.
 inline constexpr llvm::StringLiteral kFp8 = "amp.fp8", kFp8Tensor = "tensor",
                                      kFp8Rows = "rows", kFp8Off = "off";
-/// Attributes of such a product's gradient, which has `kFp8` and `kUseFp8` too:
+/// Attributes of such a product's gradient, which has `kFp8` too:
 /// that product's name, and the number of the operand that is a gradient.
 inline constexpr llvm::StringLiteral kFp8Of = "amp.fp8_of";
 inline constexpr llvm::StringLiteral kFp8Gradient = "amp.fp8_gradient";
-/// Module attribute, from --amp-choose-fp8: `runtime::Program::fp8Ops`.
-inline constexpr llvm::StringLiteral kFp8Ops = "amp.fp8_ops";
+/// Module attributes, from --amp-choose-fp8: `runtime::Program::fp8Ops` and
+/// `forcedFp8Ops`.
+inline constexpr llvm::StringLiteral kFp8Ops = "amp.fp8_ops",
+                                     kForcedFp8Ops = "amp.forced_fp8_ops";
 /// Module attribute, from --amp-assign-precision:
 /// `runtime::Program::narrowOps`.
 inline constexpr llvm::StringLiteral kNarrowOps = "amp.narrow_ops";

@@ -304,6 +304,7 @@ def ProbeFp8 : Amp_Pass<"amp-probe-fp8"> {
     Afterwards it is a lone `@forward` that returns two relative errors for each
     product: under `tensor`, and under `rows`. They are those of a sample of the
     result's rows and columns, each of which counts alike however small it is.
+    The first is at least what one scale does to an operand's worst column.
     Every op still runs in 16 bits, so none inherits another's error.
 
     ```mlir
