@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import logging
 import statistics
 import sys
 import time
@@ -178,6 +179,8 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
 def main(arguments: Sequence[str] | None = None) -> None:
     options = parse(arguments)
     transformers.logging.set_verbosity_error()
+    # transformers imports torchao if it is there, and that logs deprecations.
+    logging.getLogger("torch.utils._pytree").setLevel(logging.ERROR)
     try:
         print("\n" + report(*compare(options)))
     except (InputError, ampc.Error) as error:

@@ -271,9 +271,13 @@ class Library:
         batch, outputs = context.batch and context.batch.contents, context.outputs[: context.output_count]
         self._replay("ampc_trainer_handle_overflow", batch, outputs, *arguments)
 
-    def ampc_trainer_probe(self, trainer, program, policy, context, report):
+    def _clobber_scratch(self, trainer):
+        """A probe may free the arena. A variable that held its loan meanwhile would shadow the memory's next owner."""
         for loan in self._scratch[trainer.value]:
             loan.clobber()
+
+    def ampc_trainer_probe(self, trainer, program, policy, context, report):
+        self._clobber_scratch(trainer)
         self._replay("ampc_trainer_probe", context.batch.contents, (), trainer, program, policy, context, report)
 
     def ampc_trainer_measure(self, trainer, program, batch, *rest):

@@ -77,6 +77,10 @@ static void addArithmetic(Opcodes &opcodes, const string &type) {
   binary("mul.hi.", [](T a, T b) { return T(Wide(a) * Wide(b) >> kBits<T>); });
   binary("min.", [](T a, T b) { return std::min(a, b); });
   binary("max.", [](T a, T b) { return std::max(a, b); });
+  if constexpr (std::is_same_v<T, int32_t>) {
+    binary("min.relu.", [](T a, T b) { return std::max(std::min(a, b), 0); });
+    binary("max.relu.", [](T a, T b) { return std::max({a, b, 0}); });
+  }
   // Division by zero gives an unspecified value.
   binary("div.", [](T a, T b) { return b ? T(Wide(a) / b) : T(-1); });
   binary("rem.", [](T a, T b) { return b ? T(Wide(a) % b) : T(-1); });

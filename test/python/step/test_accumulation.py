@@ -129,4 +129,4 @@ def test_a_grad_scalers_rule_is_kept():
     second.load_state_dict(through_a_file(first.state_dict()))
     assert [second(*batch).scale for _ in range(2)] == [16, 64]
     with pytest.raises(ampc.Error, match="growth_factor"):
-        second.load_state_dict(first.state_dict() | {"rule": {"growth_factor": 0.5}})
+        second.load_state_dict(first.state_dict() | {"rule": first.state_dict()["rule"] | {"growth_factor": 0.5}})

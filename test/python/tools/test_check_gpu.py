@@ -69,7 +69,7 @@ def test_a_subset_gets_all_the_time_and_nothing_follows_a_failed_set_up(host):
 
     report = Report(host.out, NAMES, simulated=False)
     cli.run_stages(host, report, {"setup": passing, "tests": timed}, 10_000)
-    assert [result.status for result in report.stages.values()] == ["passed", "passed", *["not run"] * 11]
+    assert [result.status for result in report.stages.values()] == ["passed", "passed", *["not run"] * 13]
     assert 9_000 < report.stages["tests"].data["given"] <= 10_000
     assert not report.has_failed(NAMES)
 
