@@ -76,7 +76,8 @@ class Sums:
             whole = self._trainer.tensor_at(shard.whole, shard.count * self._ranks.size, DTYPES[shard.type])
             part = self._trainer.tensor_at(shard.part, shard.count, DTYPES[shard.type])
             by_type.setdefault(shard.type, []).append((whole, part))
-        self._exchanges.append(works := [])
+        works: list[Work] = []
+        self._exchanges.append(works)
         works.extend(self._ranks.start_exchange(pairs, bool(request.gathers)) for pairs in by_type.values())
 
     def _finish_exchange(self, _request: CExchange) -> None:
