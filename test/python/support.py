@@ -21,6 +21,15 @@ def classify(model, x, labels):
     return F.cross_entropy(model(x), labels)
 
 
+def call(model, *batch):
+    return model(*batch)
+
+
+def in_pieces(model, *batch):
+    loss = model(*batch)
+    return loss if loss.item() > 0 else -loss
+
+
 def make_batch(device, rows=9):
     return torch.randn(rows, 7).to(device), torch.randint(5, (rows,)).to(device)
 

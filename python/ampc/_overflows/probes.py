@@ -1,5 +1,6 @@
 """When to probe: as the runtime's schedule says, and whenever a call has a matrix op that no probe has seen."""
 
+import functools
 from collections.abc import Iterable, Set
 from typing import Any
 
@@ -8,14 +9,15 @@ from ampc._native import library as native
 from ampc._native.runtime import Program
 
 
-def with_fp8_ops(subjects: Set[str], program: Program) -> Set[str]:
+@functools.lru_cache  # Every call of a step asks.
+def with_fp8_ops(subjects: frozenset[str], fp8_ops: frozenset[str]) -> frozenset[str]:
     """A larger batch may bring a product that has been probed before up to FP8's size."""
-    return subjects | {f"{name}:fp8" for name in program.fp8_ops} if program.fp8_ops else subjects
+    return subjects | {f"{name}:fp8" for name in fp8_ops}
 
 
 def subjects_of(program: Program, has_gradients: bool) -> Set[str]:
     """What a probe of the program covers. One that saw no gradients does not stand in for one that would."""
-    names = with_fp8_ops(program.narrow_ops, program)
+    names = with_fp8_ops(program.narrow_ops, program.fp8_ops)
     return names if has_gradients else {f"{name}:forward" for name in names}
 
 

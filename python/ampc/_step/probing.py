@@ -12,7 +12,8 @@ from ampc._step.whole import Planned
 
 def _subjects_of(program: Program) -> Set[str]:
     # Ranks may differ in their ops. Those that step together have one signature.
-    return with_fp8_ops({f"sums {program.sum_signature}"} if program.sum_signature else program.narrow_ops, program)
+    subjects = frozenset({f"sums {program.sum_signature}"}) if program.sum_signature else program.narrow_ops
+    return with_fp8_ops(subjects, program.fp8_ops)
 
 
 def is_probe_due(loop: Loop, program: Program) -> bool:

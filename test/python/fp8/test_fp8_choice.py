@@ -18,8 +18,10 @@ from benchmarks.stock import padded_tokens
 from support import (
     DTYPES,
     assert_identical,
+    call,
     compiled_gradients,
     eager_gradients,
+    in_pieces,
     relative_error,
     sgd_step,
     through_a_file,
@@ -40,15 +42,6 @@ class Network(nn.Module):
 
     def forward(self, x, labels):
         return F.cross_entropy(self.head(self.second(self.first(x).tanh()).tanh()).float(), labels)
-
-
-def call(model, *batch):
-    return model(*batch)
-
-
-def in_pieces(model, *batch):
-    loss = model(*batch)
-    return loss if loss.item() > 0 else -loss
 
 
 def make_batch(device, rows=64):

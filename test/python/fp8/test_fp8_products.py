@@ -13,6 +13,7 @@ from support import (
     DTYPES,
     Weights,
     assert_identical,
+    call,
     compiled_gradients,
     eager_gradients,
     relative_error,
@@ -37,10 +38,6 @@ class Layer(nn.Module):
     def forward(self, gradient):
         y = self.linear(self.x)
         return (y * gradient).sum(), y
-
-
-def call(model, *batch):
-    return model(*batch)
 
 
 def every_value(dtype, format):

@@ -24,8 +24,10 @@ from ampc._overflows.policy import OverflowPolicy
 from support import (
     DTYPES,
     assert_identical,
+    call,
     compiled_gradients,
     eager_gradients,
+    in_pieces,
     relative_error,
     sgd_step,
     through_a_file,
@@ -101,15 +103,6 @@ def sequences(device):
 
 def readings(device):
     return OFFSET + torch.randn(64, 32, device=device), torch.randint(10, (64,), device=device)
-
-
-def call(model, *batch):
-    return model(*batch)
-
-
-def in_pieces(model, *batch):
-    loss = model(*batch)
-    return loss if loss.item() > 0 else -loss
 
 
 def gradients_by_step(model, batch, dtype):
